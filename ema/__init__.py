@@ -1,0 +1,62 @@
+"""Weight averaging for PyTorch, in any training loop.
+
+>>> import torch, ema
+>>> model = torch.nn.Linear(1, 1, bias=False)
+>>> _ = model.weight.data.fill_(0.0)
+>>> avg = ema.StateDictEMA(model, decay=[0.5, 0.75])
+>>> _ = model.weight.data.fill_(1.0)  # an optimizer step
+>>> avg.update()
+>>> with avg.applied("ema-0.75"):
+...     model.weight.item()
+0.25
+>>> model.weight.item()
+1.0
+"""
+
+from ema import compat, posthoc
+from ema.average import Average
+from ema.formats import Checkpoint, read_checkpoint
+from ema.schedules import (
+    Constant,
+    Cosine,
+    Debiased,
+    HalfLife,
+    InversePower,
+    Linear,
+    Power,
+    Ramp,
+    Uniform,
+    Warmup,
+)
+from ema.strategies import (
+    OptimizerEMA,
+    ParameterListEMA,
+    RolloutEMA,
+    StateDictEMA,
+    create,
+    register,
+)
+
+__all__ = [
+    "Average",
+    "Checkpoint",
+    "Constant",
+    "Cosine",
+    "Debiased",
+    "HalfLife",
+    "InversePower",
+    "Linear",
+    "OptimizerEMA",
+    "ParameterListEMA",
+    "Power",
+    "Ramp",
+    "RolloutEMA",
+    "StateDictEMA",
+    "Uniform",
+    "Warmup",
+    "compat",
+    "create",
+    "posthoc",
+    "read_checkpoint",
+    "register",
+]

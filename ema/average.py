@@ -1,0 +1,317 @@
+"""The behaviour that all strategies share."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ema import schedules, sharding, state
+from ema.bank import is_finite
+from ema.checks import check_decay, some
+from ema.export import copy_into, frozen_copy
+from ema.live import Entry, Live, identity, plain_state
+from ema.settings import Settings
+from ema.swap import Swap, write
+from ema.tracking import Tracker
+
+
+class Average(ABC):
+    """One or several running averages of the same weights.
+
+    Each starts as the weights at construction. Update n = 1, 2, ... does
+    `average += (1 - decay(n)) * (weights - average)`. Where a method takes a `name`, None is the
+    first average.
+
+    Args:
+        decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
+        every: do the arithmetic every k-th call, with the product of the k decays.
+        start: follow the live weights through this many calls; the schedule counts from there.
+        dtype: float32 (or the weights' type if wider), float64, or bfloat16 rounded at random.
+        device: where the averages live; by default with their weights.
+        include, exclude: globs on the tensors' names.
+        check_finite: raise before a non-finite weight reaches any average.
+    """
+
+    acts = False
+    """Whether training should read the first average, as a policy that collects rollouts."""
+
+    def __init__(
+        self,
+        live: Live,
+        decay: schedules.Decays,
+        own: Mapping[str, Any] | None = None,
+        /,
+        *,
+        every: int = 1,
+        start: int = 0,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+        include: str | list[str] | None = None,
+        exclude: str | list[str] | None = None,
+        check_finite: bool = False,
+    ) -> None:
+        settings = Settings(every, start, dtype, include, exclude, check_finite, **(own or {}))
+        self._progress = state.Progress(schedules.by_name(decay))
+        self._tracker = Tracker(live, len(self.names), settings, device)
+        self._swaps: list[Swap] = []
+        self._stored: dict[str, Tensor] | None = None
+        self._copied = False
+        self._decays_at(1)
+        everything = live.entries()
+        settings.check_globs(everything)
+        entries = self._entries()
+        waiting = everything.keys() - entries.keys() - self._tracker.aliases.keys()
+        if not self._tracker.bank.rows and not waiting:
+            raise ValueError(
+                f"nothing to average among {len(everything)} tensors; check that the iterable is "
+                "not used up, that parameters require gradients, and include and exclude"
+            )
+
+    @abstractmethod
+    def _wants(self, entry: Entry) -> bool:
+        """Whether to start averaging this tensor. Once it is averaged, it stays so."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._progress.schedules)
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return self._progress.step
+
+    @property
+    def decays(self) -> dict[str, float]:
+        """Each average's decay at the latest update, or at the first if there was none."""
+        return dict(zip(self.names, self._decays_at(max(self.step, 1)), strict=True))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self.names)}, step={self.step})"
+
+    def update(self) -> None:
+        """Take in the live weights. Call it once after each optimizer step."""
+        self._require_raw("update()")
+        tracker, progress = self._tracker, self._progress
+        settings, step = tracker.settings, progress.step + 1
+        pending = [p * d for p, d in zip(progress.pending, self._decays_at(step), strict=True)]
+        due = step <= settings.start or (step - settings.start) % settings.every == 0
+        rates = [1 - product if due else 0.0 for product in pending]
+        if settings.sync_every and step % settings.sync_every == 0:
+            rates[0] = pending[0] = 1.0
+        if tracker.live.changed():
+            self._entries()
+        if any(rates):
+            self._blend(rates, step)
+        progress.step, progress.loaded = step, {}
+        progress.pending = [1.0] * len(pending) if due else pending
+
+    def sync(self, name: str | None = None) -> None:
+        """Set one average to the live weights."""
+        self._require_raw("sync()")
+        index = self._index(name)
+        self._entries()
+        self._blend([float(i == index) for i in range(len(self.names))], self.step)
+        self._progress.pending[index], self._progress.loaded = 1.0, {}
+
+    @contextmanager
+    def applied(self, name: str | None = None) -> Iterator[None]:
+        """Inside this block the model holds an average; after it, exactly what it held before."""
+        tracker = self._tracker
+        swap = Swap(tracker.live.model, self._entries(), self._values(name), tracker.device)
+        with swap.applied():
+            self._swaps.append(swap)
+            try:
+                yield
+            finally:
+                self._swaps.pop()
+
+    def weights(self, name: str | None = None) -> Any:
+        """A copy of an average: a complete state dict, or the structure that was given.
+
+        What is not averaged comes from the live model. Frozen parameters that are not averaged,
+        such as the base of a LoRA model, are shared with it and not copied.
+        """
+        live = self._tracker.live
+        if live.freed:
+            return live.assemble({key: value.clone() for key, value in self._values(name).items()})
+        entries, values = self._entries(), self._values(name)
+        tensors = {key: self._copy(entry, values.get(key)) for key, entry in entries.items()}
+        aliases = self._tracker.aliases
+        if live.model is None:
+            return live.assemble({key: tensors[aliases.get(key, key)] for key in live.entries()})
+        if not self._swaps:
+            found = {identity(entry.tensor): tensors[key] for key, entry in entries.items()}
+            saved = plain_state(live.model)
+            if all(identity(t) in found for t in saved.values() if isinstance(t, Tensor)):
+                return {
+                    key: found[identity(value)]
+                    if isinstance(value, Tensor)
+                    else copy.deepcopy(value)
+                    for key, value in saved.items()
+                }
+        # The model computes some of its state dict from its weights, so let it see the average.
+        with self.applied(name):
+            return {
+                key: tensors.get(aliases.get(key, key), value.detach().clone())
+                if isinstance(value, Tensor)
+                else copy.deepcopy(value)
+                for key, value in plain_state(live.model).items()
+            }
+
+    def distance(self, name: str | None = None) -> float:
+        """|average - live| / |live| over the averaged weights. Sharded, all ranks must call it."""
+        self._require_raw("distance()")
+        entries = self._entries()
+        gap = size = 0.0
+        for key, value in self._values(name).items():
+            if not (entry := entries[key]).buffer:
+                live = sharding.local(entry.tensor)
+                live = live.to(torch.promote_types(value.dtype, torch.float32))
+                gap += _square_sum(entry.tensor, value.to(live.device) - live)
+                size += _square_sum(entry.tensor, live)
+        return math.sqrt(gap / size) if size else math.sqrt(gap)
+
+    def copy_to(
+        self, target: nn.Module | Iterable[Any] | None = None, name: str | None = None
+    ) -> None:
+        """Overwrite `target`, by default the live model, with an average."""
+        if target is None or target is self._tracker.live.model:
+            if self._swaps:
+                self._require_raw("copy_to()")
+            entries = self._entries()
+            for key, value in self._values(name).items():
+                write(sharding.local(entries[key].tensor), value)
+            self._copied = self._stored is not None
+        else:
+            live = self._tracker.live
+            entries = {} if live.freed else self._entries()
+            copy_into(target, entries, self._values(name), self._tracker.aliases, live.model)
+        torch.clear_autocast_cache()
+
+    def store(self) -> None:
+        """Keep the live weights for `restore()`. `applied()` does the same more safely."""
+        self._require_raw("store()")
+        entries, tracker = self._entries(), self._tracker
+        self._stored = {
+            key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
+            for key, entry in entries.items()
+            if entry.buffer or key in tracker.bank.rows
+        }
+
+    def restore(self) -> None:
+        """Put back the weights that `store()` kept."""
+        if self._stored is None:
+            raise RuntimeError("restore() has nothing to put back; call store() first")
+        entries = self._entries()
+        for key, value in self._stored.items():
+            write(sharding.local(entries[key].tensor), value)
+        self._stored, self._copied = None, False
+        torch.clear_autocast_cache()
+
+    def module(self, name: str | None = None) -> nn.Module:
+        """A separate, frozen copy of the model in eval mode, holding an average."""
+        if (model := self._tracker.live.model) is None:
+            raise RuntimeError("module() needs the model; create the average from it")
+        if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
+            raise RuntimeError("a sharded model cannot be copied; use applied() or weights()")
+        twin = frozen_copy(model)
+        self.copy_to(twin, name)
+        return twin
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+        """Move the averages, or change their precision. The model stays as it is."""
+        self._require_raw("to()")
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        tracker = self._tracker
+        if dtype is not None:
+            tracker.settings = replace(tracker.settings, dtype=dtype)
+        if device is not None:
+            tracker.device = torch.empty(0, device=device).device
+        self._entries()
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, on the CPU, of the averages with their names, step and settings."""
+        entries = {} if self._tracker.live.freed else self._entries()
+        self._recall()
+        return state.save(self._tracker, self._progress, entries)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load our state, or another library's. On an error nothing has changed."""
+        self._require_raw("load_state_dict()")
+        self._progress = self._prepare_load(state_dict)()
+        self._entries()
+
+    def _prepare_load(self, state_dict: Mapping[str, Any]) -> state.Commit:
+        self._entries()
+        return state.prepare(state_dict, self._tracker, self._progress, self._wants, self.acts)
+
+    def _entries(self) -> dict[str, Entry]:
+        # While applied, the model may have been cast; the bank stays with the raw tensors.
+        return (
+            dict(self._swaps[0].everything) if self._swaps else self._tracker.refresh(self._wants)
+        )
+
+    def _values(self, name: str | None) -> dict[str, Tensor]:
+        """What one average puts in place of live tensors. These are the bank's own memory."""
+        index = self._index(name)
+        self._recall()
+        values = {key: row[index] for key, row in self._tracker.bank.rows.items()}
+        # A buffer that held an infinity at some time has no average; the live one stands in.
+        broken = [
+            key for key in self._tracker.buffers & values.keys() if not is_finite(values[key])
+        ]
+        return {key: value for key, value in values.items() if key not in broken} | (
+            self._progress.loaded
+        )
+
+    def _recall(self) -> None:
+        for swap in self._swaps:
+            swap.recall()
+
+    @staticmethod
+    def _copy(entry: Entry, value: Tensor | None) -> Tensor:
+        if value is not None:
+            return sharding.as_shard_of(entry.tensor, value.clone())
+        return entry.tensor.detach() if entry.frozen else entry.tensor.detach().clone()
+
+    def _blend(self, rates: list[float], seed: int) -> None:
+        bank = self._tracker.bank
+        if self._tracker.settings.check_finite and (names := bank.non_finite()):
+            raise FloatingPointError(f"{some(names)} is not finite; the averages are untouched")
+        bank.update(rates, seed)
+
+    def _decays_at(self, step: int) -> list[float]:
+        n = step - self._tracker.settings.start
+        decays = []
+        for name, schedule in self._progress.schedules.items():
+            decay = schedule(n) if n > 0 else 0.0
+            if type(decay) is not float or not 0 <= decay <= 1:
+                decay = check_decay(decay, f"the decay of {name} at update {n}")
+            decays.append(decay)
+        return decays
+
+    def _index(self, name: str | None) -> int:
+        if name is None:
+            return 0
+        if name not in self.names:
+            raise ValueError(f"no average is named {name!r}; there are {', '.join(self.names)}")
+        return self.names.index(name)
+
+    def _require_raw(self, action: str) -> None:
+        if self._swaps or Swap.touching(self._tracker.bank.live.values()):
+            raise RuntimeError(f"{action} while an average is applied; leave applied() first")
+        if self._copied:
+            raise RuntimeError(f"{action} while the model holds an average; call restore() first")
+
+
+def _square_sum(reference: Tensor, shard: Tensor) -> float:
+    norm = torch.linalg.vector_norm(sharding.as_shard_of(reference, shard))
+    return float(sharding.whole(norm)) ** 2

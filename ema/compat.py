@@ -1,0 +1,172 @@
+"""torch_ema's interface on our engine: change the import and nothing else."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ema.bank import Bank, Place
+from ema.checks import check_decay
+from ema.schedules import Warmup
+from ema.sharding import local, refuse_unsupported
+from ema.swap import write
+
+__all__ = ["ExponentialMovingAverage"]
+
+Parameters = Iterable[nn.Parameter] | None
+
+
+class ExponentialMovingAverage:
+    """Unlike torch_ema's, the averages of half-precision weights are float32, so they move."""
+
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], decay: float, use_num_updates: bool = True
+    ) -> None:
+        tensors = list(parameters)
+        if not tensors:
+            raise ValueError("parameters is empty; a generator can be read only once")
+        for index, tensor in enumerate(tensors):
+            refuse_unsupported(f"parameter {index}", tensor)
+        self.decay = check_decay(decay)
+        self.num_updates: int | None = 0 if use_num_updates else None
+        self.collected_params: list[Tensor] | None = None
+        self._refs = [weakref.ref(tensor) for tensor in tensors]
+        self._applied = 0
+        self.shadow_params = [local(tensor) for tensor in tensors]
+
+    @property
+    def shadow_params(self) -> list[Tensor]:
+        """The averages themselves, not copies."""
+        return self._shadows
+
+    @shadow_params.setter
+    def shadow_params(self, values: Iterable[Tensor]) -> None:
+        self._bank = Bank(1)
+        self._marks: object = None
+        self._shadows = [_widened(value) for value in values]
+
+    def update(self, parameters: Parameters = None) -> None:
+        if self._applied:
+            raise RuntimeError("update() inside average_parameters(); leave the block first")
+        tensors = self._parameters(parameters)
+        self._bind(tensors)
+        decay = check_decay(self.decay)
+        if self.num_updates is not None:
+            self.num_updates += 1
+            decay = Warmup(decay)(self.num_updates)
+        self._bank.update([1 - decay], seed=0)
+        for value, tensor in zip(self._shadows, tensors, strict=True):
+            if not _continuous(value):
+                value.copy_(tensor)
+
+    def copy_to(self, parameters: Parameters = None) -> None:
+        _fill(self._parameters(parameters), self.shadow_params)
+
+    def store(self, parameters: Parameters = None) -> None:
+        self.collected_params = [local(tensor).clone() for tensor in self._parameters(parameters)]
+
+    def restore(self, parameters: Parameters = None) -> None:
+        if self.collected_params is None:
+            raise RuntimeError("restore() has nothing to put back; call store() first")
+        _fill(self._parameters(parameters), self.collected_params)
+
+    @contextmanager
+    def average_parameters(self, parameters: Parameters = None) -> Iterator[None]:
+        tensors = self._parameters(parameters)
+        raw = [local(tensor).clone() for tensor in tensors]
+        if not self._applied:
+            self.collected_params = raw
+        self._applied += 1
+        try:
+            self.copy_to(tensors)
+            yield
+        finally:
+            self._applied -= 1
+            _fill(tensors, raw)
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> None:
+        """Move the averages. They may be widened, but never go below float32."""
+        self.shadow_params = [_moved(value, device, dtype) for value in self.shadow_params]
+        if self.collected_params is not None:
+            self.collected_params = [value.to(device) for value in self.collected_params]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "decay": self.decay,
+            "num_updates": self.num_updates,
+            "shadow_params": [value.clone() for value in self.shadow_params],
+            "collected_params": self.collected_params,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        decay, updates = check_decay(state_dict["decay"]), state_dict["num_updates"]
+        present, collected = self.shadow_params, state_dict["collected_params"]
+        for values in (state_dict["shadow_params"], collected or present):
+            _check_match(values, present)
+        pairs = zip(state_dict["shadow_params"], present, strict=True)
+        self.shadow_params = [value.to(old.device) for value, old in pairs]
+        self.decay, self.num_updates = decay, updates
+        self.collected_params = collected and [value.detach().clone() for value in collected]
+
+    def _parameters(self, parameters: Parameters) -> list[Any]:
+        tensors = [ref() for ref in self._refs] if parameters is None else list(parameters)
+        if any(tensor is None for tensor in tensors):
+            raise ValueError("the parameters no longer exist; keep the model, or pass `parameters`")
+        if len(tensors) != len(self._shadows):
+            raise ValueError(f"got {len(tensors)} parameters for {len(self._shadows)} averages")
+        return tensors
+
+    def _bind(self, tensors: list[Tensor]) -> None:
+        memory = [local(tensor) for tensor in tensors]
+        marks = [tensor.data_ptr() for tensor in memory]
+        if self._bank.live and self._marks == (marks, list(map(id, self._shadows))):
+            return
+        _check_match(memory, self._shadows)
+        values = {str(i): _widened(v) for i, v in enumerate(self._shadows) if _continuous(v)}
+        self._bank = Bank(1)
+        self._bank.rows = {key: [value] for key, value in values.items()}
+        self._bank.bind(
+            {key: memory[int(key)] for key in values},
+            {key: Place(value.device, value.dtype) for key, value in values.items()},
+        )
+        for key, (value,) in self._bank.rows.items():
+            self._shadows[int(key)] = value
+        # The plan holds the parameters' memory, which should go when they do.
+        self._watch = weakref.ref(tensors[0], lambda _, bank=self._bank: bank.release())
+        self._marks = marks, list(map(id, self._shadows))
+
+
+def _continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32) if _continuous(tensor) else tensor.dtype
+    with torch.inference_mode(False):
+        return tensor.detach().to(wide, copy=True)
+
+
+def _moved(tensor: Tensor, device: Any, dtype: torch.dtype | None) -> Tensor:
+    cast = dtype is not None and dtype.itemsize >= 4 and tensor.is_floating_point()
+    return tensor.to(device=device, dtype=dtype if cast else None)
+
+
+def _check_match(values: list[Tensor], averages: list[Tensor]) -> None:
+    if len(values) != len(averages):
+        raise ValueError(f"got {len(values)} parameters for {len(averages)} averages")
+    for index, (value, average) in enumerate(zip(values, averages, strict=True)):
+        if value.shape != average.shape:
+            raise ValueError(
+                f"parameter {index} has shape {tuple(value.shape)}, not {tuple(average.shape)}"
+            )
+
+
+def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
+    homes = [local(tensor) for tensor in tensors]
+    _check_match(homes, values)
+    for home, value in zip(homes, values, strict=True):
+        write(home, value)
+    torch.clear_autocast_cache()

@@ -1,0 +1,369 @@
+"""Finding the live tensors, by name, in a model, a tree or an optimizer."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
+
+from ema import sharding
+
+# The attributes under which torch.compile and activation checkpointing keep the real module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_requires_grad = attrgetter("requires_grad")
+
+
+@dataclass(frozen=True)
+class Entry:
+    tensor: Tensor
+    buffer: bool = False
+    derived: bool = False  # an average of it means nothing, as of a unit vector
+    rewritten: bool = False  # a parameter that the forward pass writes to
+
+    @property
+    def averageable(self) -> bool:
+        tensor = self.tensor
+        continuous = tensor.is_floating_point() or tensor.is_complex()
+        return continuous and tensor.layout == torch.strided and not self.derived
+
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter) and not self.tensor.requires_grad
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for two names of one weight, even if they are two tensor objects."""
+    if sharding.is_sharded(tensor) or not _has_memory(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and not tensor.is_meta and tensor.layout == torch.strided
+
+
+class Live(ABC):
+    """The tensors being trained. `changed` is cheap enough to ask at every update."""
+
+    def __init__(self) -> None:
+        self.on_freed: Callable[[], None] | None = None
+        self.forget()
+
+    @property
+    def model(self) -> nn.Module | None:
+        return None
+
+    @property
+    def freed(self) -> bool:
+        return False
+
+    @abstractmethod
+    def entries(self) -> dict[str, Entry]:
+        """Every tensor under each of its names, also those that have no values yet."""
+
+    @abstractmethod
+    def _members(self) -> list[Any]:
+        """Objects of which one is replaced whenever the entries change."""
+
+    def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
+        """The named tensors in the structure that the user gave."""
+        return dict(tensors)
+
+    def scan(self) -> dict[str, Entry]:
+        """The entries that have values; `changed` compares with this moment."""
+        entries = self.entries()
+        for name, entry in entries.items():
+            sharding.refuse_unsupported(name, entry.tensor)
+        tensors = [entry.tensor for entry in entries.values()]
+        self._seen = self._members()
+        self._waiting = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
+        self._watched = [tensor for tensor in tensors if _has_memory(tensor)]
+        self._sharded = any(map(sharding.is_sharded, tensors))
+        self._marks = self._mark(self._watched)
+        return {n: e for n, e in entries.items() if not is_lazy(e.tensor) and not e.tensor.is_meta}
+
+    def changed(self) -> bool:
+        members = self._members()
+        return (
+            self._waiting
+            or len(members) != len(self._seen)
+            or not all(map(is_, members, self._seen))
+            or self._mark(self._watched) != self._marks
+        )
+
+    def _mark(self, tensors: list[Tensor]) -> tuple[list[int], list[bool]]:
+        # `model.to(...)` keeps the parameter objects and replaces their memory.
+        memory = map(sharding.local, tensors) if self._sharded else tensors
+        return list(map(Tensor.data_ptr, memory)), list(map(_requires_grad, tensors))
+
+    def forget(self) -> None:
+        self._waiting = True
+        self._seen: list[Any] = []
+        self._watched: list[Tensor] = []
+        self._tables: list[dict[str, Any]] = []
+
+    def _weak(self, target: Any) -> Callable[[], Any]:
+        """A weak reference whose death drops everything else that holds the memory."""
+        owner = weakref.ref(self)
+
+        def release(_: object) -> None:
+            if (live := owner()) is not None:
+                live.forget()
+                if live.on_freed:
+                    live.on_freed()
+
+        return weakref.ref(target, release)
+
+
+class ModelLive(Live):
+    """A module's parameters and persistent buffers, under the unwrapped model's names."""
+
+    def __init__(self, model: nn.Module, weak: bool = False) -> None:
+        super().__init__()
+        inner = unwrap(model)
+        self._model = self._weak(inner) if weak else _strong(inner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        self._model = _strong(state["model"])  # once loaded, nothing else may hold it
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model()
+
+    @property
+    def freed(self) -> bool:
+        return self.model is None
+
+    def entries(self) -> dict[str, Entry]:
+        model = self._model()
+        sharding.reshard(model)
+        entries = {}
+        for _, prefix, module in walk(model):
+            rewritten = getattr(module, "max_norm", None) is not None  # as nn.Embedding has it
+            for key, tensor in module._parameters.items():
+                if tensor is not None:
+                    entries[prefix + key] = Entry(tensor, rewritten=rewritten)
+            derived = _derived_buffers(module)
+            for key, buffer in module._buffers.items():
+                if buffer is not None and key not in module._non_persistent_buffers_set:
+                    entries[prefix + key] = Entry(buffer, buffer=True, derived=key in derived)
+        return entries
+
+    def scan(self) -> dict[str, Entry]:
+        self._tables = [
+            table
+            for module in self._model().modules()
+            for table in (module._parameters, module._buffers, module._modules)
+        ]
+        return super().scan()
+
+    def _members(self) -> list[Any]:
+        # Reading the modules' own tables takes a small fraction of the time of `parameters()`.
+        return list(chain.from_iterable([t.values() for t in self._tables if t]))
+
+
+class TreeLive(Live):
+    """Tensors in nested dicts, lists and tuples, which the user may assign anew."""
+
+    def __init__(self, tree: Any) -> None:
+        super().__init__()
+        self._tree = tree
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TreeLive, (self._tree,)
+
+    def entries(self) -> dict[str, Entry]:
+        entries = {}
+        for path, leaf in pytree.tree_leaves_with_path(self._tree):
+            name = _path_name(path)
+            if name in entries:
+                raise ValueError(f"two leaves of the tree are both named {name}; rename one")
+            if isinstance(leaf, Tensor):
+                entries[name] = Entry(leaf)
+            elif isinstance(leaf, nn.Module | Iterable) and not isinstance(leaf, str | bytes):
+                raise ValueError(
+                    f"cannot average {name or 'the argument'} of type {type(leaf).__name__}; give "
+                    "a module (nn.ModuleDict holds several), or dicts, lists and tuples of tensors"
+                )
+        return entries
+
+    def _members(self) -> list[Any]:
+        return pytree.tree_leaves(self._tree)
+
+    def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
+        return pytree.tree_map_with_path(
+            lambda path, leaf: tensors.get(_path_name(path), leaf), self._tree
+        )
+
+
+class ListLive(Live):
+    """A fixed list of tensors, or of (name, tensor) pairs. Parameters are held weakly."""
+
+    def __init__(self, items: Iterable[Any], weak: bool = False) -> None:
+        super().__init__()
+        if isinstance(items, Tensor) or not isinstance(items, Iterable):
+            raise ValueError(f"got a {type(items).__name__}; give a module or a list of tensors")
+        listed = list(items.items() if isinstance(items, Mapping) else items)
+        self._named = all(isinstance(item, tuple) and len(item) == 2 for item in listed)
+        pairs = listed if self._named else list(enumerate(listed))
+        self._refs: dict[str, Callable[[], Any]] = {}
+        for name, tensor in pairs:
+            if not isinstance(tensor, Tensor):
+                raise ValueError(f"item {name} is a {type(tensor).__name__}; give tensors")
+            if (name := clean_name(str(name))) in self._refs:
+                raise ValueError(f"two parameters are both named {name}; give each its own name")
+            loose = weak and isinstance(tensor, nn.Parameter)
+            self._refs[name] = self._weak(tensor) if loose else _strong(tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensors = {name: ref() for name, ref in self._refs.items()}
+        return ListLive, ([],), {"_named": self._named, "_refs": tensors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._named = state["_named"]
+        self._refs = {name: _strong(tensor) for name, tensor in state["_refs"].items()}
+
+    @property
+    def freed(self) -> bool:
+        return any(ref() is None for ref in self._refs.values())
+
+    def entries(self) -> dict[str, Entry]:
+        return {name: Entry(ref()) for name, ref in self._refs.items()}
+
+    def _members(self) -> list[Any]:
+        return []
+
+    def scan(self) -> dict[str, Entry]:
+        entries = super().scan()
+        self._watched = []  # it would keep the parameters alive
+        return entries
+
+    def changed(self) -> bool:
+        if self._waiting:
+            return True
+        tensors = [ref() for ref in self._refs.values()]
+        return self._marks != self._mark([t for t in tensors if t.layout is torch.strided])
+
+    def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
+        return dict(tensors) if self._named else list(tensors.values())
+
+
+class OptimizerLive(Live):
+    """An optimizer's parameters, under the model's names where there is one."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module | None) -> None:
+        super().__init__()
+        self.optimizer = optimizer
+        self._inner = None if model is None else ModelLive(model)
+        self.optimized: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OptimizerLive, (self.optimizer, None), {"_inner": self._inner}
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._inner.model if self._inner else None
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def _given_names(self) -> list[str]:
+        return [n for group in self.optimizer.param_groups for n in group.get("param_names", ())]
+
+    def entries(self) -> dict[str, Entry]:
+        parameters = self._parameters()
+        self.optimized = set(map(id, parameters))
+        if self._inner is None:
+            return ListLive(
+                zip(names, parameters, strict=True)
+                if (names := self._given_names())
+                else parameters
+            ).entries()
+        entries = self._inner.entries()
+        in_model = {id(entry.tensor) for entry in entries.values()}
+        if self.optimized.isdisjoint(in_model):
+            raise ValueError(
+                "the optimizer holds none of the model's parameters; build it after the model's "
+                "parameters are final (after sharding or load_state_dict(assign=True))"
+            )
+        others = [p for p in parameters if id(p) not in in_model]
+        return entries | {f"optimizer:{i}": Entry(p) for i, p in enumerate(others)}
+
+    def scan(self) -> dict[str, Entry]:
+        if self._inner:
+            self._inner.scan()
+        return super().scan()
+
+    def _members(self) -> list[Any]:
+        return self._parameters() + (self._inner._members() if self._inner else [])
+
+    def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
+        return dict(tensors) if self._given_names() else list(tensors.values())
+
+
+def _strong(target: Any) -> Callable[[], Any]:
+    return lambda: target
+
+
+def _path_name(path: tuple[Any, ...]) -> str:
+    parts = (getattr(k, "key", getattr(k, "idx", getattr(k, "name", k))) for k in path)
+    return ".".join(map(str, parts))
+
+
+def _derived_buffers(module: nn.Module) -> set[str]:
+    """Spectral norm's singular vectors, in both of torch's forms, and quantizers' settings."""
+    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
+        return {"_u", "_v"}
+    if type(module).__module__.startswith("torch.ao.quantization"):
+        return set(module._buffers)
+    hooks = [h for h in module._forward_pre_hooks.values() if type(h).__name__ == "SpectralNorm"]
+    return {f"{vars(hook)['name']}_{side}" for hook in hooks for side in "uv"}
+
+
+def _wraps(module: nn.Module, key: str) -> bool:
+    return key in _WRAPPED or (key == "module" and isinstance(module, _REPLICATORS))
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP, DataParallel and torch.compile wrappers."""
+    for key, child in model.named_children():
+        if _wraps(model, key):
+            return unwrap(child)
+    return model
+
+
+def walk(module: nn.Module, path: str = "", name: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """Each module with its real prefix, and its prefix as it would be without wrappers."""
+    yield path, name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from walk(
+                child, f"{path}{key}.", name if _wraps(module, key) else f"{name}{key}."
+            )
+
+
+def clean_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict, of its own tensor objects, under the unwrapped names."""
+    sharding.reshard(model)
+    prefixes = {path: name for path, name, _ in walk(model)}
+    state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        path = key[: key.rfind(".") + 1]
+        state[prefixes.get(path, path) + key[len(path) :]] = value
+    return state

@@ -1,0 +1,187 @@
+"""Post-hoc averaging: record a run once, then rebuild the average of any schedule from it."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ema import profiles, sharding
+from ema.checks import check_count, some
+from ema.files import save_tensors
+from ema.live import plain_state, unwrap
+from ema.schedules import Decay, as_schedule
+from ema.snapshots import (
+    FORMAT,
+    INITIAL,
+    RAW,
+    RECORDED,
+    SNAPSHOTS,
+    VERSION,
+    Recording,
+    narrow,
+    read_header,
+)
+from ema.strategies import ParameterListEMA, StateDictEMA
+
+__all__ = ["MAX_ERROR", "Rebuilt", "Recorder", "reconstruct"]
+
+MAX_ERROR = 0.2
+"""Above this predicted error, rebuilt weights do not stand for their schedule."""
+
+
+class Recorder:
+    """Tracks two power averages, and writes them to `folder` every `snapshot_every` updates.
+
+    Call `update()` after every optimizer step, and `snapshot()` after the last one. With several
+    processes every rank calls both, and rank 0 writes.
+
+    Args:
+        dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
+        trainable_only: record trainable parameters only, such as LoRA's adapters.
+        options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: str | os.PathLike[str],
+        snapshot_every: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        trainable_only: bool = False,
+        **options: Any,
+    ) -> None:
+        if breaking := options.keys() & {"decay", "every", "start", "sync_every"}:
+            raise ValueError(
+                f"{some(sorted(breaking))} would break the profiles of the recorded averages; "
+                "record without, and pass the schedule to reconstruct()"
+            )
+        if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype is {dtype}; use float32, float16, bfloat16 or float64")
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model is a {type(model).__name__}; pass a module")
+        self.folder = Path(folder)
+        self.snapshot_every = check_count(snapshot_every, "snapshot_every", least=1)
+        self._model, self._dtype = unwrap(model), dtype
+        strategy = ParameterListEMA if trainable_only else StateDictEMA
+        self._average = strategy(model, RECORDED, **options)
+        self._claimed = False
+
+    @property
+    def step(self) -> int:
+        return self._average.step
+
+    def update(self) -> None:
+        self._claim_folder()
+        self._average.update()
+        if self.step % self.snapshot_every == 0:
+            self.snapshot()
+
+    def snapshot(self) -> None:
+        """Write the two averages and the raw weights as they are now."""
+        self._claim_folder()
+        self._average._require_raw("snapshot()")
+        if self.step == 0:
+            return
+        entries, tracker = self._average._entries(), self._average._tracker
+        tensors = {}
+        for average in RECORDED:
+            values = self._average._values(average)
+            for name in values.keys() & tracker.bank.rows.keys():
+                tensors[f"{average}/{name}"] = sharding.as_shard_of(
+                    entries[name].tensor, values[name]
+                )
+        for name, entry in entries.items():
+            if not entry.frozen and f"{average}/{name}" not in tensors:
+                tensors[f"live/{name}"] = entry.tensor
+        self._write(f"step-{self.step:010d}.safetensors", tensors, aliases=tracker.aliases)
+        self._write(RAW, plain_state(self._model))
+
+    def sync(self, name: str | None = None) -> None:
+        raise RuntimeError("a hard sync would break the profiles of the recorded averages")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, "averages": self._average.state_dict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state. The next update deletes the snapshots that are newer."""
+        if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, VERSION):
+            raise ValueError("the state is not a Recorder's, or is from a newer ema-trainer")
+        if state_dict["averages"]["step"] and _is_writer() and not (self.folder / INITIAL).exists():
+            raise ValueError(f"{self.folder} lacks this recording's files; pass its own folder")
+        self._average.load_state_dict(state_dict["averages"])
+        self._claimed = False
+
+    def _claim_folder(self) -> None:
+        """Put off until the first update, because until then a state may be loaded."""
+        if self._claimed:
+            return
+        snapshots = list(self.folder.glob(SNAPSHOTS)) if _is_writer() else []
+        if self.step == 0:
+            if snapshots:
+                raise RuntimeError(
+                    f"{self.folder} holds another recording; use a new folder, "
+                    "or call load_state_dict() to go on with it"
+                )
+            self._write(INITIAL, self._average.weights())
+        elif snapshots:
+            for path in [*snapshots, *self.folder.glob(RAW)]:
+                if read_header(path)["step"] > self.step:
+                    path.unlink()
+        self._claimed = True
+
+    def _write(self, file: str, tensors: Mapping[str, Any], **header: Any) -> None:
+        whole = {}
+        # Gathering needs the same order on every rank.
+        for name in sorted(name for name, t in tensors.items() if isinstance(t, Tensor)):
+            tensor = sharding.whole(tensors[name].detach())
+            if _is_writer():
+                averaged = name.partition("/")[0] in RECORDED
+                whole[name] = (narrow(tensor, self._dtype) if averaged else tensor).cpu()
+        if _is_writer():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            header |= {"version": VERSION, "step": self.step}
+            save_tensors(self.folder / file, whole, {FORMAT: json.dumps(header)})
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    weights: dict[str, Tensor]
+    """The model's state dict, less any entry that is no tensor."""
+    error: float
+    """The predicted distance to the true average, over the raw weights' distance to it."""
+    step: int
+
+    @property
+    def reliable(self) -> bool:
+        return self.error <= MAX_ERROR
+
+
+def reconstruct(
+    folder: str | os.PathLike[str], schedule: Decay, step: int | None = None
+) -> Rebuilt:
+    """The average that `schedule` would have had at `step`, by default the last snapshot's."""
+    recording = Recording(Path(folder))
+    step = recording.last if step is None else check_count(step, "step", least=1)
+    if step > recording.last:
+        raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
+    fit = profiles.fit(recording.bases, as_schedule(schedule), step, recording.noise())
+    rebuilt = Rebuilt(recording.combine(fit.coefficients, step), fit.error, step)
+    if not rebuilt.reliable:
+        warnings.warn(
+            f"{schedule} cannot be rebuilt at step {step} (predicted error {fit.error:.2g}); "
+            "take snapshots more often, or track it live",
+            stacklevel=2,
+        )
+    return rebuilt
+
+
+def _is_writer() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

@@ -1,0 +1,68 @@
+"""Sharded tensors: each rank averages its own shard, so an update needs no communication."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def is_sharded(tensor: object) -> bool:
+    # Looked up, not imported: the import is slow, and nothing is sharded without it.
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    return dtensors is not None and isinstance(tensor, dtensors.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's memory of `tensor`, which autograd does not see being written."""
+    return (tensor._local_tensor if is_sharded(tensor) else tensor).data
+
+
+def whole(tensor: Any) -> Any:
+    """The full tensor. For a sharded one every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def as_shard_of(reference: Any, shard: Tensor) -> Tensor:
+    """The inverse of `local`."""
+    if not is_sharded(reference):
+        return shard
+    return type(reference.data).from_local(
+        shard,
+        reference.device_mesh,
+        reference.placements,
+        shape=reference.shape,
+        stride=reference.stride(),
+    )
+
+
+def shard_for(reference: Any, value: Any) -> Tensor:
+    """The part of `value`, whole or sharded, that this rank holds of `reference`."""
+    if not is_sharded(reference):
+        return whole(value).detach()
+    if is_sharded(value) and value.placements == reference.placements:
+        return local(value)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = reference.device_mesh, reference.placements
+    return local(distribute_tensor(whole(value).detach(), mesh, placements, src_data_rank=None))
+
+
+def reshard(model: nn.Module) -> None:
+    """FSDP2 keeps gathered weights after a forward pass, and would go on using them."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+def refuse_unsupported(name: str, tensor: Tensor) -> None:
+    if hasattr(tensor, "ds_id"):
+        scheme = "DeepSpeed ZeRO-3"
+    elif hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened"):
+        scheme = "FSDP1 (FullyShardedDataParallel)"
+    else:
+        return
+    raise ValueError(
+        f"{name} is sharded by {scheme}, which cannot be averaged; "
+        "shard with FSDP2 (torch.distributed.fsdp.fully_shard)"
+    )

@@ -1,0 +1,188 @@
+"""An average's saved state, version 1. docs/formats.md describes it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ema import formats, layouts, schedules, sharding
+from ema.bank import Bank
+from ema.checks import check_count, some
+from ema.live import Entry
+from ema.schedules import Schedule
+from ema.settings import Settings
+from ema.tracking import Tracker
+
+
+@dataclass
+class Progress:
+    schedules: dict[str, Schedule]
+    step: int = 0
+    # With `every`, each average's product of the decays that have not been applied yet.
+    pending: list[float] = field(default_factory=list)
+    # The loaded copies of unaveraged tensors. They stand in for the live ones until the next
+    # update, so that the state alone gives the right weights in a fresh model.
+    loaded: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.pending = self.pending or [1.0] * len(self.schedules)
+
+
+Commit: TypeAlias = Callable[[], Progress]
+
+
+def save(tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]) -> dict[str, Any]:
+    def keep(name: str, value: Tensor) -> Tensor:
+        reference = entries[name].tensor if entries else None
+        return sharding.as_shard_of(reference, value).to("cpu", copy=True)
+
+    rows = tracker.bank.rows
+    copied = {
+        name: sharding.local(entry.tensor)
+        for name, entry in entries.items()
+        if tracker.settings.buffers and name not in rows and (entry.buffer or not entry.averageable)
+    }
+    return {
+        "format": layouts.OWN_FORMAT,
+        "version": layouts.OWN_VERSION,
+        "step": progress.step,
+        "settings": tracker.settings.encode(),
+        "schedules": {name: schedules.encode(s) for name, s in progress.schedules.items()},
+        "pending": list(progress.pending),
+        "averages": {
+            average: {name: keep(name, row[index]) for name, row in rows.items()}
+            for index, average in enumerate(progress.schedules)
+        },
+        "copied": {name: keep(name, value) for name, value in (copied | progress.loaded).items()},
+        "aliases": dict(tracker.aliases),
+    }
+
+
+def prepare(
+    saved: Mapping[str, Any],
+    tracker: Tracker,
+    progress: Progress,
+    wants: Callable[[Entry], bool],
+    syncs: bool,
+) -> Commit:
+    """Check a state completely, and return the function that loads it."""
+    entries, _ = tracker.scan()
+    if isinstance(saved, Mapping) and layouts.is_own(saved.get("ema")):
+        saved = saved["ema"]  # as in an optimizer's state dict
+    if not layouts.is_own(saved):
+        saved, progress = _from_foreign(saved, tracker, progress, entries)
+    if missing := [key for key in layouts.OWN_KEYS if key not in saved]:
+        raise ValueError(f"the state is incomplete: it lacks {some(missing)}")
+    settings = tracker.settings.restored(saved["settings"], syncs)
+    step = check_count(saved["step"], "the state's step", least=0)
+    restored = Progress(_schedules(saved["schedules"], progress), step, list(saved["pending"]))
+    own_names = formats.rename_to_fit(
+        [*next(iter(saved["averages"].values())), *saved["copied"]], [*entries, *tracker.aliases]
+    )
+
+    def fitted(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        named = {own_names.get(name, name): value for name, value in tensors.items()}
+        named = {tracker.aliases.get(name, name): value for name, value in named.items()}
+        formats.check_fit(named, {name: entry.tensor for name, entry in entries.items()})
+        return {name: sharding.shard_for(entries[name].tensor, v) for name, v in named.items()}
+
+    averages, copied = (
+        [fitted(saved["averages"][n]) for n in restored.schedules],
+        fitted(saved["copied"]),
+    )
+    needed = _needed(tracker, settings, entries, wants) | averages[0].keys()
+    for average in averages:
+        if lacking := sorted(needed - average.keys() - copied.keys()):
+            raise ValueError(f"the state lacks {some(lacking)}; it is of another model or strategy")
+    if not settings.buffers and (extra := [n for n in averages[0] if entries[n].buffer]):
+        raise ValueError(f"the state averages buffers ({some(extra)}); load it into StateDictEMA")
+
+    def commit() -> Progress:
+        tracker.settings = settings
+        tracker.masks = set(copied)
+        tracker.use(Bank(len(averages)))  # frees the old averages before the new ones are made
+        with torch.inference_mode(False):
+            for name in averages[0]:
+                row = [average[name] for average in averages]
+                device, dtype = tracker.place(entries[name], row)
+                tracker.bank.rows[name] = [value.to(device, dtype, copy=True) for value in row]
+        restored.loaded = {name: value.clone() for name, value in copied.items()}
+        return restored
+
+    return commit
+
+
+def _needed(
+    tracker: Tracker,
+    settings: Settings,
+    entries: Mapping[str, Entry],
+    wants: Callable[[Entry], bool],
+) -> set[str]:
+    """The tensors that this model would average under the saved settings."""
+    names = {name: [name] for name in entries}
+    for alias, first in tracker.aliases.items():
+        names[first].append(alias)
+    return {
+        name
+        for name, entry in entries.items()
+        if entry.averageable
+        and name not in tracker.masks
+        and (bool(settings.buffers) if entry.buffer else wants(entry))
+        and settings.admits(names[name])
+    }
+
+
+def _schedules(saved: Mapping[str, Any], progress: Progress) -> dict[str, Schedule]:
+    restored = {}
+    for name, fields in saved.items():
+        if fields is not None:
+            restored[name] = schedules.decode(fields)
+        elif name in progress.schedules:
+            restored[name] = progress.schedules[name]
+        else:
+            raise ValueError(
+                f"the state's {name} has a custom schedule, whose code is not saved; "
+                f"create the average with decay={{{name!r}: your_schedule}}"
+            )
+    return restored
+
+
+def _from_foreign(
+    saved: Mapping[str, Any], tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]
+) -> tuple[dict[str, Any], Progress]:
+    """Another library's state as ours. Every average of this object goes on from it."""
+    found = layouts.recognise(saved)
+    if found.weights is None:
+        raise ValueError("the state holds plain weights and no average; load it into the model")
+    weights = formats.fit(found, found.weights, tracker.live.entries())
+    weights = {tracker.aliases.get(k, k): v for k, v in weights.items() if isinstance(v, Tensor)}
+    named, start = progress.schedules, tracker.settings.start
+    if found.schedule is not None and len(named) == 1:
+        ((name, before),) = named.items()
+        name = (
+            schedules.default_name(found.schedule)
+            if name == schedules.default_name(before)
+            else name
+        )
+        named, start = {name: found.schedule}, found.start
+    elif found.step is None and any(s(1) < s(10**6) for s in named.values()):
+        warnings.warn(
+            f"the {found.format} state has no step count, so the warm-up starts again and soon "
+            "forgets the loaded average; use a constant decay",
+            stacklevel=5,
+        )
+    rows = tracker.bank.rows
+    average = {name: weights.get(name, entries[name].tensor) for name in rows}
+    copied = {n: w for n, w in weights.items() if n in tracker.buffers and n not in rows}
+    ours = {
+        "step": found.step or 0,
+        "settings": tracker.settings.encode() | {"start": start},
+        "schedules": dict.fromkeys(named),
+        "pending": [],
+        "averages": dict.fromkeys(named, average),
+        "copied": copied,
+    }
+    return ours, Progress(named)

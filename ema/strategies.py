@@ -1,0 +1,209 @@
+"""Which tensors each strategy tracks and when, and the registry of strategies."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ema.average import Average
+from ema.live import Entry, ListLive, Live, ModelLive, OptimizerLive, TreeLive
+from ema.schedules import Decays, Warmup
+from ema.steps import after_real_step
+from ema.tracking import trainable
+
+Factory = TypeVar("Factory", bound=Callable[..., Average])
+
+DEFAULT_DECAY = Warmup(0.999)
+_REGISTRY: dict[str, Callable[..., Average]] = {}
+
+
+def register(name: str) -> Callable[[Factory], Factory]:
+    """Decorates a class or function, called as `(model, **options)`, to make it a strategy.
+
+    If it has a parameter named `optimizer`, it gets both `model` and `optimizer` by keyword.
+    """
+
+    def add(factory: Factory) -> Factory:
+        if name in _REGISTRY and _origin(_REGISTRY[name]) != _origin(factory):
+            raise ValueError(f"a strategy named {name!r} exists; choose another name")
+        _REGISTRY[name] = factory
+        return factory
+
+    return add
+
+
+def _origin(factory: Any) -> tuple[str, str]:
+    # Running a notebook's cell again defines the same strategy again.
+    return factory.__module__, factory.__qualname__
+
+
+def create(name: str, model: Any, optimizer: Optimizer | None = None, **options: Any) -> Average:
+    """Build the strategy that is registered under `name`."""
+    if name not in _REGISTRY:
+        raise ValueError(f"strategy is {name!r}; use one of {', '.join(_REGISTRY)}")
+    factory = _REGISTRY[name]
+    if "optimizer" in inspect.signature(factory).parameters:
+        return factory(model=model, optimizer=optimizer, **options)
+    return factory(model, **options)
+
+
+@register("state_dict")
+class StateDictEMA(Average):
+    """Averages a module's parameters and persistent buffers, or any tree of tensors.
+
+    With `buffers="copy"`, buffers such as BatchNorm's statistics come from the live model.
+
+    >>> import torch
+    >>> tree = {"w": [torch.zeros(1)]}
+    >>> avg = StateDictEMA(tree, decay=0.5)
+    >>> tree["w"][0] = torch.ones(1)
+    >>> avg.update()
+    >>> avg.weights()
+    {'w': [tensor([0.5000])]}
+    """
+
+    def __init__(
+        self, model: Any, decay: Decays = DEFAULT_DECAY, *, buffers: str = "average", **options: Any
+    ) -> None:
+        if buffers not in ("average", "copy"):
+            raise ValueError(f"buffers is {buffers!r}; use 'average' or 'copy'")
+        live = ModelLive(model) if isinstance(model, nn.Module) else TreeLive(model)
+        super().__init__(live, decay, {"buffers": buffers}, **options)
+
+    def _wants(self, entry: Entry) -> bool:
+        return not entry.buffer or self._tracker.settings.buffers == "average"
+
+
+def _weakly(model: nn.Module | Iterable[Any]) -> Live:
+    return (
+        ModelLive(model, weak=True) if isinstance(model, nn.Module) else ListLive(model, weak=True)
+    )
+
+
+@register("parameter_list")
+class ParameterListEMA(Average):
+    """Averages the trainable parameters of a module or an iterable, without keeping them alive."""
+
+    def __init__(
+        self, model: nn.Module | Iterable[Any], decay: Decays = DEFAULT_DECAY, **options: Any
+    ) -> None:
+        super().__init__(_weakly(model), decay, **options)
+
+    def _wants(self, entry: Entry) -> bool:
+        return trainable(entry)
+
+
+@register("rollout")
+class RolloutEMA(Average):
+    """A lagging snapshot of a policy: the first average acts, and any others are passive.
+
+    `sync_every=N` hard-copies the first average at every N-th update. Without a `decay` it then
+    stands still in between; without either, the decay is 0.9.
+    """
+
+    acts = True
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[Any],
+        decay: Decays | None = None,
+        *,
+        sync_every: int | None = None,
+        **options: Any,
+    ) -> None:
+        if decay is None:
+            decay = 0.9 if sync_every is None else 1.0
+        super().__init__(_weakly(model), decay, {"sync_every": sync_every}, **options)
+
+    def _wants(self, entry: Entry) -> bool:
+        return trainable(entry)
+
+
+@register("optimizer_state")
+class OptimizerEMA(Average):
+    """Averages an optimizer's parameters at each of its real steps, and travels in its state dict.
+
+    The optimizer stays the user's own object: this only adds hooks. Nothing goes in
+    `optimizer.state`, where Adam would trip over it and loading would cast it.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer | None,
+        model: nn.Module | None = None,
+        decay: Decays = DEFAULT_DECAY,
+        **options: Any,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ValueError(f"optimizer is {type(optimizer).__name__}; pass a torch optimizer")
+        if model is not None and not isinstance(model, nn.Module):
+            raise ValueError(f"model is {model!r}; pass a module, and the decay as decay=...")
+        self._live = OptimizerLive(optimizer, model)
+        super().__init__(self._live, decay, **options)
+        self._attach()
+
+    def _wants(self, entry: Entry) -> bool:
+        return id(entry.tensor) in self._live.optimized
+
+    def update(self) -> None:
+        """Does nothing, since the optimizer's step has updated: one loop serves all strategies."""
+        self._require_raw("update()")
+
+    def detach(self) -> None:
+        """Stop following the optimizer. The averages can still be read."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooks": bool(self._hooks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _hooks=[])
+        if state["_hooks"]:  # a pickled optimizer loses its hooks
+            self._attach()
+
+    def _attach(self) -> None:
+        optimizer = self._live.optimizer
+        for hook in optimizer._optimizer_state_dict_post_hooks.values():
+            if isinstance(getattr(hook, "__self__", None), OptimizerEMA):
+                raise ValueError(
+                    "this optimizer has an OptimizerEMA already; "
+                    "give that one a list of decays, or detach() it"
+                )
+        self._commit: Callable[[], Any] | None = None
+        self._hooks = [
+            optimizer.register_step_pre_hook(lambda *_: self._require_raw("optimizer.step()")),
+            after_real_step(optimizer, super().update),
+            optimizer.register_state_dict_post_hook(self._add_state),
+            optimizer.register_load_state_dict_pre_hook(self._check_state),
+            optimizer.register_load_state_dict_post_hook(self._load_state),
+        ]
+
+    def _add_state(self, _: Optimizer, state: dict[str, Any]) -> None:
+        state["ema"] = self.state_dict()
+
+    def _check_state(self, _: Optimizer, state: dict[str, Any]) -> None:
+        self._require_raw("optimizer.load_state_dict()")
+        self._commit = None
+        if "ema" in state:
+            self._commit = self._prepare_load(state["ema"])
+        elif any("ema" in slots for slots in state["state"].values()):  # as LSGM keeps it
+            self._commit = self._prepare_load(state)
+            state["state"] = {
+                index: {key: value for key, value in slots.items() if key != "ema"}
+                for index, slots in state["state"].items()
+            }
+
+    def _load_state(self, _: Optimizer) -> None:
+        if self._commit is not None:
+            self._progress, self._commit = self._commit(), None
+            self._entries()
+            return
+        outcome = "they stay as they are" if self.step else "they start from the present weights"
+        warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=4)
+        for name in [] if self.step else self.names:
+            self.sync(name)
