@@ -1,0 +1,5 @@
+defaults:
+  - warmup
+  - _self_
+
+strategy: parameter_list

@@ -1,0 +1,2 @@
+_target_: trainer.lr.constant
+warmup: 0

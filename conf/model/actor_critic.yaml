@@ -1,0 +1,2 @@
+_target_: tasks.models.policy.ActorCritic
+width: 64

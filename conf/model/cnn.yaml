@@ -1,0 +1,3 @@
+_target_: tasks.models.vision.cnn
+width: 16
+hidden: 0

@@ -1,0 +1,3 @@
+_target_: tasks.models.vision.mlp
+width: 128
+depth: 2

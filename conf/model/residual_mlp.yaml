@@ -1,0 +1,3 @@
+_target_: tasks.models.denoisers.ResidualMLP
+width: 128
+depth: 2

@@ -1,0 +1,5 @@
+_target_: timm.create_model
+model_name: resnet18
+pretrained: false
+num_classes: auto
+in_chans: auto

@@ -1,0 +1,3 @@
+_target_: tasks.models.vision.torchvision_model
+name: resnet18
+weights: null  # or DEFAULT, for pretrained ones

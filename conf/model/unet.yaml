@@ -1,0 +1,2 @@
+_target_: tasks.models.denoisers.UNet
+width: 16

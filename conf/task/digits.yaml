@@ -1,0 +1,11 @@
+_target_: tasks.classification.Classification
+data: digits
+root: null
+augment: true
+shift: 1
+flip: false
+image_size: null
+mean: null
+std: null
+workers: 0
+eval_batch_size: 256

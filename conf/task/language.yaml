@@ -1,0 +1,22 @@
+# @package _global_
+defaults:
+  - override /model: causal_lm
+  - _self_
+
+task:
+  _target_: tasks.language.Language
+  tokenizer: ${model.name}
+  root: null
+  field: text
+  block: 64
+  eval_blocks: 32
+  workers: 0
+  eval_batch_size: 8
+train:
+  steps: 120
+  batch_size: 4
+  eval_every: 20
+  log_every: 5
+  clip: 1
+checkpoint:
+  every: 60

@@ -1,0 +1,6 @@
+"""What is learned: data, a loss and an evaluation. Knows nothing of Hydra or of averaging."""
+
+from tasks.base import Context, Task
+from tasks.dataset import DatasetTask
+
+__all__ = ["Context", "DatasetTask", "Task"]

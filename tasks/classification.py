@@ -1,0 +1,92 @@
+"""Classifying images, or any dataset of (input, label) pairs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tasks import images, randomness
+from tasks.dataset import DatasetTask, InMemory, fetch
+
+
+class Classification(DatasetTask):
+    """
+    Args:
+        data: a built-in set's name, a dataset, or a mapping of splits to datasets.
+        augment: whether to shift by up to `shift` pixels and, with `flip`, mirror at random.
+        mean, std: subtracted from and dividing each channel, as a pretrained model may need.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        root: str | None = None,
+        augment: bool = False,
+        shift: int = 0,
+        flip: bool = False,
+        image_size: int | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        workers: int = 0,
+        eval_batch_size: int = 256,
+    ) -> None:
+        super().__init__(images.load(data, root, image_size), workers, eval_batch_size)
+        self.shift, self.flip = (shift, flip) if augment else (0, False)
+        self.image_size, self.mean, self.std = image_size, mean, std
+
+    def model_arguments(self) -> dict[str, Any]:
+        classes = 1 + max(max(_labels(dataset)) for dataset in self.splits.values())
+        if classes < 2:
+            raise ValueError("the data has one class; put pictures in one folder for each class")
+        inputs, _ = fetch(self.splits["train"], torch.tensor([0]), seed=0)
+        shape = tuple(images.to_float(inputs, self.image_size).shape[1:])
+        sizes = {"input_shape": shape, "in_features": math.prod(shape), "in_chans": shape[0]}
+        return {"num_classes": classes, **sizes}
+
+    def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
+        inputs, labels = batch
+        inputs = images.to_float(inputs, self.image_size)
+        if position is not None and (self.shift or self.flip):
+            draws = randomness.generator(self.context.seed, "augment", position, self.context.rank)
+            inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
+        if self.mean is not None:
+            inputs = inputs - inputs.new_tensor(self.mean).view(-1, 1, 1)
+        if self.std is not None:
+            inputs = inputs / inputs.new_tensor(self.std).view(-1, 1, 1)
+        return inputs, labels.long()
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return F.cross_entropy(_logits(model, batch[0]), batch[1])
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        logits, labels = _logits(model, batch[0]), batch[1]
+        loss = F.cross_entropy(logits, labels, reduction="none")
+        return {"loss": loss, "accuracy": logits.argmax(1) == labels}
+
+
+def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
+    outputs = model(inputs)
+    return getattr(outputs, "logits", outputs).float()
+
+
+def _labels(dataset: Any) -> list[int]:
+    if isinstance(dataset, InMemory):
+        return dataset.tensors[1].tolist()
+    for source in (dataset, getattr(dataset, "dataset", None)):  # the second is a Subset's
+        if hasattr(source, "targets") and getattr(source, "target_transform", None) is None:
+            return [int(label) for label in source.targets]
+    return [int(dataset[index][1]) for index in range(len(dataset))]
+
+
+def shift_and_flip(batch: Tensor, shift: int, flip: bool, draws: torch.Generator) -> Tensor:
+    count, _, height, width = batch.shape
+    rows, columns = torch.randint(2 * shift + 1, (2, count), generator=draws).to(batch.device)
+    windows = F.pad(batch, (shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    batch = windows[torch.arange(count, device=batch.device), :, rows, columns]
+    if flip:
+        mirrored = torch.rand(count, 1, 1, 1, generator=draws).to(batch.device) < 0.5
+        batch = torch.where(mirrored, batch.flip(3), batch)
+    return batch

@@ -1,0 +1,192 @@
+"""Tasks that learn from fixed train, validation and test sets."""
+
+import itertools
+import signal
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+
+from tasks import randomness
+from tasks.base import Context, Task
+
+SPLITS = ("train", "val", "test")
+Splits = dict[str, Any]
+
+
+class InMemory(Dataset[Any]):
+    """Tensors that give a whole batch for a tensor of indices, many times faster than collating."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        return tuple(tensor[index] for tensor in self.tensors)
+
+
+def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
+    """A batch. Any randomness of the dataset's own comes from `seed`, in whichever process."""
+    if isinstance(dataset, InMemory):
+        return dataset[indices]
+    with randomness.seeded(seed):
+        return default_collate([dataset[index] for index in indices.tolist()])
+
+
+def subset(dataset: Any, indices: Tensor) -> Any:
+    if isinstance(dataset, InMemory):
+        return InMemory(*dataset[indices])
+    return Subset(dataset, indices.tolist())
+
+
+def complete_splits(data: Any) -> Splits:
+    """All three splits. A missing one is a tenth of the training set, the same for every seed."""
+    splits = dict(data) if isinstance(data, Mapping) else {"train": data}
+    if "train" not in splits or splits.keys() - set(SPLITS):
+        raise ValueError(f"the data has the splits {list(splits)}; use train, val and test")
+    for name, dataset in splits.items():
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise ValueError(
+                f"the {name} data needs __len__ and __getitem__, to resume by position"
+            )
+    if missing := [name for name in SPLITS if name not in splits]:
+        whole = splits["train"]
+        order = torch.randperm(len(whole), generator=randomness.generator("split"))
+        size = max(1, len(whole) // 10)
+        for name in missing:
+            splits[name], order = subset(whole, order[:size]), order[size:]
+        splits["train"] = subset(whole, order)
+    if empty := [name for name, dataset in splits.items() if not len(dataset)]:
+        raise ValueError(f"the {empty[0]} split is empty; give more data")
+    return splits
+
+
+class DatasetTask(Task):
+    """A subclass gives `measure`; order, ranks, workers and exact resume come from here.
+
+    Args:
+        data: one map-style dataset, or `{"train": ..., "val": ..., "test": ...}`.
+        workers: loader processes. The batches are the same with any number.
+        eval_batch_size: samples for each rank in one evaluation pass.
+    """
+
+    def __init__(self, data: Any, workers: int = 0, eval_batch_size: int = 256) -> None:
+        if workers < 0 or eval_batch_size < 1:
+            raise ValueError("workers must be 0 or more, and eval_batch_size 1 or more")
+        self.splits = complete_splits(data)
+        self.workers, self.eval_batch_size = workers, eval_batch_size
+        self.position = 0
+
+    @abstractmethod
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Each metric, `loss` among them, as one value for each sample."""
+
+    def prepare(self, batch: Any, position: int | None) -> Any:
+        """Finish a batch on the device. `position` numbers training batches, and is else None."""
+        return batch
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return self.measure(model, batch)["loss"].mean()
+
+    def batches(self) -> Iterator[Any]:
+        stream, positions = (
+            _Stream(self.splits["train"], self.context),
+            itertools.count(self.position),
+        )
+        loader: Any = map(stream.__getitem__, positions)
+        if self.workers:
+            loader = DataLoader(
+                stream,
+                batch_size=None,
+                sampler=positions,
+                num_workers=self.workers,
+                pin_memory=self.context.device.type == "cuda",
+                worker_init_fn=_leave_signals_to_the_trainer,
+                generator=torch.Generator(),  # or starting it would draw from the global one
+            )
+        for batch in loader:
+            self.position += 1
+            yield self.prepare(self._on_device(batch), self.position - 1)
+
+    def calibration_batches(self, count: int) -> Iterator[Any]:
+        stream = _Stream(self.splits["train"], self.context)
+        return (self.prepare(self._on_device(stream[n]), n) for n in range(count))
+
+    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
+        dataset = self.splits[split]
+
+        def measured(indices: Tensor) -> dict[str, Tensor]:
+            batch = fetch(dataset, indices, randomness.derive(split, int(indices[0])))
+            return self.measure(model, self.prepare(self._on_device(batch), None))
+
+        return {name: float(mean) for name, mean in self.mean_over(len(dataset), measured).items()}
+
+    def mean_over(
+        self, count: int, measured: Callable[[Tensor], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """The means of per-sample values over `count` samples, each counted once on some rank."""
+        context = self.context
+        sums: dict[str, Any] = defaultdict(int)
+        for indices in torch.arange(count).split(self.eval_batch_size * context.world_size):
+            own = indices.tensor_split(context.world_size)[context.rank]
+            # A rank with no share still runs the model: under FSDP the others wait for it.
+            for name, values in measured(own if len(own) else indices[:1]).items():
+                if values.shape[:1] != (max(len(own), 1),):
+                    raise ValueError(
+                        f"{name} has shape {tuple(values.shape)}; give one value for each sample, "
+                        "as a loss does with reduction='none'"
+                    )
+                sums[name] += values[: len(own)].cpu().double().sum(0)
+        return {name: context.total(total) / count for name, total in sums.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "sizes": {n: len(d) for n, d in self.splits.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["sizes"] != (sizes := self.state_dict()["sizes"]):
+            raise ValueError(
+                f"the data changed from {state['sizes']} samples to {sizes}; put it back"
+            )
+        self.position = state["position"]
+
+    def _on_device(self, batch: Any) -> Any:
+        if (device := self.context.device).type == "cpu":
+            return batch
+        return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=t.is_pinned()), batch)
+
+
+class _Stream(Dataset[Any]):
+    """Batch n of shuffled epochs laid end to end: a function of the seed and n alone."""
+
+    def __init__(self, dataset: Any, context: Context) -> None:
+        self.dataset, self.seed, self.rank = dataset, context.seed, context.rank
+        self.stride, self.size = context.batch_size, context.batch_size // context.world_size
+        self._epoch, self._order = -1, torch.empty(0)
+
+    def __getitem__(self, n: int) -> Any:
+        at, parts = n * self.stride + self.rank * self.size, []
+        end = at + self.size
+        while at < end:
+            epoch, offset = divmod(at, len(self.dataset))
+            if epoch != self._epoch:
+                shuffle = randomness.generator(self.seed, "epoch", epoch)
+                self._epoch, self._order = (
+                    epoch,
+                    torch.randperm(len(self.dataset), generator=shuffle),
+                )
+            parts.append(self._order[offset : offset + end - at])
+            at += len(parts[-1])
+        return fetch(self.dataset, torch.cat(parts), randomness.derive(self.seed, n, self.rank))
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    # Ctrl-C and schedulers signal every process, but the step in progress still needs its batch.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,125 @@
+"""A generative model of images, trained by flow matching."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tasks import images, randomness
+from tasks.dataset import DatasetTask, fetch
+
+_FIT_SAMPLES = 4096  # for the principal components
+
+
+class Diffusion(DatasetTask):
+    """The model, called as `model(x, t)`, predicts the velocity from noise (t=0) to data (t=1).
+
+    Args:
+        samples: images generated in each evaluation.
+        sampling_steps: Euler steps for each of them.
+        components: the dimensions of the PCA space in which `frechet` is measured.
+    """
+
+    metric = "frechet"
+
+    def __init__(
+        self,
+        data: Any = "digits",
+        root: str | None = None,
+        image_size: int | None = None,
+        samples: int = 2048,
+        sampling_steps: int = 32,
+        components: int = 32,
+        workers: int = 0,
+        eval_batch_size: int = 512,
+    ) -> None:
+        super().__init__(images.load(data, root, image_size), workers, eval_batch_size)
+        if min(samples - 1, sampling_steps, components) < 1:
+            raise ValueError("samples must be 2 or more; sampling_steps and components 1 or more")
+        self.image_size, self.samples, self.sampling_steps = image_size, samples, sampling_steps
+        train = self._real("train", _FIT_SAMPLES)
+        self.shape = tuple(train.shape[1:])
+        centred = (train - train.mean(0)).flatten(1)
+        self.axes = torch.linalg.svd(centred, full_matrices=False).Vh[:components].T.double()
+        self.real = {
+            s: _moments(self._project(self._real(s, _FIT_SAMPLES))) for s in ("val", "test")
+        }
+        like_generated = _moments(self._project(train[:samples]))
+        self.floors = {s: frechet(like_generated, real) for s, real in self.real.items()}
+
+    def model_arguments(self) -> dict[str, Any]:
+        return {"input_shape": self.shape, "in_chans": self.shape[0]}
+
+    def prepare(self, batch: Any, position: int | None) -> Tensor:
+        pictures = batch if isinstance(batch, Tensor) else batch[0]
+        return images.to_float(pictures, self.image_size) * 2 - 1
+
+    def measure(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
+        noise, times = torch.randn_like(batch), torch.rand(len(batch), device=batch.device)
+        return {"loss": _flow_loss(model, batch, noise, times)}
+
+    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
+        dataset, device = self.splits[split], self.context.device
+
+        def held_out(indices: Tensor) -> dict[str, Tensor]:
+            batch = self.prepare(fetch(dataset, indices, int(indices[0])), None).to(device)
+            # Multiples of the golden ratio cover the times evenly.
+            times = ((indices.double() * (math.sqrt(5) - 1) / 2 + 0.5) % 1).float().to(device)
+            return {"loss": _flow_loss(model, batch, self._noise(split, indices), times)}
+
+        def generated(indices: Tensor) -> dict[str, Tensor]:
+            points = self._project(self._sample(model, self._noise(f"{split} samples", indices)))
+            return {"mean": points, "square": points[:, :, None] * points[:, None, :]}
+
+        loss = self.mean_over(len(dataset), held_out)["loss"]
+        sums = self.mean_over(self.samples, generated)
+        moments = sums["mean"], sums["square"] - sums["mean"].outer(sums["mean"])
+        distance = frechet(moments, self.real[split])
+        return {"loss": float(loss), "frechet": distance, "frechet_floor": self.floors[split]}
+
+    def pictures(self, model: nn.Module) -> dict[str, Tensor]:
+        samples = (self._sample(model, self._noise("grid", torch.arange(64))).cpu() + 1) / 2
+        framed = nn.functional.pad(samples, (1, 1, 1, 1)).unflatten(0, (8, 8))
+        grid = framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+        zoom = max(1, 320 // grid.shape[-1])
+        return {"samples": grid.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)}
+
+    def _sample(self, model: nn.Module, x: Tensor) -> Tensor:
+        for step in range(self.sampling_steps):
+            times = x.new_full((len(x),), step / self.sampling_steps)
+            x = x + model(x, times).float() / self.sampling_steps
+        return x.clamp(-1, 1)
+
+    def _noise(self, purpose: str, indices: Tensor) -> Tensor:
+        """Fixed for each sample, whatever the seed, the batch size or the number of ranks."""
+        draws = (randomness.generator(purpose, index) for index in indices.tolist())
+        return torch.stack([torch.randn(self.shape, generator=g) for g in draws]).to(
+            self.context.device
+        )
+
+    def _real(self, split: str, most: int) -> Tensor:
+        order = torch.randperm(len(self.splits[split]), generator=randomness.generator("real"))
+        return self.prepare(fetch(self.splits[split], order[:most], seed=0), None)
+
+    def _project(self, pictures: Tensor) -> Tensor:
+        return pictures.flatten(1).cpu().double() @ self.axes
+
+
+def _flow_loss(model: nn.Module, data: Tensor, noise: Tensor, times: Tensor) -> Tensor:
+    between = noise.lerp(data, times.view(-1, 1, 1, 1))
+    return (model(between, times).float() - (data - noise)).square().flatten(1).mean(1)
+
+
+def _moments(points: Tensor) -> tuple[Tensor, Tensor]:
+    centred = points - points.mean(0)
+    return points.mean(0), centred.T @ centred / len(points)
+
+
+def frechet(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> float:
+    """The squared Fréchet distance between two Gaussians, each given as (mean, covariance)."""
+    (mean_a, cov_a), (mean_b, cov_b) = first, second
+    if not cov_a.isfinite().all():
+        return math.nan
+    shared = torch.linalg.eigvals(cov_a @ cov_b).real.clamp(min=0).sqrt().sum()
+    return float((mean_a - mean_b).square().sum() + cov_a.trace() + cov_b.trace() - 2 * shared)

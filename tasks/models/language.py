@@ -1,0 +1,48 @@
+"""Hugging Face causal language models, trained fully or through LoRA."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from tasks.base import require
+
+
+def causal_lm(name: str, dtype: str = "float32") -> nn.Module:
+    if dtype not in ("float32", "bfloat16"):
+        raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
+    return load_pretrained("AutoModelForCausalLM", name, dtype=dtype).train()
+
+
+def lora(
+    name: str,
+    dtype: str = "float32",
+    rank: int = 8,
+    alpha: int = 16,
+    modules: str | list[str] = "all-linear",
+) -> nn.Module:
+    peft, model = require("peft", extra="language"), causal_lm(name, dtype)
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=modules,
+        fan_in_fan_out=transposed,
+    )
+    return peft.get_peft_model(model, config)
+
+
+def load_pretrained(kind: str, name: str, **options: Any) -> Any:
+    transformers = require("transformers", extra="language")
+    transformers.utils.logging.disable_progress_bar()
+    folder = Path(str(name)).expanduser()
+    try:
+        return getattr(transformers, kind).from_pretrained(
+            folder if folder.is_dir() else name, **options
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise OSError(
+            f"cannot load {name!r} ({cause}); set model.name to a Hub name or a folder"
+        ) from None

@@ -1,0 +1,63 @@
+"""Reading text and JSON Lines files as editors really save them."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+
+
+def read_documents(file: str, field: str) -> list[str]:
+    """A text file is one document, less its blank lines. JSON Lines has one on each line."""
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise ValueError(f"{path} is no file; set task.root to a text or JSON Lines file")
+    # Not splitlines(): it also cuts at characters that JSON strings may hold.
+    numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(path)), start=1)
+    lines = [(n, line) for n, raw in numbered if (line := raw.lstrip("\ufeff")).strip()]
+    if not lines:
+        raise ValueError(f"{path} is empty; give a file with text in it")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(lines[0][1], field):
+        return [text for n, line in lines if (text := _field(f"{path}, line {n}", line, field))]
+    return ["\n".join(line for _, line in lines)]
+
+
+def python_reference() -> list[str]:
+    from pydoc_data.topics import topics
+
+    # Topics repeat each other's paragraphs, which would put training text in the test split.
+    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
+    return ["\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))]
+
+
+def _decode(path: Path) -> str:
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        decoded = content.decode("utf-16" if wide else "utf-8")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in decoded:
+        raise ValueError(f"{path} is not UTF-8 text; save the file as UTF-8")
+    return decoded
+
+
+def _is_record(line: str, field: str) -> bool:
+    try:
+        return line.lstrip().startswith("{") and field in json.loads(line)
+    except ValueError:
+        return False
+
+
+def _field(where: str, line: str, field: str) -> str:
+    try:
+        record = json.loads(line)
+    except ValueError as error:
+        raise ValueError(f"{where} is not JSON ({error}); write one object on each line") from None
+    if not isinstance(record, dict):
+        raise ValueError(f'{where} is no object; write {{"{field}": "..."}} on each line')
+    if not isinstance(record.get(field), str):
+        raise ValueError(
+            f"{where} has no text under {field!r}; set task.field to one of {list(record)}"
+        )
+    return record[field]

@@ -1,0 +1,39 @@
+"""The entry point. It imports torch only once a job starts, so help and errors are quick."""
+
+import importlib
+import os
+import sys
+
+from trainer.errors import Interrupted, UserError
+from trainer.help import page
+from trainer.paths import put_last
+
+COMMANDS = ("compare", "evaluate", "export", "posthoc", "resume")
+
+
+def main() -> None:
+    put_last(os.curdir)
+    arguments = sys.argv[1:]
+    try:
+        if arguments and arguments[0] in COMMANDS:
+            importlib.import_module(f"trainer.commands.{arguments[0]}").main(arguments[1:])
+        elif {"-h", "--help"} & set(arguments):
+            print(page())
+        else:
+            importlib.import_module("trainer.launch").main(arguments)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except Interrupted as stop:
+        sys.exit(128 + stop.signal)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        if ranks := sys.modules.get("trainer.ranks"):
+            ranks.leave()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""What the user reads in the terminal. Only rank 0 speaks."""
+
+import math
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from trainer import ranks
+from trainer.run import Run
+
+
+def say(message: str) -> None:
+    if ranks.IS_MAIN:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: object, *_: Any, **__: Any) -> None:
+    if ranks.IS_MAIN:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+@contextmanager
+def short_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = warn
+        yield
+
+
+def number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "nan"
+    return f"{value:.4f}" if 0.001 <= abs(value) < 10 or value == 0 else f"{value:.4g}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        pads = (
+            [str.ljust] * text_columns + [str.rjust] * (len(cells) - text_columns - 1) + [str.ljust]
+        )
+        return "  ".join(pad(c, w) for pad, c, w in zip(pads, cells, widths, strict=True)).rstrip()
+
+    return "\n".join(map(line, [header, *rows]))
+
+
+def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None = None) -> str:
+    first = next(iter(metrics.values()))
+    columns = [(split, name) for split, values in first.items() for name in values]
+    rows = [
+        [name, *(number(splits[s][m]) for s, m in columns), "<- selected" * (name == selected)]
+        for name, splits in metrics.items()
+    ]
+    return table(["weights", *(f"{split} {name}" for split, name in columns), ""], rows)
+
+
+def closing(run: Run, summary: Mapping[str, Any]) -> None:
+    say(f"\n{metrics_table(summary['metrics'], summary['selected'])}\n")
+    if summary["skipped"]:
+        say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
+    logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
+    say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(logs)}")
+    if (run.path / "snapshots").exists():
+        say(f"Decays:  {run.command('posthoc')}")
+
+
+class Progress:
+    """A bar on a terminal, and elsewhere a plain line for each note."""
+
+    def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
+        self._plain = not sys.stderr.isatty()
+        hidden = self._plain or not ranks.IS_MAIN
+        self._bar = tqdm(total=total, initial=done, unit=unit, disable=hidden, dynamic_ncols=True)
+        self._total, self._done, self._unit, self._began = total, done, unit, time.monotonic()
+
+    def reach(self, done: int) -> None:
+        self._bar.update(done - self._done)
+        self._done = done
+
+    def note(self, text: str) -> None:
+        if self._plain:
+            elapsed = time.monotonic() - self._began
+            say(f"{self._unit} {self._done}/{self._total}  {elapsed:.0f}s  {text}")
+        else:
+            self._bar.set_postfix_str(text, refresh=False)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,32 @@
+"""Errors that end a run with one short message and no traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Its message names the cause and the fix."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run, after a checkpoint. Like Ctrl-C, it ends a whole sweep."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+@contextmanager
+def blaming(key: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report a refused argument, a missing file or a missing library as a fault of this setting."""
+    kinds = kinds or (ValueError, OSError, ImportError)
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    near = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {near[0]}?" if near else f"use one of {', '.join(known)}"

@@ -1,0 +1,87 @@
+"""One job, from its settings to its returned metric."""
+
+import contextlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from trainer import console, overrides, ranks, sources
+from trainer.config import Config, from_hydra
+from trainer.errors import UserError
+from trainer.paths import put_last
+from trainer.run import Run
+
+LAUNCH_VARIABLE = "EMA_TRAINER_LAUNCH"
+
+# On import, because a launcher's worker names the job's folder before it calls `run`.
+OmegaConf.register_new_resolver("launch", lambda: os.environ[LAUNCH_VARIABLE], replace=True)
+OmegaConf.register_new_resolver("slug", overrides.slug, replace=True)
+
+
+class JobFailed(Exception):
+    """A job of a sweep failed, and has said why."""
+
+
+def module_folders() -> list[str]:
+    """Where the user's own code may be: here, in --config-dir, or beside it."""
+    users = os.environ.get(sources.USER_FOLDER_VARIABLE)
+    return [str(Path.cwd()), *([users, str(Path(users).parent)] if users else [])]
+
+
+def run(composed: DictConfig) -> float:
+    hydra = HydraConfig.get()
+    choices = {k: v for k, v in hydra.runtime.choices.items() if v and not k.startswith("hydra")}
+    origin = {
+        "overrides": list(hydra.overrides.task),
+        "choices": choices,
+        "folders": module_folders(),
+    }
+    folder = Run(Path(hydra.runtime.output_dir))
+    put_last(*module_folders())
+    if hydra.mode != RunMode.MULTIRUN:
+        try:
+            return execute(folder, from_hydra(composed, choices), origin)
+        except UserError:
+            if ranks.IS_MAIN:
+                folder.discard_if_unstarted()
+            raise
+    try:
+        return execute(folder, from_hydra(composed, choices), origin)
+    except (UserError, OSError) as error:
+        print(f"error: {folder}: {error}", file=sys.stderr)
+        raise JobFailed(f"{folder}: {error}") from None
+    except Exception as error:
+        traceback.print_exc()
+        raise JobFailed(f"{folder}: {_describe(error)}") from None
+
+
+def execute(run: Run, config: Config, origin: dict[str, Any] | None) -> float:
+    """Start or go on with a run. `origin` says how a new one was launched, and is None to resume."""
+    with console.short_warnings(), run.claimed(config, origin) as finished:
+        if finished:
+            console.say(
+                f"{run} has finished already; to go on: {run.command('resume')} train.steps=N"
+            )
+            summary = run.summary()
+        else:
+            try:
+                from trainer.lifecycle import train_and_report  # imports torch
+
+                summary = train_and_report(run, config)
+            except Exception as error:
+                if ranks.IS_MAIN:
+                    with contextlib.suppress(OSError):
+                        run.record_failure(_describe(error))
+                raise
+        console.closing(run, summary)
+    return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"

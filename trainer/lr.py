@@ -1,0 +1,31 @@
+"""Learning-rate schedules. Any torch scheduler that takes the optimizer first serves too."""
+
+import math
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+
+def constant(optimizer: Optimizer, warmup: int = 0) -> LambdaLR:
+    _check_warmup(warmup)
+    return LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / max(warmup, 1)))
+
+
+def cosine(optimizer: Optimizer, steps: int, warmup: int = 0, final: float = 0.0) -> LambdaLR:
+    """A linear warm-up, then half a cosine down to `final` times the rate, reached at `steps`."""
+    _check_warmup(warmup)
+    if not 0 <= final <= 1:
+        raise ValueError(f"final is {final}; use a share of the learning rate, from 0 to 1")
+
+    def factor(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / warmup
+        progress = min(1.0, (step - warmup) / max(steps - warmup, 1))
+        return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+
+    return LambdaLR(optimizer, factor)
+
+
+def _check_warmup(warmup: int) -> None:
+    if warmup < 0:
+        raise ValueError(f"warmup is {warmup}; use a number of steps, 0 or more")

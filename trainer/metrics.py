@@ -1,0 +1,29 @@
+"""Reading and ranking logged metrics."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Curves = dict[str, dict[int, float]]
+
+
+def curves(rows: Iterable[Mapping[str, Any]], split: str, metric: str) -> Curves:
+    """One metric of metrics.jsonl, by weights and step."""
+    found: Curves = defaultdict(dict)
+    for row in rows:
+        if row["split"] == split and metric in row:
+            found[row["weights"]][row["step"]] = row[metric]
+    return dict(found)
+
+
+def cost(value: Any, direction: str) -> float:
+    """Lower is better, and a diverged score is worst."""
+    if value is None or math.isnan(value):
+        return math.inf
+    return value if direction == "min" else -value
+
+
+def select(values: Mapping[str, Any], direction: str) -> str:
+    """The best name. A tie goes to the first, so raw wins unless an average is better."""
+    return min(values, key=lambda name: cost(values[name], direction))

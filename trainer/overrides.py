@@ -1,0 +1,107 @@
+"""The command line as people type it, turned into what Hydra accepts."""
+
+import re
+import unicodedata
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from trainer.errors import UserError
+
+MAX_LENGTH, MAX_DEPTH = 10_000, 16
+
+_VALUE_FLAGS = {
+    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
+    *("--config-dir", "-cd", "--info", "-i", "--experimental-rerun"),
+}
+# These groups have a default, so Hydra would refuse the plus that people expect to type.
+_GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
+_FRACTIONS = ("decay", "sigma_rel", "lr")
+
+
+def split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Overrides and flags apart, since Hydra takes overrides only in one unbroken row."""
+    overrides, flags = [], []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_value = before in _VALUE_FLAGS and (
+            before not in ("--info", "-i") or "=" not in argument
+        )
+        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+    return overrides, flags
+
+
+def flag_value(flags: list[str], *names: str) -> str | None:
+    for flag, following in zip(flags, [*flags[1:], None], strict=False):
+        name, equals, value = flag.partition("=")
+        if name in names:
+            return value if equals else following
+    return None
+
+
+def normalise(override: str, sweeping: bool = False) -> str:
+    """
+    >>> normalise("+ema=warmup"), normalise("task.root=Fotos (März)")
+    ('ema=warmup', "task.root='Fotos (März)'")
+    """
+    key, equals, value = override.partition("=")
+    if len(override) > MAX_LENGTH or _depth(value) > MAX_DEPTH:
+        raise UserError(
+            f"{key[:40]} is too big; keep an override within {MAX_LENGTH} characters "
+            f"and {MAX_DEPTH} levels"
+        )
+    if not equals:
+        if key.startswith("~"):
+            return override
+        raise UserError(f"{override!r} is no command and no key=value setting; see --help")
+    if _GROUP_WITH_PLUS.match(override):
+        key = key[1:]
+    _refuse_decimal_comma(key, value)
+    structured = value.startswith(("[", "{", "'", '"'))
+    is_path = not sweeping and key.endswith(("root", "dir", "init_from")) and "," in value
+    if not structured and (is_path or not _parses(f"{key}={value}")):
+        parts = value.split(",") if sweeping and "/" not in value else [value]
+        value = ",".join("'" + part.replace("'", r"\'") + "'" for part in parts)
+    if not _parses(f"{key}={value}"):
+        raise UserError(f"cannot read {override!r}; check its brackets and quotes")
+    return f"{key}={value}"
+
+
+def _depth(value: str) -> int:
+    depth = deepest = 0
+    for character in value:
+        depth += (character in "[{(") - (character in "]})")
+        deepest = max(deepest, depth)
+    return deepest
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        return False
+    return True
+
+
+def _refuse_decimal_comma(key: str, value: str) -> None:
+    """Hydra reads 0,999 as the two values 0 and 999."""
+    fraction = r"(?<![\d.])0,(?!1(?!\d))\d+(?![\d.e])" if key.endswith(_FRACTIONS) else r"(?!)"
+    if re.search(fraction, value) or re.fullmatch(r"\d+,0\d+", value):
+        meant = re.sub(r"(?<![\d.])(\d+),(\d+)(?![\d.])", r"\1.\2", value)
+        raise UserError(
+            f"{key} is {value}, and a comma separates values; write a decimal point ({meant}), "
+            "and no thousands separator"
+        )
+
+
+def slug(overrides: str) -> str:
+    """A short part of a folder's name that no value can turn into a path.
+
+    >>> slug("ema=warmup,task.root=../../é"), slug("")
+    ('ema=warmup_task.root=e', 'default')
+    """
+    plain = unicodedata.normalize("NFKD", str(overrides)).encode("ascii", "ignore").decode()
+    kept = [
+        part for part in plain.split(",") if not part.lstrip("+").startswith(("hydra", "sweep="))
+    ]
+    words = re.sub(r"[^\w.=-]+|\.{2,}", "_", "_".join(kept))
+    return re.sub(r"_*=_*", "=", re.sub(r"_+", "_", words))[:80].strip("_.-") or "default"

@@ -1,0 +1,73 @@
+"""Pictures of curves."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+from trainer.errors import blaming
+from trainer.metrics import curves
+from trainer.run import Run
+
+RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
+
+
+def draw_run(run: Run, metric: str, selected: str) -> None:
+    rows = run.rows()
+    last = next(row for row in reversed(rows) if row["split"] == "val")
+    names = [name for name in last if name not in ("step", "weights", "split")]
+    floors = {name: last[f"{name}_floor"] for name in names if f"{name}_floor" in names}
+    shown = sorted(
+        (name for name in names if not name.endswith("_floor")), key=lambda n: n != metric
+    )
+    wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
+    found = {key: lines for key in wanted if (lines := curves(rows, *key))}
+    figure, axes = panels(len(found))
+    colours = {name: f"C{index}" for index, name in enumerate(list(found["val", metric])[1:])}
+    for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
+        for weights, line in lines.items():
+            style = (
+                {"color": colours[weights], "linewidth": 1.6} if weights in colours else RAW_STYLE
+            )
+            label = f"{weights} (selected)" if weights == selected else weights
+            panel.plot(
+                list(line), list(line.values()), label=label, marker="o" * (len(line) == 1), **style
+            )
+        if split == "val" and name in floors:
+            panel.axhline(floors[name], color="black", linestyle=":", label="real data")
+        title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
+        panel.set(title=title, xlabel="step")
+        frame(panel, [list(line.values()) for line in lines.values()])
+    axes[0].legend(frameon=False, fontsize="small")
+    save(figure, run.path / "report.png")
+
+
+def panels(count: int, width: float = 5.0, columns: int = 0) -> tuple[Figure, list[Axes]]:
+    columns = columns or (count if count <= 3 else math.ceil(count / 2))
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(width * columns, 3.5 * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+    return figure, axes
+
+
+def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
+    """A log scale for values that span a wide range, so that late differences can be seen."""
+    values = [value for line in lines for value in line if math.isfinite(value)]
+    if values and min(values) > 0 and max(values) > 4 * min(values):
+        panel.set_yscale("log")
+        wide = max(values) > 300 * min(values)
+        panel.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        panel.yaxis.set_minor_formatter(FuncFormatter(lambda *_: ""))
+
+
+def save(figure: Figure, path: Path) -> None:
+    with blaming(str(path), ValueError):
+        figure.savefig(path, dpi=110)

@@ -1,0 +1,43 @@
+"""Stopping between two steps, never inside one."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from trainer.errors import Interrupted
+
+
+class StopRequests:
+    """Holds signals back until the loop has saved. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.pending: list[int] = []
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # submitit's notice of a time limit or pre-emption, if it is listening.
+            numbers += [
+                n for n in [getattr(signal, "SIGUSR2", None)] if n and callable(signal.getsignal(n))
+            ]
+            self._before = {number: signal.signal(number, self._hold) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _hold(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self.pending:
+            raise KeyboardInterrupt
+        self.pending.append(number)
+
+    def honour(self, number: int) -> None:
+        """Stop, unless a launcher has its own handler: that one requeues, or lets the job go on."""
+        numbers, self.pending = self.pending or [number], []
+        for number in numbers:
+            handler = self._before.get(number)
+            if not callable(handler) or handler is signal.default_int_handler:
+                raise Interrupted(number)
+            handler(number, None)
