@@ -9,14 +9,16 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-SMALL = 1 << 15  # torch works on one thread below this many elements
-BLOCK = 1 << 19
+SMALL = 1 << 13  # below this many elements, a copy into a pack costs less than a call
+BLOCK = 1 << 20
 DEVICE_BLOCK = 1 << 22  # an accelerator pays more for a launch than for a cache miss
+_QUICK_CAT = 1 << 15  # below this many elements, torch.cat on the CPU is a plain memcpy
 _DROPPED = 1 << 16  # bfloat16 is float32 without its low 16 bits
 
 
@@ -32,21 +34,21 @@ class _Pass:
     """Some of the live weights, and the same elements of every average."""
 
     sources: list[Tensor]
-    targets: list[list[Tensor]]  # one list for each average
-    stages: list[Tensor] = field(default_factory=list)  # scratch that the sources travel through
+    stacks: list[Tensor]  # for each tensor that `read` gives, all of its averages
+    gathers: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)  # into the source
+    staged: Tensor | None = None  # scratch for the source on another device or in another type
     wide: Tensor | None = None  # float32 scratch, if the targets are bfloat16
+
+    @cached_property
+    def targets(self) -> list[list[Tensor]]:
+        """The same, as one list for each average."""
+        return [list(tensors) for tensors in zip(*self.stacks, strict=True)]
 
     def read(self) -> list[Tensor]:
         """The sources, in the device, type and layout in which the arithmetic is done."""
-        if not self.stages:
-            return self.sources
-        if len(self.sources) > 1:
-            torch.cat(self.sources, out=self.stages[0])
-        else:
-            self.stages[0].copy_(self.sources[0])
-        if len(self.stages) > 1:
-            self.stages[1].copy_(self.stages[0])
-        return self.stages[-1:]
+        for tensors, scratch in self.gathers:
+            torch.cat(tensors, out=scratch)
+        return self.sources if self.staged is None else [self.staged.copy_(self.sources[0])]
 
 
 class Bank:
@@ -54,7 +56,8 @@ class Bank:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.rows: dict[str, list[Tensor]] = {}
+        self.rows: dict[str, Tensor] = {}
+        """Each tensor's averages, stacked along a first dimension."""
         self.release()
 
     def release(self) -> None:
@@ -62,13 +65,13 @@ class Bank:
         self.live: dict[str, Tensor] = {}
         self._layout: object = None
         self._passes: list[_Pass] = []
-        self._packs: list[tuple[list[str], list[Tensor]]] = []
+        self._packs: list[tuple[list[str], Tensor]] = []
         self._scratch: dict[tuple[Place, str], Tensor] = {}
         self._noise: dict[torch.device, Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # pickle would write a pack's whole storage once for each view of it.
-        rows = {name: [value.clone() for value in row] for name, row in self.rows.items()}
+        rows = {name: row.clone() for name, row in self.rows.items()}
         return Bank, (self.count,), {"rows": rows}
 
     def bind(self, live: Mapping[str, Tensor], places: Mapping[str, Place]) -> None:
@@ -91,17 +94,22 @@ class Bank:
     def update(self, rates: Sequence[float], seed: int) -> None:
         """`average += rate * (live - average)`, with one rate for each average."""
         draws = random.Random(seed) if self._noise else None
+        together = self.count > 1 and all(0 < rate < 1 for rate in rates)
+        columns: dict[torch.dtype, Tensor] = {}
         for part in self._passes:
-            sources = part.read()
-            offset = draws.randrange(_DROPPED) if draws else 0
+            sources, stack = part.read(), part.stacks[0]
+            if together and part.wide is None and stack.is_cpu and stack.dim() == 2:
+                if stack.dtype not in columns:
+                    columns[stack.dtype] = stack.new_tensor(rates)[:, None]
+                stack.lerp_(sources[0], columns[stack.dtype])  # one call for all the averages
+                continue
+            offset = draws.randrange(_DROPPED) if draws and part.wide is not None else 0
             for targets, rate in zip(part.targets, rates, strict=True):
-                if rate == 0:
-                    continue
                 if rate == 1:  # unlike lerp, a copy also clears a NaN
                     torch._foreach_copy_(targets, sources)
-                elif part.wide is None:
+                elif rate and part.wide is None:
                     torch._foreach_lerp_(targets, sources, rate)
-                else:
+                elif rate and part.wide is not None:
                     part.wide.copy_(targets[0]).lerp_(sources[0], rate)
                     targets[0].copy_(self._round_at_random(part.wide, offset))
 
@@ -119,85 +127,87 @@ class Bank:
         return values
 
     def _lay_out(self, places: Mapping[str, Place]) -> None:
-        self.rows = {
-            name: self.rows.get(name) or [tensor] * self.count for name, tensor in self.live.items()
-        }
+        self.rows = {name: row for name, row in self.rows.items() if name in self.live}
         small = defaultdict(list)
-        for name, tensor in self.live.items():
-            if 0 < tensor.numel() < SMALL and _packable(tensor):
-                small[tensor.device, tensor.dtype, places[name]].append(name)
-            else:
-                self.rows[name] = [self._own(row, tensor, places[name]) for row in self.rows[name]]
+        for name, live in self.live.items():
+            place, row = places[name], self.rows.get(name)
+            if 0 < live.numel() < SMALL and _packable(live):
+                small[live.device, live.dtype, place].append(name)
+            elif (
+                row is None or (row.device, row.dtype) != place or row.stride()[1:] != live.stride()
+            ):
+                self._allocate([name], place)
         self._packs = [
-            (pack, [self._pack(pack, index, place) for index in range(self.count)])
+            (pack, self._allocate(pack, place))
             for (device, _, place), names in small.items()
-            for pack in self._fill_blocks(names, block_size(device))
+            for pack in self._runs(names, block_size(device))
         ]
 
-    @staticmethod
-    def _own(value: Tensor, live: Tensor, place: Place) -> Tensor:
-        """`value` in memory of its own, laid out like `live`."""
-        fits = (value.device, value.dtype) == place and value.stride() == live.stride()
-        if fits and value is not live:
-            return value
-        return torch.empty_like(live, device=place.device, dtype=place.dtype).copy_(value)
+    def _allocate(self, names: list[str], place: Place) -> Tensor:
+        """Move these rows into one new buffer, each laid out like its live tensor."""
+        sizes = [self.live[name].numel() for name in names]
+        flat = torch.empty(self.count, sum(sizes), device=place.device, dtype=place.dtype)
+        for name, part in zip(names, flat.split(sizes, dim=1), strict=True):
+            live = self.live[name]
+            strides = torch.empty_like(live, device="meta").stride()
+            row = part.as_strided((self.count, *live.shape), (sum(sizes), *strides))
+            self.rows[name] = row.copy_(self.rows.get(name, live))
+        return flat
 
-    def _fill_blocks(self, names: list[str], size: int) -> Iterator[list[str]]:
-        pack: list[str] = []
+    def _runs(self, names: list[str], size: int) -> Iterator[list[str]]:
+        """The names in order, in groups of fewer than `size` elements."""
+        run: list[str] = []
         used = 0
         for name in names:
-            if pack and used + self.live[name].numel() > size:
-                yield pack
-                pack, used = [], 0
-            pack.append(name)
+            if run and used + self.live[name].numel() >= size:
+                yield run
+                run, used = [], 0
+            run.append(name)
             used += self.live[name].numel()
-        yield pack
-
-    def _pack(self, names: list[str], index: int, place: Place) -> Tensor:
-        sizes = [self.live[name].numel() for name in names]
-        flat = torch.empty(sum(sizes), device=place.device, dtype=place.dtype)
-        for name, part in zip(names, flat.split(sizes), strict=True):
-            live, row = self.live[name], self.rows[name]
-            row[index] = part.as_strided(live.shape, live.stride()).copy_(row[index])
-        return flat
+        yield run
 
     def _plan(self) -> None:
         self._total = sum(tensor.numel() for tensor in self.live.values())
-        self._passes, self._scratch = [], {}
-        for names, flats in self._packs:
-            sources = [in_memory_order(self.live[name])[0].view(-1) for name in names]
-            self._passes.append(self._pass(sources, flats))
+        self._scratch = {}
+        self._passes = [self._packed_pass(names, flat) for names, flat in self._packs]
         packed = {name for names, _ in self._packs for name in names}
-        direct: dict[Place, _Pass] = {}
+        direct: dict[Place, _Pass] = defaultdict(lambda: _Pass([], []))
         for name, live in self.live.items():
             if name in packed or not live.numel():
                 continue
-            row = self.rows[name]
-            place = Place(live.device, live.dtype)
+            row, place = self.rows[name], Place(live.device, live.dtype)
             rereads = self.count > 1 and live.is_cpu
-            if rereads or place != _working_place(row[0]) or place.dtype != row[0].dtype:
-                self._passes += [self._pass([part], parts) for part, *parts in blocks(live, *row)]
+            if not rereads and place == _working_place(row) and place.dtype == row.dtype:
+                direct[place].sources.append(live)
+                direct[place].stacks.append(row)
                 continue
-            shared = direct.setdefault(place, _Pass([], [[] for _ in row]))
-            for tensors, tensor in zip(
-                [shared.sources, *shared.targets], [live, *row], strict=True
-            ):
-                tensors.append(tensor)
+            for source, first in blocks(live, row[0]):
+                stack = first.as_strided(
+                    (self.count, *first.shape), (row.stride(0), *first.stride())
+                )
+                self._passes.append(self._pass(source, stack))
         self._passes += direct.values()
 
-    def _pass(self, sources: list[Tensor], targets: list[Tensor]) -> _Pass:
-        part = _Pass(sources, [[target] for target in targets])
-        origin, shape, work = sources[0], targets[0].shape, _working_place(targets[0])
-        size = min(self._total, block_size(origin.device))
-        if origin.device != work.device:
-            pinned = origin.is_cuda and work.device.type == "cpu"
-            part.stages = [
-                self._borrow(Place(origin.device, origin.dtype), "gather", size, shape),
-                self._borrow(work, "pinned" if pinned else "gather", size, shape),
-            ]
-        elif len(sources) > 1 or origin.dtype != work.dtype:
-            part.stages = [self._borrow(work, "gather", size, shape)]
-        if targets[0].dtype != work.dtype:
+    def _packed_pass(self, names: list[str], stack: Tensor) -> _Pass:
+        first = self.live[names[0]]
+        size = min(self._total, block_size(first.device))
+        scratch = self._borrow(Place(first.device, first.dtype), "gather", size, stack.shape[1:])
+        runs = [
+            [in_memory_order(self.live[name])[0].view(-1) for name in run]
+            for run in self._runs(names, _QUICK_CAT if first.is_cpu else size + 1)
+        ]
+        part = self._pass(scratch, stack)
+        parts = scratch.split([sum(map(len, run)) for run in runs])
+        part.gathers = list(zip(runs, parts, strict=True))
+        return part
+
+    def _pass(self, source: Tensor, stack: Tensor) -> _Pass:
+        part, shape, work = _Pass([source], [stack]), source.shape, _working_place(stack)
+        size = min(self._total, block_size(source.device))
+        if (source.device, source.dtype) != work:
+            pinned = source.is_cuda and work.device.type == "cpu"
+            part.staged = self._borrow(work, "pinned" if pinned else "staged", size, shape)
+        if stack.dtype != work.dtype:
             part.wide = self._borrow(work, "wide", size, shape)
             if len(self._noise.get(work.device, ())) < size + _DROPPED:
                 self._noise[work.device] = _noise_table(size).to(work.device)
@@ -216,8 +226,7 @@ def _working_place(target: Tensor) -> Place:
 
 
 def _packable(tensor: Tensor) -> bool:
-    # torch.cat cannot widen the 8-bit float types.
-    return tensor.element_size() > 1 and in_memory_order(tensor)[0].is_contiguous()
+    return in_memory_order(tensor)[0].is_contiguous()
 
 
 def _noise_table(size: int) -> Tensor:

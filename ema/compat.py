@@ -127,7 +127,7 @@ class ExponentialMovingAverage:
         _check_match(memory, self._shadows)
         values = {str(i): _widened(v) for i, v in enumerate(self._shadows) if _continuous(v)}
         self._bank = Bank(1)
-        self._bank.rows = {key: [value] for key, value in values.items()}
+        self._bank.rows = {key: value[None] for key, value in values.items()}
         self._bank.bind(
             {key: memory[int(key)] for key in values},
             {key: Place(value.device, value.dtype) for key, value in values.items()},

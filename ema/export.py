@@ -39,6 +39,8 @@ def copy_into(
         name: sources[first] for name, first in aliases.items() if first in sources
     } | sources
     in_model = {name for name in values if not name.startswith("optimizer:")}
+    if not isinstance(target, nn.Module):  # then it may be parameters alone
+        in_model -= {name for name, entry in entries.items() if entry.buffer}
     nameless = not isinstance(target, nn.Module) or model is None
     if in_model <= homes.keys() and (homes.keys() <= by_name.keys() or not entries):
         pairs = {

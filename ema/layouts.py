@@ -173,17 +173,14 @@ def _mmengine(saved: Mapping[str, Any]) -> Found | None:
         return None
     swapped = dict(saved["ema_state_dict"])  # mmengine exchanges the two before it saves
     step = swapped.pop("steps", None)
-    if step is None and "meta" not in saved and not _under(swapped, "module."):
-        raise ValueError(
-            "the file has state_dict and ema_state_dict but none of mmengine's marks, so either "
-            "may be the average; load it with torch.load and pass the one that you want"
-        )
     return Found("mmengine", saved["state_dict"], swapped, step)
 
 
 def _nested(saved: Mapping[str, Any]) -> Found | None:
     """A training checkpoint with one of the layouts above, or bare weights, under `ema`."""
-    if not isinstance(inner := saved.get("ema"), Mapping):
+    callbacks = saved.get("callbacks")  # where Lightning keeps our callback's state
+    ours = callbacks.get("EMACallback") if isinstance(callbacks, Mapping) else None
+    if not isinstance(inner := saved.get("ema", ours or None), Mapping):
         return None
     found = recognise(inner)
     if found.weights is None:

@@ -1,10 +1,10 @@
 """Finding the live tensors, by name, in a model, a tree or an optimizer."""
 
+import gc
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -85,9 +85,12 @@ class Live(ABC):
         tensors = [entry.tensor for entry in entries.values()]
         self._seen = self._members()
         self._waiting = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
-        self._watched = [tensor for tensor in tensors if _has_memory(tensor)]
         self._sharded = any(map(sharding.is_sharded, tensors))
-        self._marks = self._mark(self._watched)
+        self._watched = [tensor for tensor in tensors if _has_memory(tensor)]
+        self._addresses = self._locate(self._watched)
+        self._frozen = [
+            e.tensor for e in entries.values() if not (e.buffer or e.tensor.requires_grad)
+        ]
         return {n: e for n, e in entries.items() if not is_lazy(e.tensor) and not e.tensor.is_meta}
 
     def changed(self) -> bool:
@@ -96,18 +99,21 @@ class Live(ABC):
             self._waiting
             or len(members) != len(self._seen)
             or not all(map(is_, members, self._seen))
-            or self._mark(self._watched) != self._marks
+            or self._locate(self._watched) != self._addresses
+            or any(map(_requires_grad, self._frozen))
         )
 
-    def _mark(self, tensors: list[Tensor]) -> tuple[list[int], list[bool]]:
+    def _locate(self, tensors: list[Tensor]) -> list[int]:
         # `model.to(...)` keeps the parameter objects and replaces their memory.
-        memory = map(sharding.local, tensors) if self._sharded else tensors
-        return list(map(Tensor.data_ptr, memory)), list(map(_requires_grad, tensors))
+        return list(
+            map(Tensor.data_ptr, map(sharding.local, tensors) if self._sharded else tensors)
+        )
 
     def forget(self) -> None:
         self._waiting = True
         self._seen: list[Any] = []
         self._watched: list[Tensor] = []
+        self._frozen: list[Tensor] = []
         self._tables: list[dict[str, Any]] = []
 
     def _weak(self, target: Any) -> Callable[[], Any]:
@@ -170,8 +176,8 @@ class ModelLive(Live):
         return super().scan()
 
     def _members(self) -> list[Any]:
-        # Reading the modules' own tables takes a small fraction of the time of `parameters()`.
-        return list(chain.from_iterable([t.values() for t in self._tables if t]))
+        # The values of the modules' own dicts, in one call: far quicker than `parameters()`.
+        return gc.get_referents(*self._tables)
 
 
 class TreeLive(Live):
@@ -247,14 +253,16 @@ class ListLive(Live):
 
     def scan(self) -> dict[str, Entry]:
         entries = super().scan()
-        self._watched = []  # it would keep the parameters alive
+        self._watched = self._frozen = []  # they would keep the parameters alive
+        self._trained = [ref().requires_grad for ref in self._refs.values()]
         return entries
 
     def changed(self) -> bool:
         if self._waiting:
             return True
         tensors = [ref() for ref in self._refs.values()]
-        return self._marks != self._mark([t for t in tensors if t.layout is torch.strided])
+        moved = self._locate([t for t in tensors if t.layout is torch.strided]) != self._addresses
+        return moved or list(map(_requires_grad, tensors)) != self._trained
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
         return dict(tensors) if self._named else list(tensors.values())

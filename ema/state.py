@@ -106,9 +106,8 @@ def prepare(
         tracker.use(Bank(len(averages)))  # frees the old averages before the new ones are made
         with torch.inference_mode(False):
             for name in averages[0]:
-                row = [average[name] for average in averages]
-                device, dtype = tracker.place(entries[name], row)
-                tracker.bank.rows[name] = [value.to(device, dtype, copy=True) for value in row]
+                row = torch.stack([average[name] for average in averages])
+                tracker.bank.rows[name] = row.to(*tracker.place(entries[name], row))
         restored.loaded = {name: value.clone() for name, value in copied.items()}
         return restored
 

@@ -85,7 +85,7 @@ class Tracker:
 
     def _carry_over(
         self, entries: Mapping[str, Entry], names: Mapping[str, list[str]]
-    ) -> dict[str, list[Tensor]]:
+    ) -> dict[str, Tensor]:
         """The existing rows under their tensors' present names."""
         old, rows, taken = self.bank.rows, {}, set()
         for name, entry in entries.items():
@@ -94,10 +94,10 @@ class Tracker:
             known.append(self._identities.get(identity(entry.tensor), ""))
             if (before := next((n for n in known if n in old), None)) is None:
                 continue
-            had, has = old[before][0].shape, sharding.local(entry.tensor).shape
+            had, has = old[before].shape[1:], sharding.local(entry.tensor).shape
             if had == has:
                 untied = before in taken
-                rows[name] = [value.clone() for value in old[before]] if untied else old[before]
+                rows[name] = old[before].clone() if untied else old[before]
                 taken.add(before)
             elif not entry.buffer:
                 raise ValueError(
@@ -111,12 +111,17 @@ class Tracker:
             )
         return rows
 
-    def place(self, entry: Entry, row: list[Tensor] | None = None) -> Place:
+    def place(self, entry: Entry, row: Tensor | None = None) -> Place:
         tensor, dtype = entry.tensor, self.settings.dtype
         # Rounding would spoil frozen weights and constants, so only trained tensors are narrowed.
-        narrowable = not entry.buffer and not entry.frozen
+        narrowed = row is not None and row.dtype == dtype
+        narrowable = narrowed or not (entry.buffer or entry.frozen)
         if dtype is None or tensor.is_complex() or not narrowable:
-            kinds = [torch.float32, dtype or torch.float32, *(value.dtype for value in row or ())]
+            kinds = [
+                torch.float32,
+                dtype or torch.float32,
+                torch.float32 if row is None else row.dtype,
+            ]
             dtype = tensor.dtype if tensor.element_size() > 1 else torch.float32
             for kind in kinds:
                 dtype = torch.promote_types(dtype, kind)

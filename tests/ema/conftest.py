@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import ema
+from ema import bank, swap
+
+STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
+
+
+class Rig:
+    """A model under any strategy. `step` is an optimizer step that leaves the weights alone."""
+
+    def __init__(self, strategy, model, decay=0.9, **options):
+        self.model = model
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        self.avg = ema.create(strategy, model, self.optimizer, decay=decay, **options)
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.optimizer.step()
+            self.avg.update()
+
+    def fill(self, value):
+        for parameter in self.model.parameters():
+            parameter.data.fill_(value)
+
+    def wander(self, times=3, generator=None):
+        for _ in range(times):
+            for parameter in self.model.parameters():
+                if parameter.requires_grad:
+                    noise = torch.randn(parameter.shape, generator=generator)
+                    parameter.data.add_(noise.to(parameter))
+            self.step()
+
+    def value(self, key="weight", name=None):
+        return self.avg.weights(name)[key].flatten()[0].item()
+
+
+@pytest.fixture(params=STRATEGIES)
+def strategy(request):
+    return request.param
+
+
+@pytest.fixture
+def rig(strategy):
+    return lambda model, decay=0.9, **options: Rig(strategy, model, decay, **options)
+
+
+@pytest.fixture(params=["as shipped", "tiny blocks"])
+def any_size(request, monkeypatch):
+    """Sends small test models down the paths of big ones too."""
+    if request.param == "tiny blocks":
+        shrink(monkeypatch)
+
+
+def shrink(monkeypatch):
+    monkeypatch.setattr(bank, "SMALL", 6)
+    monkeypatch.setattr(bank, "BLOCK", 16)
+    monkeypatch.setattr(bank, "_QUICK_CAT", 8)
+    monkeypatch.setattr(swap, "EXCHANGE_FROM", 0)

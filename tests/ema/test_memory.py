@@ -1,0 +1,66 @@
+"""Memory as torch's allocator counts it, and everything that needs a GPU."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import ema
+from benchmarks.memory import allocated, swap
+from tests.helpers import assert_same, snapshot
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+COPY = 4 * 2**24
+
+
+def big(device):
+    sizes = [2**23, *[2**12] * 2**11]
+    return nn.ParameterList(torch.randn(size, device=device) for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("options", "copies"), [({}, 1), ({"decay": [0.9, 0.99]}, 2), ({"dtype": "bfloat16"}, 0.5)]
+)
+def test_an_average_costs_one_copy_and_an_update_nothing(options, copies):
+    avg, kept, _ = allocated(partial(ema.StateDictEMA, big("cpu"), **options), "cpu")
+    assert 0 <= kept - copies * COPY < 17 * 2**20
+    assert allocated(avg.update, "cpu")[2] < 1024
+
+
+def test_applying_needs_no_second_model():
+    assert allocated(partial(swap, ema.StateDictEMA(big("cpu"))), "cpu")[2] <= 8 * 2**20
+
+
+@cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_cuda_agrees_with_the_cpu(rig, dtype, device):
+    rigs = [rig(big("cuda").to(dtype), [0.5, 0.9], device=device)]
+    rigs.append(rig(nn.ParameterList(p.detach().cpu() for p in rigs[0].model), [0.5, 0.9]))
+    for r in rigs:
+        r.wander(2, torch.Generator().manual_seed(0))
+    torch.testing.assert_close(*(r.avg.weights("ema-0.9") for r in rigs), check_device=False)
+    raw = snapshot(rigs[0].model)
+    swap(rigs[0].avg)
+    assert_same(snapshot(rigs[0].model), raw)
+
+
+@cuda
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_an_update_never_waits_for_the_gpu(dtype):
+    avg = ema.StateDictEMA(big("cuda"), [0.9, 0.99], dtype=dtype)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        avg.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert avg.step == 1
+
+
+@cuda
+def test_offload_keeps_no_copy_on_the_gpu():
+    avg, kept, _ = allocated(partial(ema.StateDictEMA, big("cuda"), device="cpu"), "cuda")
+    assert kept <= COPY / 4
+    assert allocated(avg.update, "cuda")[2] <= COPY / 4
+    assert allocated(partial(swap, avg), "cuda")[2] <= COPY / 2

@@ -1,0 +1,115 @@
+"""Random models under random histories, against a plain float64 reference."""
+
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import ema
+from tests.ema.conftest import STRATEGIES, Rig, shrink
+from tests.helpers import assert_same, snapshot
+
+DTYPES = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16])
+DECAYS = st.floats(0, 1)
+SCHEDULES = st.one_of(
+    *(
+        st.builds(kind, DECAYS)
+        for kind in (ema.Constant, ema.Warmup, ema.Debiased, ema.InversePower)
+    ),
+    st.builds(ema.Ramp, DECAYS, st.floats(0.5, 9)),
+    st.builds(ema.Power, st.floats(0.01, 0.28)),
+    st.builds(ema.Cosine, DECAYS, DECAYS, st.integers(1, 9)),
+    st.just(ema.Uniform()),
+)
+LEAF = st.tuples(
+    st.lists(st.integers(1, 5), max_size=3), DTYPES, st.sampled_from(["own", "tied", "turned"])
+)
+TREES = st.recursive(
+    LEAF, lambda children: st.lists(children, min_size=1, max_size=3), max_leaves=6
+)
+ACTIONS = st.tuples(
+    st.sampled_from(["update"] * 4 + ["swap", "sync", "cast", "reload"]), st.integers(0, 9), DTYPES
+)
+
+
+def grow(tree, made):
+    if isinstance(tree, list):
+        return nn.ModuleList(grow(child, made) for child in tree)
+    shape, dtype, kind = tree
+    values, module = torch.randn(shape).to(dtype), nn.Module()
+    values = values.permute(list(range(values.dim()))[::-1]) if kind == "turned" else values
+    made.append(made[0] if kind == "tied" and made else nn.Parameter(values))
+    module.weight = made[-1]
+    module.register_buffer("level", torch.randn(2).to(dtype))
+    module.register_buffer("count", torch.tensor(0))
+    return module
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    TREES,
+    st.lists(SCHEDULES, min_size=1, max_size=3),
+    st.integers(1, 3),
+    st.integers(0, 3),
+    st.booleans(),
+    st.lists(ACTIONS, min_size=5, max_size=25),
+)
+def test_against_float64(strategy, tree, schedules, every, start, tiny, actions):
+    with pytest.MonkeyPatch.context() as patch:
+        if tiny:
+            shrink(patch)
+        play(
+            strategy,
+            grow(tree, []),
+            dict(zip("abc", schedules, strict=False)),
+            every,
+            start,
+            actions,
+        )
+
+
+def play(strategy, model, schedules, every, start, actions):
+    def live():
+        skipped = ("count",) if strategy == "state_dict" else ("count", "level")
+        state = model.state_dict()
+        return {k: v.double().clone() for k, v in state.items() if not k.endswith(skipped)}
+
+    r = Rig(strategy, model, schedules, every=every, start=start)
+    expected, waiting, step = {n: live() for n in schedules}, {n: [] for n in schedules}, 0
+    for action, pick, dtype in actions:
+        name = list(schedules)[pick % len(schedules)]
+        if action == "update":
+            for buffer in model.buffers():
+                buffer += 1
+            r.wander(1)
+            step += 1
+            for name, schedule in schedules.items():
+                waiting[name].append(schedule(step - start) if step > start else 0)
+                if step <= start or (step - start) % every == 0:
+                    decay, waiting[name] = math.prod(waiting[name]), []
+                    expected[name] = {
+                        k: decay * expected[name][k] + (1 - decay) * v for k, v in live().items()
+                    }
+        elif action == "swap":
+            raw, weights = snapshot(model), r.avg.weights(name)
+            with r.avg.applied(name):
+                assert_same(snapshot(model), {k: v.to(raw[k].dtype) for k, v in weights.items()})
+            assert_same(snapshot(model), raw)
+        elif action == "sync":
+            r.avg.sync(name)
+            expected[name], waiting[name] = live(), []
+        elif action == "cast":
+            model.to(dtype)
+        else:
+            state, model = r.avg.state_dict(), copy.deepcopy(model)
+            r = Rig(strategy, model)
+            r.avg.load_state_dict(state)
+    for name in schedules:
+        weights = r.avg.weights(name)
+        for key, value in expected[name].items():
+            torch.testing.assert_close(weights[key].double(), value, rtol=1e-5, atol=1e-5)
