@@ -29,7 +29,7 @@ class Language(DatasetTask):
         root: str | None = None,
         field: str = "text",
         block: int = 64,
-        eval_blocks: int = 32,
+        eval_blocks: int = 16,
         workers: int = 0,
         eval_batch_size: int = 8,
     ) -> None:

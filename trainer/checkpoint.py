@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from ema.files import flush, replacing
@@ -105,34 +106,26 @@ class Checkpoints:
 
 
 def load_shared(
-    path: Path, sharded: Mapping[str, Tensor] | None = None, sections: Collection[str] | None = None
+    path: Path, parameters: Mapping[str, Tensor], sections: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """Tensors come back whole on the CPU, but those of a parameter in `sharded` are sharded like it."""
+    """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
     # Pickles, like the engine's own metadata: a run's folder is trusted like code.
-    skeleton = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
-    skeleton = {
-        name: part for name, part in skeleton.items() if sections is None or name in sections
-    }
+    saved = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
+    skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    tensors = {}
-    for leaf in filter(_is_placeholder, pytree.tree_leaves(skeleton)):
-        key = leaf.removeprefix(_PLACEHOLDER)
+
+    def room_for(key: str) -> Tensor:
         shape, dtype = stored[key].size, stored[key].properties.dtype
-        like = next(
-            (p for part in key.split("/") if (p := (sharded or {}).get(part)) is not None), None
-        )
-        fits = like is not None and is_sharded(like) and like.shape == shape
-        tensors[key] = (
-            torch.empty_like(like, dtype=dtype)
-            if like is not None and fits
-            else torch.empty(shape, dtype=dtype)
-        )
+        for like in (parameters[part] for part in key.split("/") if part in parameters):
+            if not is_lazy(like) and like.shape == shape:
+                return torch.empty_like(like, dtype=dtype, device=None if is_sharded(like) else "cpu")
+        return torch.empty(shape, dtype=dtype)
+
+    tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _engine():
         dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
-    return pytree.tree_map(
-        lambda leaf: tensors[leaf.removeprefix(_PLACEHOLDER)] if _is_placeholder(leaf) else leaf,
-        skeleton,
-    )
+    state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
+    return _with_module_versions(state, saved)
 
 
 def load_own(path: Path) -> dict[str, Any]:
@@ -164,14 +157,20 @@ def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
         tensors[key] = leaf.detach()
         return _PLACEHOLDER + key
 
-    skeleton = pytree.tree_map_with_path(take, state)
-    if versions := getattr(state["model"], "_metadata", None):
-        skeleton["model"]._metadata = versions
-    return tensors, skeleton
+    return tensors, _with_module_versions(pytree.tree_map_with_path(take, state), state)
 
 
-def _is_placeholder(leaf: Any) -> bool:
-    return isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER)
+def _with_module_versions(state: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """Some modules load differently without the versions that a state dict carries."""
+    if hasattr(source["model"], "_metadata"):
+        state["model"]._metadata = source["model"]._metadata
+    return state
+
+
+def _key(leaf: Any) -> str:
+    """The key that a placeholder stands for; empty for any other leaf."""
+    is_placeholder = isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER)
+    return leaf.removeprefix(_PLACEHOLDER) if is_placeholder else ""
 
 
 @contextmanager

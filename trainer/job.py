@@ -47,10 +47,10 @@ def run(composed: DictConfig) -> float:
     if hydra.mode != RunMode.MULTIRUN:
         try:
             return execute(folder, from_hydra(composed, choices), origin)
-        except UserError:
+        except (UserError, OSError) as error:
             if ranks.IS_MAIN:
                 folder.discard_if_unstarted()
-            raise
+            sys.exit(f"error: {error}")  # an exception would make Hydra add a line of its own
     try:
         return execute(folder, from_hydra(composed, choices), origin)
     except (UserError, OSError) as error:

@@ -99,12 +99,14 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 
 def _shard(model: nn.Module, device: torch.device) -> None:
-    """One FSDP unit for each block in a ModuleList, such as a transformer's layers, and the root."""
+    """One unit for each block of a ModuleList, such as a transformer's layers, and the root."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     ranks.join()
     mesh = init_device_mesh(device.type, (ranks.WORLD_SIZE,))
+    for parameter in model.parameters():  # FSDP2 refuses channels_last
+        parameter.data = parameter.data.contiguous()
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     blocks = [block for m in model.modules() if isinstance(m, nn.ModuleList) for block in m]
     for block in reversed(blocks):

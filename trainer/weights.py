@@ -104,7 +104,7 @@ class Weights:
     def _checkpoint(self) -> State:
         if (latest := checkpoint.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        return checkpoint.load_shared(latest, sections=("model", "ema", "tally"))
+        return checkpoint.load_shared(latest, {}, sections=("model", "ema", "tally"))
 
     def _selected(self) -> str:
         summary = self.run.summary()

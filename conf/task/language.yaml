@@ -9,14 +9,14 @@ task:
   root: null
   field: text
   block: 64
-  eval_blocks: 32
+  eval_blocks: 16
   workers: 0
   eval_batch_size: 8
 train:
-  steps: 120
-  batch_size: 4
-  eval_every: 20
+  steps: 100
+  batch_size: 2
+  eval_every: 25
   log_every: 5
   clip: 1
 checkpoint:
-  every: 60
+  every: 50

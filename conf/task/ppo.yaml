@@ -20,7 +20,6 @@ train:
   batch_size: 256
   eval_every: 200
   log_every: 40
-  clip: 0.5
 recipe:
   lr: 1e-3
   weight_decay: 0

@@ -3,6 +3,7 @@
 import difflib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -16,7 +17,7 @@ def mlp(in_features: int, num_classes: int, width: int = 128, depth: int = 2) ->
 def cnn(
     input_shape: tuple[int, ...], num_classes: int, width: int = 16, hidden: int = 0
 ) -> nn.Sequential:
-    """Two convolution and BatchNorm blocks, each pooled while the picture is larger than 4 pixels."""
+    """Two convolution and BatchNorm blocks, each pooled while the picture is over 4 pixels wide."""
     if len(input_shape) != 3:
         raise ValueError(f"the inputs have shape {input_shape} and are no pictures; use model=mlp")
     channels, rows, columns = input_shape
@@ -29,7 +30,8 @@ def cnn(
             layers.append(nn.MaxPool2d(2))
             rows, columns = rows // 2, columns // 2
     head = mlp(channels * rows * columns, num_classes, hidden, depth=int(hidden > 0))
-    return nn.Sequential(*layers, *head)
+    # Pooling is several times faster on the CPU with the channels last.
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def torchvision_model(
