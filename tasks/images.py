@@ -60,7 +60,9 @@ def _digits() -> Splits:
 
 def _digits_table() -> np.ndarray:
     # Read in place if it is where it has always been: importing scikit-learn takes seconds.
-    file = Path(str(distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")))
+    file = Path(
+        str(distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz"))
+    )
     if file.is_file():
         return np.loadtxt(file, delimiter=",")
     from sklearn.datasets import load_digits

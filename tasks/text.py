@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+
 
 def read_documents(file: str, field: str) -> list[str]:
     """A text file is one document, less its blank lines. JSON Lines has one on each line."""
@@ -14,11 +16,12 @@ def read_documents(file: str, field: str) -> list[str]:
     # Not splitlines(): it also cuts at characters that JSON strings may hold.
     numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(path)), start=1)
     lines = [(n, line) for n, raw in numbered if (line := raw.lstrip("\ufeff")).strip()]
-    if not lines:
+    documents = ["\n".join(line for _, line in lines)]
+    if path.suffix.lower() in _JSON_LINES or (lines and _is_record(lines[0][1], field)):
+        documents = [_field(f"{path}, line {n}", line, field) for n, line in lines]
+    if not any(documents):
         raise ValueError(f"{path} is empty; give a file with text in it")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_record(lines[0][1], field):
-        return [text for n, line in lines if (text := _field(f"{path}, line {n}", line, field))]
-    return ["\n".join(line for _, line in lines)]
+    return list(filter(None, documents))
 
 
 def python_reference() -> list[str]:

@@ -118,7 +118,9 @@ def load_shared(
         shape, dtype = stored[key].size, stored[key].properties.dtype
         for like in (parameters[part] for part in key.split("/") if part in parameters):
             if not is_lazy(like) and like.shape == shape:
-                return torch.empty_like(like, dtype=dtype, device=None if is_sharded(like) else "cpu")
+                return torch.empty_like(
+                    like, dtype=dtype, device=None if is_sharded(like) else "cpu"
+                )
         return torch.empty(shape, dtype=dtype)
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}

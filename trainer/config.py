@@ -184,6 +184,8 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
     except (OmegaConfBaseException, RecursionError) as error:
         key = getattr(error, "full_key", "a setting")
         raise UserError(f"{key}: {str(error).splitlines()[0]}") from None
+    if misplaced := plain.keys() & {"experiment", "sweep"}:
+        raise UserError(f"the {misplaced.pop()} file needs the first line: # @package _global_")
     _refuse_unknown(plain.pop("recipe", {}), ["lr", "weight_decay"], "recipe.")
     config = parse(plain)
     if choices.get("ema") in (None, "none") or config.ema.strategy is None:

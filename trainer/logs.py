@@ -34,7 +34,9 @@ class Board:
             self._write(step=step, summary=summary.scalar(f"{prefix}/{name}", value))
 
     def image(self, step: int, tag: str, picture: Tensor) -> None:
-        self._write(step=step, summary=summary.image(tag, picture.float().nan_to_num(), dataformats="CHW"))
+        self._write(
+            step=step, summary=summary.image(tag, picture.float().nan_to_num(), dataformats="CHW")
+        )
 
     def hparams(self, values: dict[str, Any]) -> None:
         # Only the second summary: with the first, runs whose keys differ lose their columns.

@@ -44,7 +44,6 @@ def train(run: Training, journal: Journal, batches: Iterator[Any], stops: StopRe
                 )
         tally.step += 1
         run.lr_schedule.step()
-        run.runtime.share_statistics()
         for follower in run.followers.values():
             follower.update()
         journal.progress.reach(tally.step)
@@ -72,6 +71,7 @@ def take_step(run: Training, batches: Iterator[Any], guard: "BufferGuard") -> bo
     if finite:
         if settings.clip:
             clip_grads_with_norm_(parameters, settings.clip, norm)
+        runtime.share_statistics()
         run.optimizer.step()
         tally.unlogged.append(figures)
         tally.failures_in_a_row = 0

@@ -5,7 +5,7 @@ defaults:
 
 task:
   data: image_folder
-  root: ???
+  root: null  # the folder of your pictures
   image_size: 64
   shift: 4
   flip: true

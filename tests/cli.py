@@ -1,0 +1,103 @@
+"""Running the program, and reading what it leaves behind."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import assert_same
+from trainer import checkpoint
+from trainer.__main__ import main
+from trainer.run import Run
+
+ROOT = Path(__file__).resolve().parents[1]
+SHORT = "train.steps=30 train.eval_every=10 train.log_every=4 checkpoint.every=10 train.device=cpu"
+FAULTY = "task._target_=tests.faults.Faulty"
+
+
+class Cli:
+    def __init__(self, monkeypatch, capsys):
+        self.monkeypatch, self.capsys = monkeypatch, capsys
+
+    def __call__(self, line):
+        """Returns what it printed."""
+        with self.monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["trainer", *shlex.split(line)])
+            patch.setattr(sys, "path", list(sys.path))
+            main()
+        return "".join(self.capsys.readouterr())
+
+    def train(self, folder, line=""):
+        self.output = self(f"{SHORT} hydra.run.dir={folder} {line}")
+        return Run(Path(folder))
+
+    def fails(self, line):
+        """Returns the message that it exited with."""
+        with pytest.raises(SystemExit) as stop:
+            self(line)
+        self.output = "".join(self.capsys.readouterr())
+        assert stop.value.code
+        return str(stop.value.code)
+
+
+def start(line, ranks=0, restarts=0, module="trainer", **options):
+    """A real process, or several under torchrun, on loopback."""
+    launcher = []
+    if ranks:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launcher = (
+            f"-m torch.distributed.run --nproc-per-node {ranks} --max-restarts {restarts}".split()
+        )
+        launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    command = [sys.executable, *launcher, "-m", module, *shlex.split(line)]
+    options |= {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+
+
+def finish(process, code=0):
+    try:
+        output, _ = process.communicate(timeout=280)
+    finally:
+        process.terminate()
+    assert code is None or process.returncode == code, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def state(run):
+    """The last checkpoint, less the lengths of the log files."""
+    saved = checkpoint.load_shared(checkpoint.Checkpoints(run).latest(), {})
+    return {name: part for name, part in saved.items() if name != "logs"}
+
+
+def board(folder):
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
+    tags = events.Tags()
+    scalars = {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in tags["scalars"]}
+    images = {
+        t: [(e.step, e.encoded_image_string) for e in events.Images(t)] for t in tags["images"]
+    }
+    return scalars | images
+
+
+def assert_same_run(first, second):
+    assert_same(state(first), state(second))
+    for name in ("metrics.jsonl", "summary.json"):
+        assert (first.path / name).read_text() == (second.path / name).read_text()
+    for name in json.loads((first.path / "summary.json").read_text())["metrics"]:
+        assert board(first.path / name) == board(second.path / name) != {}

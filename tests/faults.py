@@ -1,0 +1,51 @@
+"""A task that really causes faults, named by files in the working directory.
+
+A file `kill-15` makes rank 0 die in batch 15, once; `term-15-1` signals rank 1 in that batch.
+So a disturbed run and a clean one have the very same settings.
+"""
+
+import os
+import resource
+import signal
+from pathlib import Path
+
+from tasks.classification import Classification
+
+SIGNALS = {
+    "kill": signal.SIGKILL,
+    "term": signal.SIGTERM,
+    "int": signal.SIGINT,
+    "usr2": signal.SIGUSR2,
+}
+
+
+class Faulty(Classification):
+    def loss(self, model, batch):
+        self.signal(self.position)
+        if self.asked("full", self.position):  # writes past this size now fail, as on a full disk
+            resource.setrlimit(
+                resource.RLIMIT_FSIZE, (30_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+            )
+        if self.asked("raise", self.position):
+            raise RuntimeError("a bug in the task")
+        poison = float("nan") if self.asked("nan", self.position) else 1
+        loss = super().loss(model, (batch[0] * poison, batch[1]))
+        if self.asked("gradient", self.position):
+            loss.register_hook(lambda gradient: gradient * float("inf"))
+        return loss
+
+    def evaluate(self, model, split):
+        self.evaluations = getattr(self, "evaluations", 0) + 1
+        self.signal(f"eval{self.evaluations}")
+        return super().evaluate(model, split)
+
+    def signal(self, moment):
+        for name, number in SIGNALS.items():
+            if self.asked(name, moment):
+                os.kill(os.getpid(), number)
+
+    def asked(self, fault, moment):
+        file = Path(f"{fault}-{moment}" + f"-{self.context.rank}" * (self.context.rank > 0))
+        if found := file.exists():
+            file.unlink()
+        return found
