@@ -99,7 +99,11 @@ def main() -> None:
             live, *flats = (torch.randn(size, device=device) for _ in range(count + 1))
             limit = partial(_call_all, [partial(flat.lerp_, live, 0.001) for flat in flats])
             ours = ema.StateDictEMA(model, decays).update
-            contenders = {"ours": ours, "flat": limit, **dict(peers(model, decays))}
+            contenders: dict[str, Update] = {
+                "ours": ours,
+                "flat": limit,
+                **dict(peers(model, decays)),
+            }
             times = medians(contenders, rounds=200 if size < 10**7 else 30)
             for variant in sorted(times, key=times.__getitem__):
                 times.setdefault(variant.split()[0], times[variant])

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from ema import schedules, sharding, state
 from ema.bank import is_finite
 from ema.checks import check_decay, some
-from ema.export import copy_into, frozen_copy
+from ema.export import frozen_copy, pair_up
 from ema.live import Entry, Live, identity, plain_state
 from ema.settings import Settings
-from ema.swap import Swap, write
+from ema.swap import Swap, memory_of, write
 from ema.tracking import Tracker
 
 
@@ -181,17 +181,20 @@ class Average(ABC):
         self, target: nn.Module | Iterable[Any] | None = None, name: str | None = None
     ) -> None:
         """Overwrite `target`, by default the live model, with an average."""
-        if target is None or target is self._tracker.live.model:
-            if self._swaps:
-                self._require_raw("copy_to()")
-            entries = self._entries()
-            for key, value in self._values(name).items():
-                write(sharding.local(entries[key].tensor), value)
-            self._copied = self._stored is not None
+        tracker = self._tracker
+        entries = {} if tracker.live.freed and target is not None else self._entries()
+        values = self._values(name)
+        if target is None:
+            pairs = [(sharding.local(entries[key].tensor), value) for key, value in values.items()]
         else:
-            live = self._tracker.live
-            entries = {} if live.freed else self._entries()
-            copy_into(target, entries, self._values(name), self._tracker.aliases, live.model)
+            pairs = pair_up(target, entries, values, tracker.aliases, tracker.live.model)
+        homes = [home for home, _ in pairs]
+        if Swap.touching(homes):
+            raise RuntimeError("copy_to() while an average is applied; leave applied() first")
+        for home, value in pairs:
+            write(home, value)
+        if self._stored is not None:
+            self._copied |= not memory_of(homes).isdisjoint(memory_of(tracker.bank.live.values()))
         torch.clear_autocast_cache()
 
     def store(self) -> None:
@@ -208,6 +211,7 @@ class Average(ABC):
         """Put back the weights that `store()` kept."""
         if self._stored is None:
             raise RuntimeError("restore() has nothing to put back; call store() first")
+        self._require_unapplied("restore()")
         entries = self._entries()
         for key, value in self._stored.items():
             write(sharding.local(entries[key].tensor), value)
@@ -305,9 +309,12 @@ class Average(ABC):
             raise ValueError(f"no average is named {name!r}; there are {', '.join(self.names)}")
         return self.names.index(name)
 
-    def _require_raw(self, action: str) -> None:
+    def _require_unapplied(self, action: str) -> None:
         if self._swaps or Swap.touching(self._tracker.bank.live.values()):
             raise RuntimeError(f"{action} while an average is applied; leave applied() first")
+
+    def _require_raw(self, action: str) -> None:
+        self._require_unapplied(action)
         if self._copied:
             raise RuntimeError(f"{action} while the model holds an average; call restore() first")
 

@@ -135,7 +135,8 @@ class ExponentialMovingAverage:
         for key, (value,) in self._bank.rows.items():
             self._shadows[int(key)] = value
         # The plan holds the parameters' memory, which should go when they do.
-        self._watch = weakref.ref(tensors[0], lambda _, bank=self._bank: bank.release())
+        bank = self._bank
+        self._watch = weakref.ref(tensors[0], lambda _: bank.release())
         self._marks = marks, list(map(id, self._shadows))
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ema import sharding
 from ema.checks import some
 from ema.live import Entry, ListLive, ModelLive, TreeLive, identity
-from ema.swap import write
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
@@ -23,14 +22,14 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, computed).requires_grad_(False).eval()
 
 
-def copy_into(
+def pair_up(
     target: Any,
     entries: Mapping[str, Entry],
     values: Mapping[str, Tensor],
     aliases: Mapping[str, str],
     model: nn.Module | None,
-) -> None:
-    """Fill `target` with `values`, and with the live `entries` where there is no value."""
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of `target` with what belongs in it: its value, or else its live entry."""
     sources = {name: entry.tensor.detach() for name, entry in entries.items()}
     for name, value in values.items():
         sources[name] = sharding.as_shard_of(sources.get(name), value)
@@ -57,8 +56,7 @@ def copy_into(
                 f"{name} has shape {tuple(home.shape)} in the target "
                 f"and {tuple(value.shape)} in the average"
             )
-    for home, value in pairs.values():
-        write(sharding.local(home), sharding.shard_for(home, value))
+    return [(sharding.local(h), sharding.shard_for(h, value)) for h, value in pairs.values()]
 
 
 def _homes(target: Any) -> dict[str, Entry]:

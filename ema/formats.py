@@ -78,7 +78,7 @@ def fit(
     entries: Mapping[str, Entry],
     state: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The file's tensors under all of the model's names for them, with counts and shapes checked."""
+    """The file's tensors under the model's names for them, with counts and shapes checked."""
     groups: dict[object, list[str]] = {}
     for name, entry in entries.items():
         groups.setdefault(identity(entry.tensor), []).append(name)
@@ -132,7 +132,7 @@ def check_fit(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         raise ValueError(f"found {some(unknown)}, which the model lacks; it has {some(expected)}")
     for name, value in saved.items():
         wanted = expected[name]
-        if not isinstance(wanted, Tensor):
+        if not isinstance(wanted, Tensor) or nn.parameter.is_lazy(wanted):
             continue
         if not isinstance(value, Tensor):
             raise ValueError(f"found a {type(value).__name__} for {name}, not a tensor")

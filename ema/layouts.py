@@ -132,7 +132,7 @@ def _rt_detr(saved: Mapping[str, Any]) -> Found | None:
 
 def _lsgm(saved: Mapping[str, Any]) -> Found | None:
     optimizer = _first(saved, "optimizerG", "dae_optimizer") or saved
-    slots = optimizer.get("state")
+    slots = optimizer.get("state", {})
     if "param_groups" not in optimizer or not any("ema" in slot for slot in slots.values()):
         return None
     order = [index for group in optimizer["param_groups"] for index in group["params"]]

@@ -53,6 +53,11 @@ def _has_memory(tensor: Tensor) -> bool:
 class Live(ABC):
     """The tensors being trained. `changed` is cheap enough to ask at every update."""
 
+    _seen: list[Any]
+    _watched: list[Tensor]
+    _frozen: list[Tensor]
+    _tables: list[dict[str, Any]]
+
     def __init__(self) -> None:
         self.on_freed: Callable[[], None] | None = None
         self.forget()
@@ -110,11 +115,9 @@ class Live(ABC):
         )
 
     def forget(self) -> None:
+        """Let go of the tensors. Until the next scan, `changed` is true."""
         self._waiting = True
-        self._seen: list[Any] = []
-        self._watched: list[Tensor] = []
-        self._frozen: list[Tensor] = []
-        self._tables: list[dict[str, Any]] = []
+        self._seen, self._watched, self._frozen, self._tables = [], [], [], []
 
     def _weak(self, target: Any) -> Callable[[], Any]:
         """A weak reference whose death drops everything else that holds the memory."""

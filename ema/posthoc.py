@@ -91,15 +91,13 @@ class Recorder:
         if self.step == 0:
             return
         entries, tracker = self._average._entries(), self._average._tracker
+        averages = {average: self._average._values(average) for average in RECORDED}
         tensors = {}
-        for average in RECORDED:
-            values = self._average._values(average)
-            for name in values.keys() & tracker.bank.rows.keys():
-                tensors[f"{average}/{name}"] = sharding.as_shard_of(
-                    entries[name].tensor, values[name]
-                )
         for name, entry in entries.items():
-            if not entry.frozen and f"{average}/{name}" not in tensors:
+            if name in tracker.bank.rows and all(name in values for values in averages.values()):
+                for average, values in averages.items():
+                    tensors[f"{average}/{name}"] = sharding.as_shard_of(entry.tensor, values[name])
+            elif not entry.frozen:
                 tensors[f"live/{name}"] = entry.tensor
         self._write(f"step-{self.step:010d}.safetensors", tensors, aliases=tracker.aliases)
         self._write(RAW, plain_state(self._model))

@@ -175,13 +175,14 @@ def _from_foreign(
         )
     rows = tracker.bank.rows
     average = {name: weights.get(name, entries[name].tensor) for name in rows}
-    copied = {n: w for n, w in weights.items() if n in tracker.buffers and n not in rows}
-    ours = {
+    unaveraged = [name for name in entries if name in tracker.buffers and name not in rows]
+    copied = {name: weights.get(name, entries[name].tensor) for name in unaveraged}
+    ours: dict[str, Any] = {
         "step": found.step or 0,
         "settings": tracker.settings.encode() | {"start": start},
         "schedules": dict.fromkeys(named),
         "pending": [],
         "averages": dict.fromkeys(named, average),
-        "copied": copied,
+        "copied": copied if tracker.settings.buffers else {},
     }
     return ours, Progress(named)

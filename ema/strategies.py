@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ema.average import Average
 from ema.live import Entry, ListLive, Live, ModelLive, OptimizerLive, TreeLive
@@ -129,6 +130,8 @@ class OptimizerEMA(Average):
     The optimizer stays the user's own object: this only adds hooks. Nothing goes in
     `optimizer.state`, where Adam would trip over it and loading would cast it.
     """
+
+    _hooks: list[RemovableHandle]
 
     def __init__(
         self,

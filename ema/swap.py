@@ -75,7 +75,8 @@ class Swap:
             overwritten = self._overwritten()
         if overwritten:
             raise RuntimeError(
-                f"{some(overwritten)} changed in place inside applied(), which changed the average; "
+                f"{some(overwritten)} changed in place inside "
+                "applied(), which changed the average; "
                 "the raw weights are back. To modify averaged weights, use module()"
             )
 

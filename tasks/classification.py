@@ -75,7 +75,7 @@ def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
 def _labels(dataset: Any) -> list[int]:
     if isinstance(dataset, InMemory):
         return dataset.tensors[1].tolist()
-    for source in (dataset, getattr(dataset, "dataset", None)):  # the second is a Subset's
+    for source in (dataset, getattr(dataset, "dataset", dataset)):  # the second is a Subset's
         if hasattr(source, "targets") and getattr(source, "target_transform", None) is None:
             return [int(label) for label in source.targets]
     return [int(dataset[index][1]) for index in range(len(dataset))]

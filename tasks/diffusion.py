@@ -17,7 +17,7 @@ class Diffusion(DatasetTask):
 
     Args:
         samples: images generated in each evaluation.
-        sampling_steps: Euler steps for each of them.
+        sampling_steps: steps for each of them, of two model calls.
         components: the dimensions of the PCA space in which `frechet` is measured.
     """
 
@@ -29,7 +29,7 @@ class Diffusion(DatasetTask):
         root: str | None = None,
         image_size: int | None = None,
         samples: int = 2048,
-        sampling_steps: int = 32,
+        sampling_steps: int = 12,
         components: int = 32,
         workers: int = 0,
         eval_batch_size: int = 512,
@@ -40,8 +40,7 @@ class Diffusion(DatasetTask):
         self.image_size, self.samples, self.sampling_steps = image_size, samples, sampling_steps
         train = self._real("train", _FIT_SAMPLES)
         self.shape = tuple(train.shape[1:])
-        centred = (train - train.mean(0)).flatten(1)
-        self.axes = torch.linalg.svd(centred, full_matrices=False).Vh[:components].T.double()
+        self.axes = _principal_axes(train.flatten(1), components)
         self.real = {
             s: _moments(self._project(self._real(s, _FIT_SAMPLES))) for s in ("val", "test")
         }
@@ -86,9 +85,12 @@ class Diffusion(DatasetTask):
         return {"samples": grid.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)}
 
     def _sample(self, model: nn.Module, x: Tensor) -> Tensor:
+        # The midpoint rule: Euler steps shrink the samples, which would then favour blurry models.
+        size = 1 / self.sampling_steps
         for step in range(self.sampling_steps):
-            times = x.new_full((len(x),), step / self.sampling_steps)
-            x = x + model(x, times).float() / self.sampling_steps
+            times = x.new_full((len(x),), step * size)
+            halfway = x + model(x, times).float() * (size / 2)
+            x = x + model(halfway, times + size / 2).float() * size
         return x.clamp(-1, 1)
 
     def _noise(self, purpose: str, indices: Tensor) -> Tensor:
@@ -109,6 +111,14 @@ class Diffusion(DatasetTask):
 def _flow_loss(model: nn.Module, data: Tensor, noise: Tensor, times: Tensor) -> Tensor:
     between = noise.lerp(data, times.view(-1, 1, 1, 1))
     return (model(between, times).float() - (data - noise)).square().flatten(1).mean(1)
+
+
+def _principal_axes(points: Tensor, count: int) -> Tensor:
+    centred = points - points.mean(0)
+    if min(centred.shape) <= 1024:
+        return torch.linalg.svd(centred, full_matrices=False).Vh[:count].T.double()
+    with randomness.seeded(0):  # the full decomposition would take minutes
+        return torch.svd_lowrank(centred, q=2 * count, niter=8)[2][:, :count].double()
 
 
 def _moments(points: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,8 @@ def main() -> None:
     arguments = sys.argv[1:]
     try:
         if arguments and arguments[0] in COMMANDS:
+            if arguments[0] != "resume" and importlib.import_module("trainer.ranks").WORLD_SIZE > 1:
+                raise UserError(f"{arguments[0]} runs in one process; start it without torchrun")
             importlib.import_module(f"trainer.commands.{arguments[0]}").main(arguments[1:])
         elif {"-h", "--help"} & set(arguments):
             print(page())

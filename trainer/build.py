@@ -11,7 +11,7 @@ from torch import nn
 import ema
 from ema.schedules import Schedule, by_name
 from tasks import Context, Task, randomness
-from trainer import advice, ranks
+from trainer import advice, console, ranks
 from trainer.config import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.instantiate import instantiate, locate
@@ -19,6 +19,7 @@ from trainer.runtime import Runtime, batch_norms, find_device
 from trainer.training import Training
 
 _STRATEGY_OPTIONS = ("every", "start", "dtype", "include", "exclude", "check_finite")
+_WITHOUT_DECAY = ("ema.Uniform", "ema.Linear", "ema.Cosine")
 
 
 def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
@@ -26,10 +27,10 @@ def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
     for module in config.imports:
         locate("imports", module)
     randomness.seed_all(config.seed, runtime.device)
-    if ranks.WORLD_SIZE > 1:  # one rank downloads; the others then find the files
-        ranks.on_main(lambda: instantiate("task", config.task) and None)
-        randomness.seed_all(config.seed, runtime.device)
-    task = instantiate("task", config.task)
+    built: list[Any] = []
+    # Rank 0 goes first, so that it downloads and the others find the files.
+    ranks.on_main(lambda: built.append(instantiate("task", config.task)))
+    task = built[0] if built else instantiate("task", config.task)
     if not isinstance(task, Task):
         raise UserError(f"task._target_ is {config.task['_target_']}; subclass tasks.Task")
     if runtime.parallel and runtime.parallel not in task.parallel_modes:
@@ -98,7 +99,11 @@ def build(config: Config, folder: Path, fresh: bool) -> Training:
 
 
 def decay_schedule(settings: Ema, decay: float) -> Schedule:
-    return instantiate("ema.schedule", settings.schedule or {"_target_": "ema.Constant"}, decay)
+    """The run's kind of schedule with this decay; a constant if that kind takes no decay."""
+    schedule = settings.schedule
+    if schedule is None or (settings.decay is None and schedule["_target_"] in _WITHOUT_DECAY):
+        return ema.Constant(decay)
+    return instantiate("ema.schedule", schedule, decay)
 
 
 def schedules(config: Config) -> dict[str, Schedule]:
@@ -178,6 +183,8 @@ def _load_initial_weights(model: nn.Module, config: Config) -> None:
             "train.init_weights is raw, but the file has only averaged weights; use averaged"
         )
     model.load_state_dict(weights)
+    kind = "raw" if wants_raw else "averaged"
+    console.say(f"Starting from the {kind} weights of {config.train.init_from} ({found.format})")
 
 
 def _check_recompute(task: Task, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints, version 1: one format for one process, DDP and FSDP2. See docs/formats.md."""
 
+import functools
 import json
 import shutil
 import warnings
@@ -56,11 +57,12 @@ class Checkpoints:
         for index, path in enumerate(candidates):
             if not (damage := _damage(path)):
                 if set_aside:
-                    ranks.on_main(lambda bad=candidates[:index]: _set_aside(bad))  # type: ignore[misc]
+                    ranks.on_main(functools.partial(_set_aside, candidates[:index]))
                 return path
             if path != candidates[-1]:
                 console.warn(
-                    f"{path.name} is damaged ({damage}); falling back to {candidates[index + 1].name}"
+                    f"{path.name} is damaged ({damage}); falling "
+                    f"back to {candidates[index + 1].name}"
                 )
         if candidates:
             raise UserError(
@@ -68,6 +70,9 @@ class Checkpoints:
                 "restore one, or delete its checkpoints folder to start over"
             )
         return None
+
+    def newest_is_damaged(self) -> bool:
+        return any(map(_damage, ranks.on_main(self._newest_first)[:1]))
 
     def save_best(self, model: torch.nn.Module, step: int) -> str:
         """Write the weights that the model holds, and return their file's name."""
@@ -98,7 +103,7 @@ class Checkpoints:
         self._drop_bests(but=manifest["best"])
 
     def _drop_bests(self, but: str | None) -> None:
-        """A resume may go back to any kept checkpoint, and then needs the best weights of its time."""
+        """A resume may go back to any kept checkpoint, and needs the best weights of its time."""
         needed = {but, *(_manifest(path).get("best") for path in self._newest_first())}
         for file in self.folder.glob("best-*.pt"):
             if file.name not in needed:

@@ -86,7 +86,8 @@ def verdict(results: list[Result]) -> str:
     text += f" That is {console.number(abs(best.difference))} {side} than raw"
     if best.within_noise is None:
         return f"{text}; one seed cannot tell that from noise, so add seed=0,1,2 with -m."
-    return f"{text}, which is {'within' if best.within_noise else 'beyond'} the noise of {best.seeds} seeds."
+    place = "within" if best.within_noise else "beyond"
+    return f"{text}, which is {place} the noise of {best.seeds} seeds."
 
 
 def _read(run: Run) -> _Record | None:
@@ -123,7 +124,7 @@ def _table(records: list[_Record]) -> list[Result]:
 
 
 def _labels(records: list[_Record], differing: list[str]) -> list[str]:
-    """The presets that differ, and the settings that differ for another reason than their preset."""
+    """The presets that differ, and the settings that differ for any other reason."""
     groups = dict.fromkeys(group for record in records for group in record.origin["choices"])
     presets = [g for g in groups if len({r.origin["choices"].get(g) for r in records}) > 1]
     chosen = [tuple(record.origin["choices"].get(group) for group in presets) for record in records]

@@ -66,5 +66,7 @@ def _against_decay(panel: Axes, raws: list[Result], averages: list[Result]) -> N
         [1 / (1 - d) for d in decays], [f"{d:.6g}" for d in decays], rotation=45 * (len(decays) > 6)
     )
     panel.set_xticks([], minor=True)
+    if decays:
+        panel.set_xlim(0.5 / (1 - decays[0]), 2 / (1 - decays[-1]))
     report.frame(panel, [[result.val_mean for result in raws + averages]])
     panel.legend(frameon=False, fontsize="x-small")

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainer import console, overrides, ranks, sources
 from trainer.config import Config, from_hydra
 from trainer.errors import UserError
+from trainer.instantiate import locate
 from trainer.paths import put_last
 from trainer.run import Run
 
@@ -52,7 +53,8 @@ def run(composed: DictConfig) -> float:
                 folder.discard_if_unstarted()
             sys.exit(f"error: {error}")  # an exception would make Hydra add a line of its own
     try:
-        return execute(folder, from_hydra(composed, choices), origin)
+        _check_search_direction(hydra.sweeper, config := from_hydra(composed, choices))
+        return execute(folder, config, origin)
     except (UserError, OSError) as error:
         print(f"error: {folder}: {error}", file=sys.stderr)
         raise JobFailed(f"{folder}: {error}") from None
@@ -62,9 +64,9 @@ def run(composed: DictConfig) -> float:
 
 
 def execute(run: Run, config: Config, origin: dict[str, Any] | None) -> float:
-    """Start or go on with a run. `origin` says how a new one was launched, and is None to resume."""
+    """Start or go on with a run. `origin` says how it was launched, and is None for `resume`."""
     with console.short_warnings(), run.claimed(config, origin) as finished:
-        if finished:
+        if finished and not (origin is None and _last_checkpoint_is_damaged(run)):
             console.say(
                 f"{run} has finished already; to go on: {run.command('resume')} train.steps=N"
             )
@@ -81,6 +83,21 @@ def execute(run: Run, config: Config, origin: dict[str, Any] | None) -> float:
                 raise
         console.closing(run, summary)
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
+
+
+def _last_checkpoint_is_damaged(run: Run) -> bool:
+    from trainer.checkpoint import Checkpoints
+
+    return Checkpoints(run).newest_is_damaged()
+
+
+def _check_search_direction(sweeper: DictConfig, config: Config) -> None:
+    """A search that minimises a return would run to its end and report the worst trial."""
+    if "direction" in sweeper:
+        task = locate("task._target_", config.task["_target_"])
+        wanted = {"min": "minimize", "max": "maximize"}.get(getattr(task, "direction", ""))
+        if wanted and wanted not in str(sweeper.direction):
+            raise UserError(f"this task's metric needs hydra.sweeper.direction={wanted}; add it")
 
 
 def _describe(error: Exception) -> str:

@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _launch_id() -> str:
-    """Unique to this launch, and the same after torchrun restarts the ranks, so that they resume."""
+    """Unique to this launch, but the same after torchrun restarts the ranks, which then resume."""
     fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
     # torchrun keeps <its folder>/attempt_N/<rank>/error.json for as long as it runs.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))

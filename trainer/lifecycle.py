@@ -66,6 +66,8 @@ def _kept(journal: Journal) -> str:
 def _restore(training: Training, run: Run, latest: Path | None) -> dict[str, int]:
     """Returns how long the log files were at the checkpoint."""
     if latest is None:
+        if run.rows():
+            console.say(f"{run} has no checkpoint, so it starts over")
         ranks.on_main(lambda: shutil.rmtree(run.path / "snapshots", ignore_errors=True))
         return {}
     parameters = dict(training.model.named_parameters(remove_duplicate=False))
@@ -78,9 +80,8 @@ def _restore(training: Training, run: Run, latest: Path | None) -> dict[str, int
 def _announce(training: Training, run: Run, origin: dict[str, Any]) -> None:
     config, runtime = training.config, training.runtime
     where = f"{ranks.WORLD_SIZE} {runtime.device.type} ranks ({runtime.parallel})"
-    console.say(
-        f"Training for {config.train.steps:,} steps on {where if runtime.parallel else runtime.device}: {run}"
-    )
+    where = where if runtime.parallel else str(runtime.device)
+    console.say(f"Training for {config.train.steps:,} steps on {where}: {run}")
     if training.averages:
         chosen = any(
             override.lstrip("+").startswith("ema.decay=") for override in origin["overrides"]

@@ -40,7 +40,8 @@ def train(run: Training, journal: Journal, batches: Iterator[Any], stops: StopRe
             if tally.failures_in_a_row >= settings.max_skips:
                 raise UserError(
                     f"the loss or gradient was not finite {tally.failures_in_a_row} times in a row "
-                    f"after step {tally.step}; lower optimizer.lr, set train.clip, or check the data"
+                    f"after step {tally.step}; lower optimizer.lr, "
+                    "set train.clip, or check the data"
                 )
         tally.step += 1
         run.lr_schedule.step()

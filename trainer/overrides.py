@@ -21,7 +21,8 @@ _FRACTIONS = ("decay", "sigma_rel", "lr")
 
 def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Overrides and flags apart, since Hydra takes overrides only in one unbroken row."""
-    overrides, flags = [], []
+    overrides: list[str] = []
+    flags: list[str] = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         is_value = before in _VALUE_FLAGS and (
             before not in ("--info", "-i") or "=" not in argument

@@ -52,9 +52,9 @@ class Run:
 
     @classmethod
     def open(cls, path: str) -> "Run":
-        runs = cls.find(folder := Path(path).expanduser())
-        if folder.resolve() in [run.path for run in runs]:
+        if ((folder := Path(path).expanduser()) / "run.json").exists():
             return cls(folder)
+        runs = cls.find(folder)
         inside = f", such as {runs[0]}" if runs else ", which holds run.json"
         raise UserError(f"{path} is no run; give a run's folder{inside}")
 

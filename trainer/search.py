@@ -8,7 +8,7 @@ from ema import profiles
 from ema.schedules import Schedule, encode
 from trainer import build, console, report
 from trainer.config import Config
-from trainer.errors import blaming
+from trainer.errors import UserError, blaming
 from trainer.logs import Board
 from trainer.metrics import select
 from trainer.run import Run
@@ -32,7 +32,9 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     with blaming("--sigma-rel"):
         schedules |= {f"posthoc-power-{width:.12g}": ema.Power(width) for width in sorted(widths)}
 
-    rows = [_row("raw", ema.Constant(0), raw) | weights.score(raw.weights, "val")]
+    rows: list[dict[str, Any]] = [
+        _row("raw", ema.Constant(0), raw) | weights.score(raw.weights, "val")
+    ]
     progress = console.Progress(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
@@ -44,6 +46,8 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     progress.close()
 
     eligible = {row["weights"]: row["val"][task.metric] for row in rows if row["reliable"]}
+    if not eligible:
+        raise UserError("none of these averages can be rebuilt; give longer ones")
     winner = select(eligible, task.direction)
     state = raw.weights
     if winner in schedules:
@@ -62,7 +66,7 @@ def _row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt) -> dict[st
         "schedule": encode(schedule),
         "length": profiles.mean_age(schedule, rebuilt.step),
         "error": rebuilt.error,
-        "reliable": rebuilt.reliable or name == "raw",
+        "reliable": rebuilt.reliable,
     }
 
 

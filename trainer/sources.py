@@ -77,5 +77,6 @@ def _check_size(path: Path, text: str) -> None:
             count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if count > MAX_VALUES or len(unclosed) > MAX_DEPTH:
             raise UserError(
-                f"{path} is too big; keep a config within {MAX_VALUES:,} values and {MAX_DEPTH} levels"
+                f"{path} is too big; keep a config within "
+                f"{MAX_VALUES:,} values and {MAX_DEPTH} levels"
             )

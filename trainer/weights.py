@@ -41,7 +41,8 @@ class Weights:
             rebuilt = self.rebuild(schedule, step)
             if not rebuilt.reliable:
                 raise UserError(
-                    f"{name} cannot be rebuilt (predicted error {rebuilt.error:.2g}); use a longer average"
+                    f"{name} cannot be rebuilt (predicted error "
+                    f"{rebuilt.error:.2g}); use a longer average"
                 )
             return name, rebuilt.step, self.finished(rebuilt.weights)
         name = self._selected() if name in (None, "selected") else str(name)
@@ -153,6 +154,6 @@ def _overlay(state: State, average: State, aliases: dict[str, str]) -> State:
             f"the model's state dict renames {min(lost)}, so the average cannot be laid over it; "
             "use --weights best"
         )
-    merged = {name: average.get(aliases.get(name, name), value) for name, value in state.items()}
     # As in the library, the live buffer stands in for one that held an infinity.
-    return {n: v if v is state[n] or v.isfinite().all() else state[n] for n, v in merged.items()}
+    finite = {name: value for name, value in average.items() if value.isfinite().all()}
+    return {name: finite.get(aliases.get(name, name), value) for name, value in state.items()}

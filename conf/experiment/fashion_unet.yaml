@@ -9,7 +9,7 @@ defaults:
 task:
   data: fashion_mnist
   samples: 512
-  sampling_steps: 16
+  sampling_steps: 8
   eval_batch_size: 64
 train:
   steps: 2400

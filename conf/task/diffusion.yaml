@@ -9,7 +9,7 @@ task:
   root: data
   image_size: null
   samples: 2048
-  sampling_steps: 32
+  sampling_steps: 12
   components: 32
   workers: 0
   eval_batch_size: 512

@@ -67,7 +67,8 @@ class EMACallback(TrainerCallback):
     ) -> None:
         if self._follower is None:
             return
-        trainer, metrics, scores = self._trainer, hooks["metrics"], {}
+        trainer, metrics = self._trainer, hooks["metrics"]
+        scores: dict[str, float] = {}
         # The loader and the prefix of the evaluation that has just ended.
         loader = trainer.callback_handler.eval_dataloader
         prefix = next(key.removesuffix("_runtime") for key in metrics if key.endswith("_runtime"))

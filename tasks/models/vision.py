@@ -31,7 +31,7 @@ def cnn(
             rows, columns = rows // 2, columns // 2
     head = mlp(channels * rows * columns, num_classes, hidden, depth=int(hidden > 0))
     # Pooling is several times faster on the CPU with the channels last.
-    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
 
 
 def torchvision_model(

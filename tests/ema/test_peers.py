@@ -110,15 +110,66 @@ NAMESPACE = argparse.Namespace(ema_decay=0.9)
 LAYOUTS = [  # format, content, has raw, step, decay
     ("onetrainer", lambda r, a: {"decay": 0.9, "ema_parameters": in_order(a)}, False, None, 0.9),
     ("openfold", lambda r, a: {"params": snapshot(a), "decay": 0.9}, False, None, 0.9),
-    ("openfold", lambda r, a: {"ema": {"params": snapshot(a), "decay": 0.9}, "state_dict": prefixed("model.", r), "global_step": 7}, True, 7, 0.9),
+    (
+        "openfold",
+        lambda r, a: {
+            "ema": {"params": snapshot(a), "decay": 0.9},
+            "state_dict": prefixed("model.", r),
+            "global_step": 7,
+        },
+        True,
+        7,
+        0.9,
+    ),
     ("lsgm", lambda r, a: lsgm(a), False, None, None),
-    ("lsgm", lambda r, a: {"optimizerG": lsgm(a), "netG_dict": prefixed("module.", r), "global_step": 7, "args": NAMESPACE}, True, 7, 0.9),
-    ("lsgm", lambda r, a: {"dae_optimizer": lsgm(a), "dae_state_dict": snapshot(r), "global_step": 7}, True, 7, None),
+    (
+        "lsgm",
+        lambda r, a: {
+            "optimizerG": lsgm(a),
+            "netG_dict": prefixed("module.", r),
+            "global_step": 7,
+            "args": NAMESPACE,
+        },
+        True,
+        7,
+        0.9,
+    ),
+    (
+        "lsgm",
+        lambda r, a: {"dae_optimizer": lsgm(a), "dae_state_dict": snapshot(r), "global_step": 7},
+        True,
+        7,
+        None,
+    ),
     ("rt_detr", lambda r, a: {"module": snapshot(a), "updates": 7}, False, 7, None),
-    ("rt_detr", lambda r, a: {"ema": {"module": snapshot(a), "updates": 7, "warmups": 9}, "model": prefixed("module._orig_mod.", r)}, True, 7, None),
-    ("mmengine", lambda r, a: {"state_dict": snapshot(a), "ema_state_dict": prefixed("module.", r) | {"steps": torch.tensor(7)}}, True, 7, None),
-    ("mmengine", lambda r, a: {"state_dict": snapshot(a), "ema_state_dict": snapshot(r)}, True, None, None),
-]  # fmt: skip
+    (
+        "rt_detr",
+        lambda r, a: {
+            "ema": {"module": snapshot(a), "updates": 7, "warmups": 9},
+            "model": prefixed("module._orig_mod.", r),
+        },
+        True,
+        7,
+        None,
+    ),
+    (
+        "mmengine",
+        lambda r, a: {
+            "state_dict": snapshot(a),
+            "ema_state_dict": prefixed("module.", r) | {"steps": torch.tensor(7)},
+        },
+        True,
+        7,
+        None,
+    ),
+    (
+        "mmengine",
+        lambda r, a: {"state_dict": snapshot(a), "ema_state_dict": snapshot(r)},
+        True,
+        None,
+        None,
+    ),
+]
 
 
 @pytest.mark.filterwarnings("ignore:the .* state has no step")
@@ -214,6 +265,12 @@ def test_an_lsgm_optimizer_loads_into_ours(trained):
     optimizer.load_state_dict(state)
     assert_same(parameters(avg.weights()), parameters(snapshot(average)))
     assert "ema" not in optimizer.state_dict()["state"][0]
+
+
+def test_a_list_of_parameters_loads_where_buffers_are_copied(trained):
+    avg = ema.StateDictEMA(trained[0], buffers="copy")
+    avg.load_state_dict({"decay": 0.9, "ema_parameters": in_order(trained[1])})
+    assert_same(avg.weights(), snapshot(trained[0]) | parameters(snapshot(trained[1])))
 
 
 def test_a_warm_up_that_would_wipe_the_loaded_average_warns(trained):

@@ -39,7 +39,8 @@ def test_everything_comes_back_after_nesting_and_an_exception(moved):
 
 def test_updating_while_applied_is_an_error(moved):
     other = ema.StateDictEMA(moved.model)
-    for action in (moved.step, moved.avg.sync, moved.avg.copy_to, moved.avg.store, other.update):
+    own = (moved.step, moved.avg.sync, moved.avg.copy_to, moved.avg.store)
+    for action in (*own, other.update, other.copy_to):
         with moved.avg.applied(), pytest.raises(RuntimeError, match="leave applied"):
             action()
     moved.step()
@@ -129,6 +130,9 @@ def test_store_and_restore(moved):
     with pytest.raises(RuntimeError, match="call store"):
         avg.restore()
     avg.store()
+    avg.copy_to(moved.model.parameters())
+    with pytest.raises(RuntimeError, match="call restore"):
+        moved.step()
     avg.copy_to()
     assert_same(snapshot(moved.model), avg.weights())
     for action in (moved.step, avg.store):

@@ -49,7 +49,8 @@ def test_tied_weights_export_without_the_data(cli, tiny_lm):
     shutil.copy(tiny_lm / "text.txt", "text.txt")
     run = cli.train(
         "run",
-        f"task=language model.name={tiny_lm} task.root=text.txt +ema=parameter_list model.dtype=bfloat16",
+        f"task=language model.name={tiny_lm} task.root=text.txt "
+        "+ema=parameter_list model.dtype=bfloat16",
     )
     Path("text.txt").rename("moved.txt")
     cli("export run --weights ema-0.999 -o model.safetensors")
@@ -80,7 +81,8 @@ def test_starting_from_a_foreign_file(cli, choice):
 def test_posthoc(cli):
     run = cli.train(
         "run",
-        "+ema=posthoc ema.decay=0.97 train.steps=200 train.eval_every=50 ema.snapshot_every=10 checkpoint.every=1000",
+        "+ema=posthoc ema.decay=0.97 train.steps=200 train.eval_every=50 "
+        "ema.snapshot_every=10 checkpoint.every=1000",
     )
     assert "20 snapshots will take about" in cli.output
     output = cli("posthoc run --decay 0.3 0.97 --sigma-rel 0.05,0.2")

@@ -26,9 +26,11 @@ def test_a_job_that_submitit_requeues_resumes(cli):
 
 def test_optuna_searches_on_the_returned_metric(cli):
     cli(
-        f"-m sweep=optuna hydra.sweeper.n_trials=3 {LINE} 'optimizer.lr=tag(log,interval(1e-5,1e-2))'"
+        f"-m sweep=optuna hydra.sweeper.n_trials=3 {LINE} "
+        "'optimizer.lr=tag(log,interval(1e-5,1e-2))'"
     )
     summaries = [run.summary() for run in Run.find(Path("outputs"))]
     found = yaml.safe_load(next(Path("outputs").rglob("optimization_results.yaml")).read_text())
     assert len(summaries) == 3
     assert found["best_value"] == min(s["metrics"][s["selected"]]["val"]["loss"] for s in summaries)
+    assert "direction=maximize" in cli.fails("-m sweep=optuna hydra.sweeper.n_trials=1 task=ppo")

@@ -15,7 +15,10 @@ STRATEGIES = "state_dict,parameter_list,optimizer_state,rollout"
 
 def test_one_process_ddp_and_fsdp_agree(cli):
     # Passes of 2 x 179 do not divide the 360 samples, and width 33 gives unequal shards.
-    line = f"{SHORT} model=mlp model.width=33 optimizer=sgd task.augment=false train.clip=1 train.accumulate=2"
+    line = (
+        f"{SHORT} model=mlp model.width=33 optimizer=sgd "
+        "task.augment=false train.clip=1 train.accumulate=2"
+    )
     line += f" task.eval_batch_size=179 ema.snapshot_every=10 +ema={STRATEGIES}"
     process = start(f"-m train.parallel=ddp,fsdp {line} hydra.sweep.dir=many", ranks=2)
     cli(f"-m {line} hydra.sweep.dir=one")

@@ -15,9 +15,13 @@ from trainer.run import Run
 
 TASKS = {
     "digits": "",
-    "diffusion": "task=diffusion model.width=8 task.samples=16 task.sampling_steps=2 train.batch_size=16",
+    "diffusion": (
+        "task=diffusion model.width=8 task.samples=16 task.sampling_steps=2 train.batch_size=16"
+    ),
     "ppo": "task=ppo task.envs=2 task.horizon=16 task.epochs=2 task.episodes=1 train.batch_size=8",
-    "language": "task=language model.name={0} task.root={0}/text.txt task.block=16 task.eval_blocks=2",
+    "language": (
+        "task=language model.name={0} task.root={0}/text.txt task.block=16 task.eval_blocks=2"
+    ),
 }
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 CASES = [
@@ -151,6 +155,13 @@ def test_a_damaged_checkpoint_is_passed_over(cli, clean, damage):
     assert_same_run(clean, Run(Path("run")))
     Path("hopeless/checkpoints", older.name, "state.pt").unlink()
     assert "no checkpoint of hopeless is whole" in cli.fails("resume hopeless")
+
+
+def test_resume_repairs_a_finished_run(cli, clean):
+    run = Run(shutil.copytree("clean", Path("run")))
+    os.truncate(max(run.path.glob("checkpoints/step-*")) / "state.pt", 10)
+    assert "from step 20" in cli("resume run")
+    assert_same_run(clean, run)
 
 
 @pytest.mark.parametrize("strategy", ["state_dict", "optimizer_state"])

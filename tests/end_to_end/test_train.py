@@ -39,7 +39,10 @@ def test_the_default_run(cli):
 
 
 def test_passive_averages_leave_training_bit_identical(cli):
-    noisy = "model=torchvision model.name=squeezenet1_1 task.image_size=20 train.steps=4 train.eval_every=2"  # has dropout
+    noisy = (  # has dropout
+        "model=torchvision model.name=squeezenet1_1 task.image_size=20 "
+        "train.steps=4 train.eval_every=2"
+    )
     for base, presets in (
         (noisy, ["warmup"]),
         ("", [*STRATEGIES, "posthoc", "warmup ema.buffers=recompute"]),
@@ -123,7 +126,8 @@ def test_switch_ema(cli):
     # The average stays at the initial weights, so after a switch the live ones are back there.
     run = cli.train(
         "run",
-        "model=mlp optimizer=sgd optimizer.momentum=0 +ema=constant ema.decay=1 ema.switch_every=20 train.steps=21",
+        "model=mlp optimizer=sgd optimizer.momentum=0 +ema=constant "
+        "ema.decay=1 ema.switch_every=20 train.steps=21",
     )
     distances = curves(run.rows(), "ema", "distance")["ema-1"]
     assert distances[21] < distances[10] / 3 < distances[20] / 3
@@ -148,8 +152,10 @@ def test_recomputed_statistics_are_those_of_the_average(cli):
     [
         "optimizer._target_=torch.optim.RMSprop lr_schedule=cosine",
         "model=timm model.model_name=test_resnet",
-        "'ema.decay={a: {_target_: ema.Cosine, start: 0, end: 0.9, steps: 9}, b: 0.5}' ema.dtype=bfloat16",
-        "lr_schedule._target_=torch.optim.lr_scheduler.StepLR ~lr_schedule.warmup +lr_schedule.step_size=5",
+        "'ema.decay={a: {_target_: ema.Cosine, start: 0, end: "
+        "0.9, steps: 9}, b: 0.5}' ema.dtype=bfloat16",
+        "lr_schedule._target_=torch.optim.lr_scheduler.StepLR "
+        "~lr_schedule.warmup +lr_schedule.step_size=5",
     ],
 )
 def test_any_target(cli, line):

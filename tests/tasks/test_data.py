@@ -103,7 +103,8 @@ def test_idx_files(tmp_path, layout):
 def test_fashion_mnist(cli):
     run = cli.train(
         "run",
-        f"task=fashion_mnist task.root={FASHION} model=mlp +ema=warmup train.steps=200 train.eval_every=200 checkpoint.every=200",
+        f"task=fashion_mnist task.root={FASHION} model=mlp +ema=warmup "
+        "train.steps=200 train.eval_every=200 checkpoint.every=200",
     )
     assert run.summary()["metrics"]["ema-0.999"]["test"]["accuracy"] > 0.75
 

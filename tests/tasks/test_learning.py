@@ -40,7 +40,8 @@ def test_the_exact_velocity_has_no_loss_and_no_distance():
 def test_sample_grids_come_from_the_same_noise(cli):
     run = cli.train(
         "run",
-        "task=diffusion model=unet model.width=4 task.samples=8 task.sampling_steps=2 train.batch_size=4 +ema=constant ema.decay=[0,0.9]",
+        "task=diffusion model=unet model.width=4 task.samples=8 task.sampling_steps=2 "
+        "train.batch_size=4 +ema=constant ema.decay=[0,0.9]",
     )
     raw, same, other = (board(run.path / name)["samples"] for name in ("raw", "ema-0", "ema-0.9"))
     assert len(raw) == 3 and raw == same != other
@@ -93,7 +94,8 @@ def test_hard_sync_is_plain_ppo_and_passive_averages_change_nothing(cli):
 def test_lora_averages_hold_only_the_adapters(cli, tiny_lm):
     run = cli.train(
         "run",
-        f"task=language model=lora model.name={tiny_lm} task.root={tiny_lm}/text.txt +ema=parameter_list optimizer.lr=0.02",
+        f"task=language model=lora model.name={tiny_lm} task.root={tiny_lm}/text.txt "
+        "+ema=parameter_list optimizer.lr=0.02",
     )
     names = state(run)["ema"]["averages"]["ema-0.999"]
     assert names and all("lora_" in name for name in names)

@@ -50,7 +50,7 @@ def changed_config(run: Run, changes: list[str]) -> config.Config:
 
 
 def for_scoring(run: Run, changes: list[str]) -> config.Config:
-    """A run's settings for use on this machine, which may lack the device that it was trained on."""
+    """A run's settings for this machine, which may lack the device that it was trained on."""
     settings = changed_config(run, changes)
     if settings.train.device == "cpu" or any(c.startswith("train.device=") for c in changes):
         return settings

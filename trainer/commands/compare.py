@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--json", type=Path)
     options = parser.parse_intermixed_args(arguments)
-    runs = {}
+    runs: dict[Path, Run] = {}
     for folder in options.folders:
         if not (found := Run.find(folder.expanduser())):
             raise UserError(f"{folder} holds no runs; give a run's or a sweep's folder")
