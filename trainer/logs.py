@@ -86,7 +86,8 @@ class Logs:
         settings.pop("ema.decay", None)
         for name, board in self._boards.items():
             own = {"ema.decay": decays[name]} if name in decays else {}
-            board.hparams({"weights": name, **choices, **settings, **own})
+            # The page shows the first five names that differ, in alphabetical order.
+            board.hparams({"ema.weights": name, **choices, **settings, **own})
 
     def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
         if self._rows:

@@ -1,7 +1,7 @@
 """Pictures of curves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,7 @@ def draw_run(run: Run, metric: str, selected: str) -> None:
     last = next(row for row in reversed(rows) if row["split"] == "val")
     names = [name for name in last if name not in ("step", "weights", "split")]
     floors = {name: last[f"{name}_floor"] for name in names if f"{name}_floor" in names}
-    shown = sorted(
-        (name for name in names if not name.endswith("_floor")), key=lambda n: n != metric
-    )
+    shown = worth_drawing(names, metric)
     wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}
     figure, axes = panels(len(found))
@@ -44,6 +42,23 @@ def draw_run(run: Run, metric: str, selected: str) -> None:
         frame(panel, [list(line.values()) for line in lines.values()])
     axes[0].legend(frameon=False, fontsize="small")
     save(figure, run.path / "report.png")
+
+
+def worth_drawing(metrics: Iterable[str], first: str) -> list[str]:
+    """A floor, such as `frechet_floor`, is a constant of the data and gets no panel of its own."""
+    return sorted(
+        (name for name in metrics if not name.endswith("_floor")), key=lambda n: n != first
+    )
+
+
+def zoom(panel: Axes, values: Sequence[float], keep: Sequence[float]) -> None:
+    """Let far outliers run off the panel, so that they do not flatten the rest."""
+    if finite := sorted(filter(math.isfinite, values)):
+        low, high = finite[len(finite) // 4], finite[-1 - len(finite) // 4]
+        reach = 6 * (high - low)
+        near = [v for v in finite if low - reach <= v <= high + reach or v in keep]
+        if margin := 0.12 * (near[-1] - near[0]):
+            panel.set_ylim(near[0] - margin, near[-1] + margin)
 
 
 def panels(count: int, width: float = 5.0, columns: int = 0) -> tuple[Figure, list[Axes]]:

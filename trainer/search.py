@@ -3,6 +3,9 @@
 import shutil
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
+
 import ema
 from ema import profiles
 from ema.schedules import Schedule, encode
@@ -88,43 +91,33 @@ def _log(run: Run, rows: list[dict[str, Any]]) -> None:
 
 
 def _draw(run: Run, rows: list[dict[str, Any]], metric: str, winner: str) -> None:
-    figure, (panel,) = report.panels(1, width=7.5)
-    figure.set_figheight(4.5)
-    panel.axhline(rows[0]["val"][metric], label="raw", linestyle="--", **report.RAW_STYLE)
-    for index, (family, members) in enumerate(_families(rows).items()):
-        points = {row["weights"]: (max(row["length"], 0.5), row["val"][metric]) for row in members}
-        sure = [points[row["weights"]] for row in members if row["reliable"]]
-        panel.plot(
-            *(zip(*sure, strict=True) if sure else ([], [])), "o-", color=f"C{index}", label=family
-        )
-        for row in members:
-            point, value = points[row["weights"]], row["weights"].split("-", 2)[2]
-            offset = (0, -13 if index else 6)
-            panel.annotate(
-                value,
-                point,
-                offset,
-                textcoords="offset points",
-                ha="center",
-                size=7,
-                color=f"C{index}",
-            )
-            if not row["reliable"]:
-                panel.plot(*point, "x", color=f"C{index}")
-            if row["weights"] == winner:
-                panel.plot(
-                    *point, "o", markersize=12, fillstyle="none", color="black", label="selected"
-                )
-    if not all(row["reliable"] for row in rows):
-        panel.plot([], [], "x", color="black", label="cannot be rebuilt")
-    panel.set(
-        xscale="log",
-        xlabel="averaging length: mean age of the weights, in steps",
-        ylabel=f"val {metric}",
-    )
-    report.frame(panel, [[row["val"][metric] for row in rows]])
-    panel.legend(frameon=False, fontsize="small")
+    metrics = report.worth_drawing(rows[0]["val"], metric)
+    figure, axes = report.panels(len(metrics), width=6.5)
+    figure.set_figheight(figure.get_figheight() * 1.25)
+    for panel, name in zip(axes, metrics, strict=True):
+        _draw_metric(panel, rows, name, winner)
+    axes[0].legend(frameon=False, fontsize="small")
     report.save(figure, run.path / "posthoc.png")
+
+
+def _draw_metric(panel: Axes, rows: list[dict[str, Any]], metric: str, winner: str) -> None:
+    points = {row["weights"]: (max(row["length"], 0.5), row["val"][metric]) for row in rows}
+    panel.axhline(points["raw"][1], label="raw", linestyle="--", **report.RAW_STYLE)
+    for index, (family, members) in enumerate(_families(rows).items()):
+        colour, offset = f"C{index}", (0, -13 if index else 6)
+        sure = np.array([points[row["weights"]] for row in members if row["reliable"]])
+        panel.plot(*sure.reshape(-1, 2).T, "o-", color=colour, label=family)
+        for row in members:
+            value, point = row["weights"].split("-", 2)[2], points[row["weights"]]
+            panel.annotate(
+                value, point, offset, textcoords="offset points", ha="center", size=7, color=colour
+            )
+    if unsure := [points[row["weights"]] for row in rows if not row["reliable"]]:
+        panel.plot(*np.array(unsure).T, "x", color="0.3", label="cannot be rebuilt")
+    if winner != "raw":
+        panel.plot(*points[winner], "ko", markersize=12, fillstyle="none", label="selected")
+    panel.set(xscale="log", xlabel="averaging length: mean age in steps", title=f"val {metric}")
+    report.zoom(panel, [y for _, y in points.values()], keep=[points["raw"][1], points[winner][1]])
 
 
 def _print(
