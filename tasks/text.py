@@ -59,8 +59,12 @@ def _field(where: str, line: str, field: str) -> str:
         raise ValueError(f"{where} is not JSON ({error}); write one object on each line") from None
     if not isinstance(record, dict):
         raise ValueError(f'{where} is no object; write {{"{field}": "..."}} on each line')
-    if not isinstance(record.get(field), str):
+    if field not in record:
         raise ValueError(
-            f"{where} has no text under {field!r}; set task.field to one of {list(record)}"
+            f"{where} has no {field!r}; add it, or set task.field to one of {[*record]}"
+        )
+    if not isinstance(record[field], str):
+        raise ValueError(
+            f"{where} has {json.dumps(record[field]):.40} for {field!r}; give a string"
         )
     return record[field]

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 
 import yaml
@@ -33,7 +34,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
             config=OmegaConf.create(text),
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text),
+            # Hydra stops looking for `# @package` at a document marker.
+            header=self._get_header_dict(re.sub(r"(?m)^---\s*$", "", text)),
         )
 
 

@@ -117,6 +117,7 @@ def write_experiment(content, name="mine"):
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-16"),
+        f"---\n{CLEAN}".encode(),
         CLEAN.replace("20000", "2e4").encode(),
     ],
 )
