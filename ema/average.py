@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from ema import schedules, sharding, state
 from ema.bank import is_finite
 from ema.checks import check_decay, some
+from ema.entries import Entry, identity
 from ema.export import frozen_copy, pair_up
-from ema.live import Entry, Live, identity, plain_state
+from ema.live import Live
+from ema.naming import plain_state
 from ema.settings import Settings
 from ema.swap import Swap, memory_of, write
 from ema.tracking import Tracker

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ema import sharding
 from ema.checks import some
-from ema.live import Entry, ListLive, ModelLive, TreeLive, identity
+from ema.entries import Entry, identity
+from ema.live import ListLive, ModelLive, TreeLive
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:

@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from ema import layouts
 from ema.checks import some
-from ema.live import Entry, ModelLive, clean_name, identity, plain_state
+from ema.entries import Entry, identity
+from ema.live import ModelLive
+from ema.naming import clean_name, plain_state
 
 _PREFIXES = ("module.", "model.")
 

@@ -3,8 +3,8 @@
 import gc
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from operator import attrgetter, is_
 from typing import Any
 
@@ -14,40 +14,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from ema import sharding
+from ema.entries import Entry, derived_buffers, has_memory
+from ema.naming import clean_name, unwrap, walk
 
-# The attributes under which torch.compile and activation checkpointing keep the real module.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _requires_grad = attrgetter("requires_grad")
-
-
-@dataclass(frozen=True)
-class Entry:
-    tensor: Tensor
-    buffer: bool = False
-    derived: bool = False  # an average of it means nothing, as of a unit vector
-    rewritten: bool = False  # a parameter that the forward pass writes to
-
-    @property
-    def averageable(self) -> bool:
-        tensor = self.tensor
-        continuous = tensor.is_floating_point() or tensor.is_complex()
-        return continuous and tensor.layout == torch.strided and not self.derived
-
-    @property
-    def frozen(self) -> bool:
-        return isinstance(self.tensor, nn.Parameter) and not self.tensor.requires_grad
-
-
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for two names of one weight, even if they are two tensor objects."""
-    if sharding.is_sharded(tensor) or not _has_memory(tensor) or not tensor.numel():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return not is_lazy(tensor) and not tensor.is_meta and tensor.layout == torch.strided
 
 
 class Live(ABC):
@@ -91,7 +61,7 @@ class Live(ABC):
         self._seen = self._members()
         self._waiting = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
         self._sharded = any(map(sharding.is_sharded, tensors))
-        self._watched = [tensor for tensor in tensors if _has_memory(tensor)]
+        self._watched = [tensor for tensor in tensors if has_memory(tensor)]
         self._addresses = self._locate(self._watched)
         self._frozen = [
             e.tensor for e in entries.values() if not (e.buffer or e.tensor.requires_grad)
@@ -164,7 +134,7 @@ class ModelLive(Live):
             for key, tensor in module._parameters.items():
                 if tensor is not None:
                     entries[prefix + key] = Entry(tensor, rewritten=rewritten)
-            derived = _derived_buffers(module)
+            derived = derived_buffers(module)
             for key, buffer in module._buffers.items():
                 if buffer is not None and key not in module._non_persistent_buffers_set:
                     entries[prefix + key] = Entry(buffer, buffer=True, derived=key in derived)
@@ -257,6 +227,7 @@ class ListLive(Live):
     def scan(self) -> dict[str, Entry]:
         entries = super().scan()
         self._watched = self._frozen = []  # they would keep the parameters alive
+        self._plain = [has_memory(ref()) for ref in self._refs.values()]
         self._trained = [ref().requires_grad for ref in self._refs.values()]
         return entries
 
@@ -264,7 +235,7 @@ class ListLive(Live):
         if self._waiting:
             return True
         tensors = [ref() for ref in self._refs.values()]
-        moved = self._locate([t for t in tensors if t.layout is torch.strided]) != self._addresses
+        moved = self._locate(list(compress(tensors, self._plain))) != self._addresses
         return moved or list(map(_requires_grad, tensors)) != self._trained
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
@@ -331,50 +302,3 @@ def _strong(target: Any) -> Callable[[], Any]:
 def _path_name(path: tuple[Any, ...]) -> str:
     parts = (getattr(k, "key", getattr(k, "idx", getattr(k, "name", k))) for k in path)
     return ".".join(map(str, parts))
-
-
-def _derived_buffers(module: nn.Module) -> set[str]:
-    """Spectral norm's singular vectors, in both of torch's forms, and quantizers' settings."""
-    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
-        return {"_u", "_v"}
-    if type(module).__module__.startswith("torch.ao.quantization"):
-        return set(module._buffers)
-    hooks = [h for h in module._forward_pre_hooks.values() if type(h).__name__ == "SpectralNorm"]
-    return {f"{vars(hook)['name']}_{side}" for hook in hooks for side in "uv"}
-
-
-def _wraps(module: nn.Module, key: str) -> bool:
-    return key in _WRAPPED or (key == "module" and isinstance(module, _REPLICATORS))
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP, DataParallel and torch.compile wrappers."""
-    for key, child in model.named_children():
-        if _wraps(model, key):
-            return unwrap(child)
-    return model
-
-
-def walk(module: nn.Module, path: str = "", name: str = "") -> Iterator[tuple[str, str, nn.Module]]:
-    """Each module with its real prefix, and its prefix as it would be without wrappers."""
-    yield path, name, module
-    for key, child in module._modules.items():
-        if child is not None:
-            yield from walk(
-                child, f"{path}{key}.", name if _wraps(module, key) else f"{name}{key}."
-            )
-
-
-def clean_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
-
-
-def plain_state(model: nn.Module) -> dict[str, Any]:
-    """The model's state dict, of its own tensor objects, under the unwrapped names."""
-    sharding.reshard(model)
-    prefixes = {path: name for path, name, _ in walk(model)}
-    state = {}
-    for key, value in model.state_dict(keep_vars=True).items():
-        path = key[: key.rfind(".") + 1]
-        state[prefixes.get(path, path) + key[len(path) :]] = value
-    return state

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ema import profiles, sharding
 from ema.checks import check_count, some
 from ema.files import save_tensors
-from ema.live import plain_state, unwrap
+from ema.naming import plain_state, unwrap
 from ema.schedules import Decay, as_schedule
 from ema.snapshots import (
     FORMAT,

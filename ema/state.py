@@ -11,7 +11,7 @@ from torch import Tensor
 from ema import formats, layouts, schedules, sharding
 from ema.bank import Bank
 from ema.checks import check_count, some
-from ema.live import Entry
+from ema.entries import Entry
 from ema.schedules import Schedule
 from ema.settings import Settings
 from ema.tracking import Tracker

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ema.average import Average
-from ema.live import Entry, ListLive, Live, ModelLive, OptimizerLive, TreeLive
+from ema.entries import Entry
+from ema.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.schedules import Decays, Warmup
 from ema.steps import after_real_step
-from ema.tracking import trainable
 
 Factory = TypeVar("Factory", bound=Callable[..., Average])
 
@@ -94,7 +94,7 @@ class ParameterListEMA(Average):
         super().__init__(_weakly(model), decay, **options)
 
     def _wants(self, entry: Entry) -> bool:
-        return trainable(entry)
+        return entry.trainable
 
 
 @register("rollout")
@@ -120,7 +120,7 @@ class RolloutEMA(Average):
         super().__init__(_weakly(model), decay, {"sync_every": sync_every}, **options)
 
     def _wants(self, entry: Entry) -> bool:
-        return trainable(entry)
+        return entry.trainable
 
 
 @register("optimizer_state")

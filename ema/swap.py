@@ -7,10 +7,11 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ema import bank, sharding
 from ema.checks import some
-from ema.live import Entry
+from ema.entries import Entry, has_memory
 from ema.sharding import local
 
 # Below this many bytes a backup is no bigger than the scratch that an exchange needs.
@@ -62,13 +63,12 @@ class Swap:
             undo.enter_context(
                 torch.autograd._unsafe_preserve_version_counter(tuple(counted.values()))
             )
-            undo.callback(torch.clear_autocast_cache)
+            undo.enter_context(_fresh_caches())
             undo.callback(self._take_out)
             undo.callback(_pin(self._model, [entry.tensor for entry in self.everything.values()]))
             self._put_in()
             torch.autograd.graph.increment_version(list(counted.values()))
             self._versions = {name: tensor._version for name, tensor in counted.items()}
-            torch.clear_autocast_cache()
             self.active.append(self)
             undo.callback(self.active.remove, self)
             yield
@@ -126,8 +126,20 @@ class Swap:
         return names - _overlapping(self._homes)
 
 
+@contextmanager
+def _fresh_caches() -> Iterator[None]:
+    """Autocast and `parametrize.cached()` both remember what they computed from the weights."""
+    outer, parametrize._cache = parametrize._cache, {}
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        parametrize._cache = outer
+
+
 def memory_of(tensors: Iterable[Tensor]) -> set[int]:
-    return {local(t).data_ptr() for t in tensors if t.layout == torch.strided} - {0}
+    return {local(t).data_ptr() for t in tensors if has_memory(t)} - {0}
 
 
 def write(home: Tensor, value: Tensor) -> None:
@@ -153,7 +165,7 @@ def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
     """Tensors that may share elements, such as a weight and its transpose."""
     spans = defaultdict(list)
     for name, tensor in tensors.items():
-        if tensor.layout == torch.strided and tensor.numel():
+        if has_memory(tensor) and tensor.numel():
             last = sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
@@ -174,7 +186,7 @@ def _pin(model: nn.Module | None, tensors: list[Tensor]) -> Callable[[], None]:
     modules = [] if model is None else list(model.modules())
     tables: list[dict] = [t for module in modules for t in (module._parameters, module._buffers)]
     contents = [dict(table) for table in tables]
-    plain = [t for t in tensors if t.is_leaf and not sharding.is_sharded(t)]
+    plain = [t for t in tensors if t.is_leaf and has_memory(t) and not sharding.is_sharded(t)]
     memory = [(t, t.data) for t in plain + [t.grad for t in plain if t.grad is not None]]
 
     def put_back() -> None:

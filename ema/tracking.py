@@ -4,12 +4,13 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ema import sharding
 from ema.bank import Bank, Place, is_finite
 from ema.checks import some
-from ema.live import Entry, Live, identity
+from ema.entries import Entry, identity
+from ema.live import Live
 from ema.settings import Settings
 
 
@@ -56,6 +57,9 @@ class Tracker:
         entries, names = self.scan()
         try:
             rows = self._carry_over(entries, names)
+            for name, entry in entries.items():
+                if entry.trainable and not entry.averageable and wants(entry):
+                    self._refuse_unless_excluded(names[name])
         except ValueError:
             self.live.forget()  # or the next update would pass the cheap test and go on
             raise
@@ -74,6 +78,13 @@ class Tracker:
         self.buffers = {name for name, entry in entries.items() if entry.buffer}
         self._identities = {identity(entry.tensor): name for name, entry in tracked.items()}
         return entries
+
+    def _refuse_unless_excluded(self, names: list[str]) -> None:
+        if self.settings.admits(names):
+            raise ValueError(
+                f"{names[0]} is trained, but is sparse or of a tensor subclass that cannot be "
+                f"averaged; leave it out with exclude={names[0]!r}"
+            )
 
     def _admits(self, entry: Entry, names: list[str]) -> bool:
         if not self.settings.admits(names) or names[0] in self.masks:
@@ -126,8 +137,3 @@ class Tracker:
             for kind in kinds:
                 dtype = torch.promote_types(dtype, kind)
         return Place(self.device or sharding.local(tensor).device, dtype)
-
-
-def trainable(entry: Entry) -> bool:
-    tensor = entry.tensor
-    return tensor.requires_grad and (isinstance(tensor, nn.Parameter) or not entry.buffer)

@@ -124,6 +124,8 @@ def schedules(config: Config) -> dict[str, Schedule]:
 
         with blaming(f"ema.{key}"):
             if isinstance(given, dict) and "_target_" not in given:
+                if twice := named.keys() & given.keys():
+                    raise ValueError(f"two averages are named {twice.pop()}; rename one")
                 named |= by_name({name: one(value) for name, value in given.items()})
             else:
                 named |= by_name(

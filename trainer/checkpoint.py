@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from ema.files import flush, replacing
-from ema.live import plain_state
+from ema.naming import plain_state
 from ema.sharding import is_sharded, whole
 from trainer import console, ranks
 from trainer.errors import UserError

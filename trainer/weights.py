@@ -10,7 +10,7 @@ import torch
 
 import ema
 from ema.formats import check_fit
-from ema.live import clean_name
+from ema.naming import clean_name
 from ema.schedules import Schedule, decode
 from trainer import build, checkpoint, console
 from trainer.config import Config

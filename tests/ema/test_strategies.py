@@ -138,6 +138,20 @@ def test_a_subclass_that_calls_its_parent_updates_once_at_the_end():
     assert avg.step == 1 and avg.weights()[0][0, 0] == 2
 
 
+def test_a_compiled_step_updates():
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    avg, step = (
+        ema.OptimizerEMA(optimizer, model, decay=0),
+        torch.compile(optimizer.step, backend="eager"),
+    )
+    for _ in range(3):
+        model(torch.randn(8, 4)).square().mean().backward()
+        step()
+    assert avg.step == 3
+    assert_same(avg.weights(), model.state_dict())
+
+
 def adam(model):
     groups = [{"params": model[0].parameters(), "lr": 0.1}, {"params": model[1:].parameters()}]
     optimizer = torch.optim.Adam(groups)

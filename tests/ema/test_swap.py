@@ -107,6 +107,17 @@ def test_inside_autocast(rig):
     assert outputs == [9, 6, 9]
 
 
+def test_inside_cached_parametrizations(rig):
+    r = rig(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    r.wander()
+    raw, averaged = r.model.weight, r.avg.module().weight
+    with nn.utils.parametrize.cached():
+        assert_same(r.model.weight, raw)
+        with r.avg.applied():
+            assert_same(r.model.weight, averaged)
+        assert_same(r.model.weight, raw)
+
+
 def test_between_a_forward_and_its_backward(moved):
     model, inputs = moved.model, torch.randn(8, 4)
     twin = copy.deepcopy(model)

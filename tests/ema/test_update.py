@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ema
 from tests.helpers import assert_same, net, ones, snapshot, train_step
@@ -226,6 +228,29 @@ def test_a_state_dict_that_the_model_computes(rig):
     r.fill(3)
     r.step()
     assert r.value("twice") == 4
+
+
+def test_a_pruning_mask_is_not_averaged():
+    model = prune.identity(ones(), "weight")
+    avg = ema.StateDictEMA(model, 0.5)
+    prune.random_unstructured(model, "weight", amount=4)
+    avg.update()
+    assert_same(avg.weights()["weight_mask"], model.weight_mask)
+
+
+def test_tensors_that_wrap_others(rig):
+    """Such as quantized weights: they all report the same address, and must not count as tied."""
+    wrapped = [TwoTensor(torch.full((2,), value), torch.zeros(2)) for value in (1.0, 2.0)]
+    model = nn.ParameterList(
+        [torch.ones(2), *(nn.Parameter(t, requires_grad=False) for t in wrapped)]
+    )
+    r = rig(model)
+    r.wander()
+    with r.avg.applied():
+        assert [r.avg.weights()[name].a[0] for name in "12"] == [1, 2]
+    model[2].requires_grad_(True)
+    with pytest.raises(ValueError, match="exclude='2'"):
+        r.step()
 
 
 def test_check_finite(rig):
