@@ -32,7 +32,7 @@ from ema.strategies import ParameterListEMA, StateDictEMA
 
 __all__ = ["MAX_ERROR", "Rebuilt", "Recorder", "reconstruct"]
 
-MAX_ERROR = 0.2
+MAX_ERROR = 0.1
 """Above this predicted error, rebuilt weights do not stand for their schedule."""
 
 

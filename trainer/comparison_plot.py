@@ -45,6 +45,7 @@ def _against_decay(panel: Axes, raws: list[Result], averages: list[Result]) -> N
         if result.decay is not None and result.decay < 1:
             others = re.sub(r"ema\.(decay|sigma_rel|half_life)=\S+", "", result.settings).strip()
             lines[others + " (unfinished)" * (not result.finished)][result.decay] = result
+    panel.set_xscale("log")
     for label, line in lines.items():
         decays = sorted(line)
         means, spreads = [line[d].val_mean for d in decays], [line[d].val_std or 0 for d in decays]
@@ -61,7 +62,7 @@ def _against_decay(panel: Axes, raws: list[Result], averages: list[Result]) -> N
             raw.val_mean, linestyle="--", label=None if index else "raw", **report.RAW_STYLE
         )
     decays = sorted({decay for line in lines.values() for decay in line})
-    panel.set(title=f"last val {raws[0].metric}", xlabel="decay", xscale="log")
+    panel.set(title=f"last val {raws[0].metric}", xlabel="decay")
     panel.set_xticks(
         [1 / (1 - d) for d in decays], [f"{d:.6g}" for d in decays], rotation=45 * (len(decays) > 6)
     )

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /model: actor_critic
+  - override /lr_schedule: settle
   - _self_
 
 task:
