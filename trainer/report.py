@@ -64,7 +64,10 @@ def zoom(panel: Axes, values: Sequence[float], keep: Sequence[float]) -> None:
 def panels(count: int, width: float = 5.0, columns: int = 0) -> tuple[Figure, list[Axes]]:
     columns = columns or (count if count <= 3 else math.ceil(count / 2))
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(width * columns, 3.5 * rows), layout="constrained")
+    figure = Figure(figsize=(width * columns, 3.5 * rows))
+    # Fixed margins: a layout engine draws everything twice, which is 3% of the default run.
+    left, top = 0.13 / columns, 1 - 0.1 / rows
+    figure.subplots_adjust(left, 0.15 / rows, 1 - left / 4, top, wspace=0.17, hspace=0.33)
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
