@@ -2,10 +2,12 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
@@ -45,12 +47,14 @@ class Runtime:
         return model.to(self.device)
 
     def wrap(self, model: nn.Module) -> Any:
-        """The module that training calls."""
+        """What training calls in place of the model."""
+        forward: Any = model
         if self.parallel == "ddp":
             # Looking for unused parameters also fixes the order in which gradients are summed,
             # which DDP would else change after a process's first step and so at every resume.
-            model = self._replicated = DistributedDataParallel(model, find_unused_parameters=True)
-        return torch.compile(model) if self.settings.compile else model
+            self._replicated = DistributedDataParallel(_Showing(model), find_unused_parameters=True)
+            forward = partial(_first_output, self._replicated)
+        return torch.compile(forward) if self.settings.compile else forward
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return self._replicated.no_sync() if self._replicated and not last else nullcontext()
@@ -74,6 +78,32 @@ class Runtime:
         dist = ranks.join()
         dist.all_reduce(shared := torch.tensor(value), dist.ReduceOp.MAX)
         return int(shared)
+
+
+class _Showing(nn.Module):
+    """Also returns the tensors inside distributions, whose parameters DDP would take for unused."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, list[Tensor]]:
+        outputs = self.model(*inputs, **options)
+        return outputs, _tensors_in(outputs)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    value = vars(value) if isinstance(value, Distribution) else value
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return (
+        [t for part in parts for t in _tensors_in(part)] if isinstance(parts, list | tuple) else []
+    )
+
+
+def _first_output(module: nn.Module, *inputs: Any, **options: Any) -> Any:
+    return module(*inputs, **options)[0]
 
 
 def find_device(name: str, key: str) -> torch.device:
