@@ -40,3 +40,22 @@ def train_step(model, optimizer, inputs=None):
     optimizer.zero_grad()
     model(torch.randn(8, 4) if inputs is None else inputs).square().mean().backward()
     optimizer.step()
+
+
+def save_tiny_lm(folder, width=16, layers=2):
+    """A GPT-2 with its embeddings tied, a byte tokenizer, and a text."""
+    import tokenizers
+    import transformers
+
+    alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>").save_pretrained(
+        folder
+    )
+    sizes = {"n_embd": width, "n_layer": layers, "n_head": 2, "n_positions": 64}
+    config = transformers.GPT2Config(vocab_size=257, bos_token_id=0, eos_token_id=0, **sizes)
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    (folder / "text.txt").write_text("".join(f"{n} and one is {n + 1}.\n" for n in range(300)))
+    return folder
