@@ -28,10 +28,10 @@ from benchmarks.timing import medians, print_header, print_row
 from tasks import Context
 from tasks.classification import Classification
 from tasks.models.vision import cnn
-from trainer import job
-from trainer.config import from_hydra
-from trainer.paths import BUILT_IN
-from trainer.run import Run
+from trainer.cli import job
+from trainer.config.paths import BUILT_IN
+from trainer.config.schema import from_hydra
+from trainer.store.run import Run
 
 STEPS, EVAL_EVERY = 3000, 100
 

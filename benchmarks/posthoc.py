@@ -18,7 +18,7 @@ from torch import Tensor
 
 import ema
 from benchmarks.timing import print_header, print_row
-from ema import profiles
+from ema.posthoc import profiles
 from tasks import Context
 from tasks.classification import Classification
 from tasks.models.vision import mlp

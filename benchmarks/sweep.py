@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.timing import print_header, print_row
-from trainer.metrics import Curves, curves
-from trainer.run import Run
+from trainer.store.metrics import Curves, curves
+from trainer.store.run import Run
 
 DECAYS = "0.5,0.8,0.9,0.95,0.98,0.99,0.995,0.998"
 

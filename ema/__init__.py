@@ -13,9 +13,9 @@
 1.0
 """
 
-from ema import compat, posthoc
+from ema import compat, pickles, posthoc
 from ema.average import Average
-from ema.formats import Checkpoint, read_checkpoint
+from ema.foreign.formats import Checkpoint, read_checkpoint
 from ema.schedules import (
     Constant,
     Cosine,
@@ -36,6 +36,8 @@ from ema.strategies import (
     create,
     register,
 )
+
+pickles.register_old_modules()
 
 __all__ = [
     "Average",

@@ -11,16 +11,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ema import schedules, sharding, state
-from ema.bank import is_finite
+from ema import schedules, state
 from ema.checks import check_decay, some
-from ema.entries import Entry, identity
-from ema.export import frozen_copy, pair_up
-from ema.live import Live
-from ema.naming import plain_state
+from ema.engine import sharding
+from ema.engine.bank import is_finite
+from ema.engine.entries import Entry, identity
+from ema.engine.export import frozen_copy, pair_up
+from ema.engine.live import Live
+from ema.engine.naming import plain_state
+from ema.engine.swap import Swap, memory_of, write
+from ema.engine.tracking import Tracker
 from ema.settings import Settings
-from ema.swap import Swap, memory_of, write
-from ema.tracking import Tracker
 
 
 class Average(ABC):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ema.bank import Bank, Place
 from ema.checks import check_decay
+from ema.engine.bank import Bank, Place
+from ema.engine.sharding import local, refuse_unsupported
+from ema.engine.swap import write
 from ema.schedules import Warmup
-from ema.sharding import local, refuse_unsupported
-from ema.swap import write
 
 __all__ = ["ExponentialMovingAverage"]
 

@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ema import formats, layouts, schedules, sharding
-from ema.bank import Bank
+from ema import schedules
 from ema.checks import check_count, some
-from ema.entries import Entry
+from ema.engine import sharding
+from ema.engine.bank import Bank
+from ema.engine.entries import Entry
+from ema.engine.tracking import Tracker
+from ema.foreign import formats, layouts
 from ema.schedules import Schedule
 from ema.settings import Settings
-from ema.tracking import Tracker
 
 
 @dataclass

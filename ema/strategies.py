@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ema.average import Average
-from ema.entries import Entry
-from ema.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
+from ema.engine.entries import Entry
+from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
+from ema.engine.steps import after_real_step
 from ema.schedules import Decays, Warmup
-from ema.steps import after_real_step
 
 Factory = TypeVar("Factory", bound=Callable[..., Average])
 

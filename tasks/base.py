@@ -1,11 +1,9 @@
 """The interface between a task and the training loop."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -80,16 +78,3 @@ class Task(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """After a change of world size, every rank gets rank 0's state."""
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import a library that only one task needs."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        raise ImportError(
-            f"this needs {module}; install the extra: pip install '.[{extra}]' in ema-trainer's "
-            f"folder, or pip install {module}"
-        ) from None

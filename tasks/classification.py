@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks import images, randomness
-from tasks.dataset import DatasetTask, InMemory, fetch
+from tasks import randomness
+from tasks.data import images
+from tasks.data.splits import InMemory, fetch
+from tasks.dataset import DatasetTask
 
 
 class Classification(DatasetTask):

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tasks import images, randomness
-from tasks.dataset import DatasetTask, fetch
+from tasks import randomness
+from tasks.data import images
+from tasks.data.splits import fetch
+from tasks.dataset import DatasetTask
 
 _FIT_SAMPLES = 4096  # for the principal components
 

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks import text
-from tasks.dataset import DatasetTask, InMemory
+from tasks.data import text
+from tasks.data.splits import InMemory
+from tasks.dataset import DatasetTask
 from tasks.models.language import load_pretrained
 
 

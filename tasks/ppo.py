@@ -10,7 +10,7 @@ from torch.distributions import kl_divergence
 
 from tasks import randomness
 from tasks.base import Context, Task
-from tasks.environments import Environments
+from tasks.data.environments import Environments
 
 _STALE_SHARE = 0.3  # of samples outside the clip range before any update, above which we warn
 

@@ -13,9 +13,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import assert_same
-from trainer import checkpoint
 from trainer.__main__ import main
-from trainer.run import Run
+from trainer.store import checkpoint
+from trainer.store.run import Run
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = "train.steps=30 train.eval_every=10 train.log_every=4 checkpoint.every=10 train.device=cpu"

@@ -4,9 +4,9 @@ import importlib
 import os
 import sys
 
+from trainer.cli.help import page
+from trainer.config.paths import put_last
 from trainer.errors import Interrupted, UserError
-from trainer.help import page
-from trainer.paths import put_last
 
 COMMANDS = ("compare", "evaluate", "export", "posthoc", "resume")
 
@@ -18,11 +18,11 @@ def main() -> None:
         if arguments and arguments[0] in COMMANDS:
             if arguments[0] != "resume" and importlib.import_module("trainer.ranks").WORLD_SIZE > 1:
                 raise UserError(f"{arguments[0]} runs in one process; start it without torchrun")
-            importlib.import_module(f"trainer.commands.{arguments[0]}").main(arguments[1:])
+            importlib.import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
         elif {"-h", "--help"} & set(arguments):
             print(page())
         else:
-            importlib.import_module("trainer.launch").main(arguments)
+            importlib.import_module("trainer.cli.launch").main(arguments)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer import ranks
-from trainer.run import Run
+from trainer.store.run import Run
 
 
 def say(message: str) -> None:

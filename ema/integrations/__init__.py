@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ema.average import Average
-from ema.steps import after_real_step
+from ema.engine.steps import after_real_step
 from ema.strategies import create
 
 

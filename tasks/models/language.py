@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tasks.base import require
+from tasks.extras import require
 
 
 def causal_lm(name: str, dtype: str = "float32") -> nn.Module:

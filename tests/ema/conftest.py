@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ema
-from ema import bank, swap
+from ema.engine import bank, swap
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 

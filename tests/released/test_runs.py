@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli import ROOT
 from tests.released.store import LONGER
-from trainer.run import Run
+from trainer.store.run import Run
 
 RUNS = sorted(file.parent for file in ROOT.glob("tests/fixtures/*/runs/*/run.json"))
 

@@ -1,0 +1,1 @@
+"""The engine under every strategy: finding the live tensors, updating and swapping. Not public."""

@@ -1,0 +1,61 @@
+"""What kind of thing each live tensor is."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ema.engine import sharding
+
+
+@dataclass(frozen=True)
+class Entry:
+    tensor: Tensor
+    buffer: bool = False
+    derived: bool = False  # an average of it means nothing, as of a unit vector
+    rewritten: bool = False  # a parameter that the forward pass writes to
+
+    @property
+    def averageable(self) -> bool:
+        continuous = self.tensor.is_floating_point() or self.tensor.is_complex()
+        return continuous and has_memory(self.tensor) and not self.derived
+
+    @property
+    def trainable(self) -> bool:
+        return self.tensor.requires_grad and not self.buffer
+
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter) and not self.tensor.requires_grad
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a tensor with no values yet, a sparse one, or a subclass that wraps others."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_lazy(tensor) or (wraps and not sharding.is_sharded(tensor)):
+        return False
+    return not tensor.is_meta and tensor.layout == torch.strided
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for two names of one weight, even if they are two tensor objects."""
+    if sharding.is_sharded(tensor) or not has_memory(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def derived_buffers(module: nn.Module) -> set[str]:
+    """Spectral norm's singular vectors, pruning's masks, and quantizers' settings."""
+    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
+        return {"_u", "_v"}
+    if type(module).__module__.startswith("torch.ao.quantization"):
+        return set(module._buffers)
+    names = set()
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__name__ == "SpectralNorm":
+            names |= {f"{vars(hook)['name']}_{side}" for side in "uv"}
+        elif pruned := getattr(hook, "_tensor_name", None):
+            names.add(f"{pruned}_mask")
+    return names

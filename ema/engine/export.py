@@ -1,0 +1,92 @@
+"""Writing an average into another model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ema.checks import some
+from ema.engine import sharding
+from ema.engine.entries import Entry, identity
+from ema.engine.live import ListLive, ModelLive, TreeLive
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses attributes that autograd computed, such as weight_norm's weight.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in (*vars(module).values(), *module._buffers.values())
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, computed).requires_grad_(False).eval()
+
+
+def pair_up(
+    target: Any,
+    entries: Mapping[str, Entry],
+    values: Mapping[str, Tensor],
+    aliases: Mapping[str, str],
+    model: nn.Module | None,
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of `target` with what belongs in it: its value, or else its live entry."""
+    sources = {name: entry.tensor.detach() for name, entry in entries.items()}
+    for name, value in values.items():
+        sources[name] = sharding.as_shard_of(sources.get(name), value)
+    homes = _homes(target)
+    by_name = {
+        name: sources[first] for name, first in aliases.items() if first in sources
+    } | sources
+    in_model = {name for name in values if not name.startswith("optimizer:")}
+    if not isinstance(target, nn.Module):  # then it may be parameters alone
+        in_model -= {name for name, entry in entries.items() if entry.buffer}
+    nameless = not isinstance(target, nn.Module) or model is None
+    if in_model <= homes.keys() and (homes.keys() <= by_name.keys() or not entries):
+        pairs = {
+            name: (home.tensor, by_name[name]) for name, home in homes.items() if name in by_name
+        }
+    elif nameless and (_positional(homes) or _positional(values)):
+        pairs = _by_position(homes, entries, values, sources)
+    else:
+        odd = (in_model - homes.keys()) | (homes.keys() - by_name.keys())
+        raise ValueError(f"the target and the averaged model differ in {some(sorted(odd))}")
+    for name, (home, value) in pairs.items():
+        if home.shape != value.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(home.shape)} in the target "
+                f"and {tuple(value.shape)} in the average"
+            )
+    return [(sharding.local(h), sharding.shard_for(h, value)) for h, value in pairs.values()]
+
+
+def _homes(target: Any) -> dict[str, Entry]:
+    if isinstance(target, nn.Module):
+        return ModelLive(target).scan()
+    listed = target if isinstance(target, Mapping) else list(target)
+    pairs = all(isinstance(i, tuple) and len(i) == 2 and isinstance(i[0], str) for i in listed)
+    return (ListLive(listed) if pairs else TreeLive(listed)).scan()
+
+
+def _positional(names: Mapping[str, object]) -> bool:
+    return all(name.isdigit() for name in names)
+
+
+def _by_position(
+    homes: Mapping[str, Entry],
+    entries: Mapping[str, Entry],
+    values: Mapping[str, Tensor],
+    sources: Mapping[str, Tensor],
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """Match parameters in order: all of them, or else the averaged ones."""
+    distinct = {identity(home.tensor): home.tensor for home in homes.values() if not home.buffer}
+    tensors = list(distinct.values())
+    parameters = [name for name in sources if name not in entries or not entries[name].buffer]
+    averaged = [name for name in parameters if name in values]
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
+    for names, found in ((parameters, tensors), (averaged, tensors), (averaged, trained)):
+        if len(names) == len(found):
+            return {name: (home, sources[name]) for name, home in zip(names, found, strict=True)}
+    raise ValueError(
+        f"the target has {len(tensors)} parameters and the average has {len(averaged)}"
+    )

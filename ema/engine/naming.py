@@ -1,0 +1,49 @@
+"""A model's names as they would be without DDP, torch.compile or checkpointing wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ema.engine import sharding
+
+# The attributes under which torch.compile and activation checkpointing keep the real module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def _wraps(module: nn.Module, key: str) -> bool:
+    return key in _WRAPPED or (key == "module" and isinstance(module, _REPLICATORS))
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP, DataParallel and torch.compile wrappers."""
+    for key, child in model.named_children():
+        if _wraps(model, key):
+            return unwrap(child)
+    return model
+
+
+def walk(module: nn.Module, path: str = "", name: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """Each module with its real prefix, and its prefix as it would be without wrappers."""
+    yield path, name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from walk(
+                child, f"{path}{key}.", name if _wraps(module, key) else f"{name}{key}."
+            )
+
+
+def clean_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict, of its own tensor objects, under the unwrapped names."""
+    sharding.reshard(model)
+    prefixes = {path: name for path, name, _ in walk(model)}
+    state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        path = key[: key.rfind(".") + 1]
+        state[prefixes.get(path, path) + key[len(path) :]] = value
+    return state

@@ -1,0 +1,1 @@
+"""Other projects' checkpoints. Only `ema.read_checkpoint` and `ema.Checkpoint` are public."""

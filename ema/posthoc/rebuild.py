@@ -1,0 +1,50 @@
+"""Rebuilding the average of any schedule from a recording."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from ema.checks import check_count
+from ema.posthoc import profiles
+from ema.posthoc.snapshots import (
+    Recording,
+)
+from ema.schedules import Decay, as_schedule
+
+MAX_ERROR = 0.1
+"""Above this predicted error, rebuilt weights do not stand for their schedule."""
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    weights: dict[str, Tensor]
+    """The model's state dict, less any entry that is no tensor."""
+    error: float
+    """The predicted distance to the true average, over the raw weights' distance to it."""
+    step: int
+
+    @property
+    def reliable(self) -> bool:
+        return self.error <= MAX_ERROR
+
+
+def reconstruct(
+    folder: str | os.PathLike[str], schedule: Decay, step: int | None = None
+) -> Rebuilt:
+    """The average that `schedule` would have had at `step`, by default the last snapshot's."""
+    recording = Recording(Path(folder))
+    step = recording.last if step is None else check_count(step, "step", least=1)
+    if step > recording.last:
+        raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
+    fit = profiles.fit(recording.bases, as_schedule(schedule), step, recording.noise())
+    rebuilt = Rebuilt(recording.combine(fit.coefficients, step), fit.error, step)
+    if not rebuilt.reliable:
+        warnings.warn(
+            f"{schedule} cannot be rebuilt at step {step} (predicted error {fit.error:.2g}); "
+            "take snapshots more often, or track it live",
+            stacklevel=2,
+        )
+    return rebuilt

@@ -1,0 +1,144 @@
+"""Recording a run, so that its averages can be rebuilt afterwards."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ema.checks import check_count, some
+from ema.engine import sharding
+from ema.engine.naming import plain_state, unwrap
+from ema.files import save_tensors
+from ema.posthoc.snapshots import (
+    FORMAT,
+    INITIAL,
+    RAW,
+    RECORDED,
+    SNAPSHOTS,
+    VERSION,
+    narrow,
+    read_header,
+)
+from ema.strategies import ParameterListEMA, StateDictEMA
+
+
+class Recorder:
+    """Tracks two power averages, and writes them to `folder` every `snapshot_every` updates.
+
+    Call `update()` after every optimizer step, and `snapshot()` after the last one. With several
+    processes every rank calls both, and rank 0 writes.
+
+    Args:
+        dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
+        trainable_only: record trainable parameters only, such as LoRA's adapters.
+        options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: str | os.PathLike[str],
+        snapshot_every: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        trainable_only: bool = False,
+        **options: Any,
+    ) -> None:
+        if breaking := options.keys() & {"decay", "every", "start", "sync_every"}:
+            raise ValueError(
+                f"{some(sorted(breaking))} would break the profiles of the recorded averages; "
+                "record without, and pass the schedule to reconstruct()"
+            )
+        if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype is {dtype}; use float32, float16, bfloat16 or float64")
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model is a {type(model).__name__}; pass a module")
+        self.folder = Path(folder)
+        self.snapshot_every = check_count(snapshot_every, "snapshot_every", least=1)
+        self._model, self._dtype = unwrap(model), dtype
+        strategy = ParameterListEMA if trainable_only else StateDictEMA
+        self._average = strategy(model, RECORDED, **options)
+        self._claimed = False
+
+    @property
+    def step(self) -> int:
+        return self._average.step
+
+    def update(self) -> None:
+        self._claim_folder()
+        self._average.update()
+        if self.step % self.snapshot_every == 0:
+            self.snapshot()
+
+    def snapshot(self) -> None:
+        """Write the two averages and the raw weights as they are now."""
+        self._claim_folder()
+        self._average._require_raw("snapshot()")
+        if self.step == 0:
+            return
+        entries, tracker = self._average._entries(), self._average._tracker
+        averages = {average: self._average._values(average) for average in RECORDED}
+        tensors = {}
+        for name, entry in entries.items():
+            if name in tracker.bank.rows and all(name in values for values in averages.values()):
+                for average, values in averages.items():
+                    tensors[f"{average}/{name}"] = sharding.as_shard_of(entry.tensor, values[name])
+            elif not entry.frozen:
+                tensors[f"live/{name}"] = entry.tensor
+        self._write(f"step-{self.step:010d}.safetensors", tensors, aliases=tracker.aliases)
+        self._write(RAW, plain_state(self._model))
+
+    def sync(self, name: str | None = None) -> None:
+        raise RuntimeError("a hard sync would break the profiles of the recorded averages")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, "averages": self._average.state_dict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state. The next update deletes the snapshots that are newer."""
+        if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, VERSION):
+            raise ValueError("the state is not a Recorder's, or is from a newer ema-trainer")
+        if state_dict["averages"]["step"] and _is_writer() and not (self.folder / INITIAL).exists():
+            raise ValueError(f"{self.folder} lacks this recording's files; pass its own folder")
+        self._average.load_state_dict(state_dict["averages"])
+        self._claimed = False
+
+    def _claim_folder(self) -> None:
+        """Put off until the first update, because until then a state may be loaded."""
+        if self._claimed:
+            return
+        snapshots = list(self.folder.glob(SNAPSHOTS)) if _is_writer() else []
+        if self.step == 0:
+            if snapshots:
+                raise RuntimeError(
+                    f"{self.folder} holds another recording; use a new folder, "
+                    "or call load_state_dict() to go on with it"
+                )
+            self._write(INITIAL, self._average.weights())
+        elif snapshots:
+            for path in [*snapshots, *self.folder.glob(RAW)]:
+                if read_header(path)["step"] > self.step:
+                    path.unlink()
+        self._claimed = True
+
+    def _write(self, file: str, tensors: Mapping[str, Any], **header: Any) -> None:
+        whole = {}
+        # Gathering needs the same order on every rank.
+        for name in sorted(name for name, t in tensors.items() if isinstance(t, Tensor)):
+            tensor = sharding.whole(tensors[name].detach())
+            if _is_writer():
+                averaged = name.partition("/")[0] in RECORDED
+                whole[name] = (narrow(tensor, self._dtype) if averaged else tensor).cpu()
+        if _is_writer():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            header |= {"version": VERSION, "step": self.step}
+            save_tensors(self.folder / file, whole, {FORMAT: json.dumps(header)})
+
+
+def _is_writer() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

@@ -1,0 +1,1 @@
+"""Where the tasks' data comes from: files, built-in sets and environments."""

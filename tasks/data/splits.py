@@ -1,0 +1,62 @@
+"""Datasets, batches of them, and their train, validation and test splits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, default_collate
+
+from tasks import randomness
+
+SPLITS = ("train", "val", "test")
+Splits = dict[str, Any]
+
+
+class InMemory(Dataset[Any]):
+    """Tensors that give a whole batch for a tensor of indices, many times faster than collating."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        return tuple(tensor[index] for tensor in self.tensors)
+
+
+def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
+    """A batch. Any randomness of the dataset's own comes from `seed`, in whichever process."""
+    if isinstance(dataset, InMemory):
+        return dataset[indices]
+    with randomness.seeded(seed):
+        return default_collate([dataset[index] for index in indices.tolist()])
+
+
+def subset(dataset: Any, indices: Tensor) -> Any:
+    if isinstance(dataset, InMemory):
+        return InMemory(*dataset[indices])
+    return Subset(dataset, indices.tolist())
+
+
+def complete_splits(data: Any) -> Splits:
+    """All three splits. A missing one is a tenth of the training set, the same for every seed."""
+    splits = dict(data) if isinstance(data, Mapping) else {"train": data}
+    if "train" not in splits or splits.keys() - set(SPLITS):
+        raise ValueError(f"the data has the splits {list(splits)}; use train, val and test")
+    for name, dataset in splits.items():
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise ValueError(
+                f"the {name} data needs __len__ and __getitem__, to resume by position"
+            )
+    if missing := [name for name in SPLITS if name not in splits]:
+        whole = splits["train"]
+        order = torch.randperm(len(whole), generator=randomness.generator("split"))
+        size = max(1, len(whole) // 10)
+        for name in missing:
+            splits[name], order = subset(whole, order[:size]), order[size:]
+        splits["train"] = subset(whole, order)
+    if empty := [name for name, dataset in splits.items() if not len(dataset)]:
+        raise ValueError(f"the {empty[0]} split is empty; give more data")
+    return splits

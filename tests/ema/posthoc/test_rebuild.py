@@ -1,0 +1,150 @@
+import copy
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import ema
+from ema.posthoc import Recorder, profiles, reconstruct
+from tests.helpers import assert_same, net, snapshot
+
+TARGETS = {
+    "0.02": (ema.Power(0.02), 0.04),
+    "0.15": (ema.Power(0.15), 0.002),
+    "0.25": (ema.Power(0.25), 0.004),
+    "0.98": (ema.Constant(0.98), 0.03),
+    "0.998": (ema.Constant(0.998), 0.004),
+    "warmup": (ema.Warmup(0.995), 0.004),
+    "custom": (lambda n: 1 - 1 / (1 + n**0.8), 0.004),
+}
+
+
+def distance(first, second):
+    return (first["weight"] - second["weight"]).norm().item()
+
+
+def wander(model, followers, steps, seed=0):
+    draws = torch.Generator().manual_seed(seed)
+    for _ in range(steps):
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.01 * torch.randn(parameter.shape, generator=draws)
+        for follower in followers:
+            follower.update()
+
+
+@pytest.fixture(scope="module")
+def walk(tmp_path_factory):
+    """A random walk of 2,000 steps, with the true averages at steps 1,230 and 2,000."""
+    folder, model = tmp_path_factory.mktemp("walk"), nn.Linear(64, 64, bias=False)
+    live = ema.StateDictEMA(model, {n: s for n, (s, _) in TARGETS.items()} | {"short": 0.8})
+    kinds = {"full": torch.float32, "half": torch.bfloat16}
+    followers = [live, *(Recorder(model, folder / name, 100, dtype=d) for name, d in kinds.items())]
+    truth = {}
+    for steps in (1230, 770):
+        wander(model, followers, steps, seed=steps)
+        truth[live.step] = {"raw": snapshot(model)} | {n: live.weights(n) for n in live.names}
+    return folder, truth
+
+
+def error(rebuilt, truth, name):
+    return distance(rebuilt.weights, truth[name]) / distance(truth["raw"], truth[name])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_rebuilt_averages_are_close_and_know_how_close(walk, name):
+    (folder, truth), (schedule, bound) = walk, TARGETS[name]
+    rebuilt = reconstruct(folder / "full", schedule)
+    assert rebuilt.reliable and error(rebuilt, truth[2000], name) < bound
+    assert rebuilt.error == pytest.approx(error(rebuilt, truth[2000], name), rel=0.2)
+    half = reconstruct(folder / "half", schedule)
+    assert half.error == pytest.approx(error(half, truth[2000], name), rel=0.3)
+
+
+def test_a_step_between_snapshots(walk):
+    folder, truth = walk
+    rebuilt = reconstruct(folder / "full", ema.Power(0.15), step=1230)
+    assert rebuilt.error == pytest.approx(error(rebuilt, truth[1230], "0.15"), rel=0.2)
+    with pytest.raises(ValueError, match="last snapshot is of step 2000"):
+        reconstruct(folder / "full", 0.99, step=2001)
+
+
+def test_a_short_window_is_flagged(walk):
+    with pytest.warns(UserWarning, match="cannot be rebuilt"):
+        rebuilt = reconstruct(walk[0] / "full", 0.8)
+    assert not rebuilt.reliable
+    assert rebuilt.error == pytest.approx(error(rebuilt, walk[1][2000], "short"), rel=0.1)
+
+
+def test_the_fit_is_least_squares_on_cumulative_profiles():
+    bases = [profiles.Basis(t, e) for t in (20, 45, 60) for e in (8.0, 18.0)] + [
+        profiles.Basis(60, profiles.RAW)
+    ]
+    j = torch.arange(60.0, dtype=torch.float64)
+    matrix = torch.stack([(1 - (j / t) ** e) * (j < t) for t, e in bases], dim=1)
+    target = (1 - 0.9 ** (50 - j)) * (j < 50)
+    solution = torch.linalg.lstsq(matrix, target).solution
+    fit = profiles.fit(bases, ema.Constant(0.9), 50)
+    assert fit.coefficients == pytest.approx(solution.tolist(), abs=1e-6)
+    assert fit.error == pytest.approx(
+        (matrix @ solution - target).norm() / (0.9 ** (50 - j[:50])).norm()
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be rebuilt")
+@pytest.mark.parametrize("options", [{}, {"trainable_only": True}, {"dtype": torch.float16}])
+def test_a_whole_model(tmp_path, options):
+    model = nn.Sequential(net(), nn.Linear(2, 2), nn.Linear(2, 2))
+    model[2].weight = model[1].weight
+    model[0][0].requires_grad_(False)
+    recorder = Recorder(model, tmp_path, 20, **options)
+    for step in range(105):
+        model[0][1].running_var.fill_(100 if step % 20 > 12 else 1e-3)  # invites overshooting
+        model[0][1].num_batches_tracked += 1
+        wander(model, [recorder], 1, seed=step)
+    recorder.snapshot()
+    for decay in (0.5, 0.8, 0.99):
+        weights = reconstruct(tmp_path, decay).weights
+        assert (weights["0.1.running_var"] > 0).all() and weights["0.1.num_batches_tracked"] == 105
+        assert_same(
+            [weights["0.0.weight"], weights["2.weight"]],
+            [model[0][0].weight.data, weights["1.weight"]],
+        )
+        copy.deepcopy(model).load_state_dict(weights)
+
+
+def test_resuming_forgets_what_came_after_the_state(tmp_path):
+    model = net()
+    twin = copy.deepcopy(model)
+    straight, stopped = Recorder(model, tmp_path / "a", 10), Recorder(twin, tmp_path / "b", 10)
+    wander(model, [straight], 7)
+    wander(twin, [stopped], 7)
+    state, weights = stopped.state_dict(), snapshot(twin)
+    wander(twin, [stopped], 40, seed=9)
+    resumed = Recorder(twin := net(), tmp_path / "b", 10)
+    twin.load_state_dict(weights)
+    resumed.load_state_dict(state)
+    wander(model, [straight], 23, seed=1)
+    wander(twin, [resumed], 23, seed=1)
+    assert_same(*(reconstruct(tmp_path / name, 0.95).weights for name in "ab"))
+
+
+def test_refusals(tmp_path):
+    model = net()
+    with pytest.raises(ValueError, match="no snapshots"):
+        reconstruct(tmp_path, 0.9)
+    with pytest.raises(ValueError, match="would break the profiles"):
+        Recorder(model, tmp_path, 5, sync_every=3)
+    wander(model, [recorder := Recorder(model, tmp_path, 5)], 10)
+    with pytest.raises(RuntimeError, match="would break the profiles"):
+        recorder.sync()
+    with pytest.raises(RuntimeError, match="another recording"):
+        Recorder(model, tmp_path, 5).update()
+    with pytest.raises(ValueError, match="its own folder"):
+        Recorder(model, tmp_path / "other", 5).load_state_dict(recorder.state_dict())
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        reconstruct(tmp_path, lambda n: 2)
+    os.truncate(next(tmp_path.glob("step-*")), 100)
+    with pytest.raises(ValueError, match="damaged; delete it"):
+        reconstruct(tmp_path, 0.9)

@@ -1,0 +1,35 @@
+import itertools
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from tasks import Context
+from tasks.classification import Classification
+from tests.helpers import assert_same
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 25
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random() + np.random.rand() + torch.rand(())]), index % 2
+
+
+def batches(count, position=0, workers=0, **context):
+    task = Classification({name: Noisy() for name in ("train", "val", "test")}, workers=workers)
+    task.setup(None, Context(torch.device("cpu"), seed=3, batch_size=10, **context))
+    task.position = position
+    return [inputs for inputs, _ in itertools.islice(task.batches(), count)]
+
+
+def test_batches_depend_on_the_position_alone():
+    before, straight = torch.get_rng_state(), batches(5)
+    assert_same(batches(3, position=2, workers=2), straight[2:])
+    assert_same(torch.get_rng_state(), before)
+    first, second = torch.cat(straight)[:, 0].view(2, 25).tolist()
+    assert sorted(first) == sorted(second) == list(range(25)) and first != second
+    halves = [batches(3, rank=rank, world_size=2)[2][:, 0] for rank in (0, 1)]
+    assert_same(torch.cat(halves), straight[2][:, 0])

@@ -1,0 +1,74 @@
+"""Weights out of a run, and into one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch_ema
+import transformers
+from safetensors.torch import load_file
+
+from tasks.models.vision import cnn, mlp
+from tests.cli import state
+from tests.helpers import assert_same
+from trainer.store.metrics import curves
+
+
+def test_export_and_evaluate(cli):
+    run = cli.train("run", "+ema=constant ema.decay=[0.5,0.9]")
+    summary, saved = run.summary(), state(run)
+    for name, metrics in summary["metrics"].items():
+        cli(f"export run --weights {name} -o out/{name}.safetensors")
+        weights = load_file(f"out/{name}.safetensors")
+        cnn((1, 8, 8), 10).load_state_dict(weights)
+        assert_same(weights, saved["model"] | saved["ema"]["averages"].get(name, {}))
+        for source in (name, f"out/{name}.safetensors"):
+            scores = json.loads(cli(f"evaluate run --weights {source} --json"))
+            assert {"val": scores["val"], "test": scores["test"]} == metrics
+    assert summary["selected"] in cli("export run -o half.pt --dtype bfloat16")
+    assert {t.dtype for t in torch.load("half.pt", weights_only=True).values()} == {
+        torch.bfloat16,
+        torch.int64,
+    }
+    best = min(
+        value for line in curves(run.rows(), "val", "loss").values() for value in line.values()
+    )
+    assert json.loads(cli("evaluate run --weights best --json"))["val"]["loss"] == best
+    assert "raw, ema-0.5, ema-0.9, best" in cli.fails("export run --weights ema-0.7 -o x.pt")
+    assert ".safetensors or .pt" in cli.fails("export run -o x.onnx")
+    assert "+ema=posthoc" in cli.fails("posthoc run")
+
+
+def test_tied_weights_export_without_the_data(cli, tiny_lm):
+    shutil.copy(tiny_lm / "text.txt", "text.txt")
+    run = cli.train(
+        "run",
+        f"task=language model.name={tiny_lm} task.root=text.txt "
+        "+ema=parameter_list model.dtype=bfloat16",
+    )
+    Path("text.txt").rename("moved.txt")
+    cli("export run --weights ema-0.999 -o model.safetensors")
+    weights = load_file("model.safetensors")
+    transformers.AutoModelForCausalLM.from_pretrained(tiny_lm).load_state_dict(weights)
+    assert_same(
+        weights["lm_head.weight"],
+        state(run)["ema"]["averages"]["ema-0.999"]["transformer.wte.weight"],
+    )
+    assert "perplexity" in cli("evaluate run task.root=moved.txt")
+    Path("text.txt").write_text("Another text. " * 100)
+    assert "text or its tokenizer changed" in cli.fails("resume run train.steps=40")
+    assert run.summary()["status"] == "finished"
+
+
+@pytest.mark.parametrize("choice", ["averaged", "raw"])
+def test_starting_from_a_foreign_file(cli, choice):
+    models = {"averaged": mlp(64, 10), "raw": mlp(64, 10)}
+    peer = torch_ema.ExponentialMovingAverage(models["averaged"].parameters(), 0.9)
+    peer.store(models["raw"].parameters())
+    torch.save(peer.state_dict(), "theirs.pt")
+    line = f"train.init_from=theirs.pt train.init_weights={choice} +ema=constant ema.decay=1"
+    run = cli.train("run", f"model=mlp {line}")
+    assert_same(state(run)["ema"]["averages"]["ema-1"], models[choice].state_dict())
+    assert "found 6 parameters in order" in cli.fails(line)

@@ -1,0 +1,36 @@
+"""Hydra's plugins, really run."""
+
+from pathlib import Path
+
+import yaml
+
+from tests.cli import FAULTY, SHORT, assert_same_run, finish, start
+from trainer.store.run import Run
+
+LINE = f"{SHORT} model=mlp +ema=warmup"
+
+
+def test_joblib(cli):
+    finish(start(f"-m sweep=joblib {LINE} seed=0,1"))
+    assert_same_run(Run.find(Path("outputs"))[1], cli.train("alone", f"{LINE} seed=1"))
+
+
+def test_a_job_that_submitit_requeues_resumes(cli):
+    clean = cli.train("clean", f"{LINE} {FAULTY}")
+    Path("usr2-15").touch()  # the signal that Slurm sends before a time limit
+    finish(start(f"-m hydra/launcher=submitit_local {LINE} {FAULTY}"))
+    log = "".join(file.read_text() for file in Path("outputs").rglob("*_log.out"))
+    assert "from step 15" in log
+    assert_same_run(clean, *Run.find(Path("outputs")))
+
+
+def test_optuna_searches_on_the_returned_metric(cli):
+    cli(
+        f"-m sweep=optuna hydra.sweeper.n_trials=3 {LINE} "
+        "'optimizer.lr=tag(log,interval(1e-5,1e-2))'"
+    )
+    summaries = [run.summary() for run in Run.find(Path("outputs"))]
+    found = yaml.safe_load(next(Path("outputs").rglob("optimization_results.yaml")).read_text())
+    assert len(summaries) == 3
+    assert found["best_value"] == min(s["metrics"][s["selected"]]["val"]["loss"] for s in summaries)
+    assert "direction=maximize" in cli.fails("-m sweep=optuna hydra.sweeper.n_trials=1 task=ppo")

@@ -1,0 +1,90 @@
+"""Every config file, and settings that are refused."""
+
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from trainer.config.instantiate import locate
+from trainer.config.paths import BUILT_IN
+from trainer.config.schema import from_hydra
+from trainer.train import build
+
+NEEDS = {
+    "task=dataset": "task.data._target_=torch.utils.data.TensorDataset",
+    "model=custom": "model._target_=torch.nn.Linear",
+}
+
+
+@pytest.mark.parametrize(
+    "choice", sorted(f"{f.parent.name}={f.stem}" for f in BUILT_IN.glob("*/*.yaml"))
+)
+def test_every_config_file_composes(choice):
+    with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+        composed = compose(
+            "config", [choice, *NEEDS.get(choice, "").split()], return_hydra_config=True
+        )
+    config = from_hydra(composed, composed.hydra.runtime.choices)
+    for section in (config.task, config.model, config.optimizer, config.lr_schedule):
+        assert callable(locate(choice, section["_target_"]))
+    if config.ema.strategy:
+        assert all(0 <= schedule(5) <= 1 for schedule in build.schedules(config).values())
+
+
+@pytest.mark.parametrize(
+    ("line", "parts"),
+    [
+        ("train.stpes=5", ["train.stpes", "5", "did you mean train.steps"]),
+        ("+ema=warmup +ema.decya=0.9", ["ema.decya", "0.9", "did you mean ema.decay"]),
+        ("+trian.steps=5", ["trian", "did you mean train"]),
+        ("+task.agument=true", ["task.agument", "did you mean task.augment"]),
+        ("+optimizer.momentun=0.9 optimizer=sgd", ["did you mean optimizer.momentum"]),
+        ("+ema=wormup", ["ema is 'wormup'", "warmup"]),
+        ("+ema=warmup ema.strategy=nope", ["strategy is 'nope'", "parameter_list"]),
+        ("+ema=warmup ema.decay=1.5", ["ema.decay is 1.5", "0 to 1"]),
+        ("+ema=warmup ema.decay=nan", ["ema.decay is nan"]),
+        ("+ema=warmup ema.decay=99.9", ["percentage: 0.999"]),
+        ("+ema=warmup ema.decay=0,999", ["decimal point (0.999)"]),
+        ("-m +ema=warmup ema.decay=0,999", ["decimal point (0.999)"]),
+        ("+ema=warmup ema.decay=[0,99,0,999]", ["[0.99,0.999]"]),
+        ("-m optimizer.lr=0,001", ["decimal point (0.001)"]),
+        ("-m +ema=warmup ema.decay=0.9,1.5", ["ema.decay is 1.5"]),
+        ("+ema=warmup ema.decay=0.9,0.99", ["add -m", "[0.9,0.99]"]),
+        ("+ema=warmup ema.decay=[0.9,0.9]", ["twice"]),
+        (f"+ema=warmup ema.decay=[{','.join(str(n / 100) for n in range(1, 66))}]", ["1 to 64"]),
+        ("+ema=warmup 'ema.decay={raw: 0.9}'", ["'raw' cannot name"]),
+        ("ema.decay=0.9", ["ema.decay is 0.9", "+ema=warmup"]),
+        ("+ema=power ema.decay=0.9", ["takes ema.sigma_rel"]),
+        ("+ema=swa ema.decay=0.9", ["takes no value such as 0.9"]),
+        ("+ema=ramp ema.schedule.warmups=0", ["warmups is 0"]),
+        ("+ema=warmup ema.sync_every=5", ["ema.sync_every", "+ema=rollout"]),
+        ("+ema=warmup ema.include=[head]", ["'head', which matches nothing"]),
+        ("+ema=posthoc ema.switch_every=5", ["ema.switch_every"]),
+        ("train.steps=2.5", ["train.steps is 2.5", "whole number"]),
+        ("train.precision=fp8", ["fp32, bf16, fp16"]),
+        ("train.device=cuda:99", ["train.device is cuda:99"]),
+        ("optimizer.lr=-1", ["optimizer", "-1"]),
+        ("model.width=wide", ["model.width is 'wide'"]),
+        ("task=image_folder", ["set task.root=FOLDER"]),
+        ("model=custom", ["model._target_ has no value"]),
+        ("task=diffusion model=mlp", ["suits this task"]),
+        ("model=custom model._target_=nowhere.Net", ["nowhere.Net", "cannot be imported"]),
+        ("model=torchvision model.name=resnet81", ["resnet18"]),
+        ("seed=${nothing}", ["seed", "nothing"]),
+        ("seed=" + "[" * 50, ["too big"]),
+        ("resum", ["no command"]),
+        ("sweep=joblib", ["needs -m"]),
+        ("train.init_from=nothing.pt", ["train.init_from", "nothing.pt"]),
+    ],
+    ids=lambda value: value[:50] if isinstance(value, str) else "",
+)
+def test_bad_settings_end_with_one_line_and_leave_nothing(cli, line, parts):
+    message = cli.fails(line)
+    assert all(part in message for part in parts), message
+    assert "\n" not in message and "step " not in cli.output
+    assert not [path for path in Path().rglob("*") if path != Path("outputs")]
+
+
+def test_averages_that_cannot_fit_are_refused(cli, monkeypatch):
+    monkeypatch.setattr("trainer.train.advice._capacity", lambda device: 50_000)
+    assert "3 averages need" in cli.fails("+ema=constant ema.decay=[0.5,0.9,0.99]")

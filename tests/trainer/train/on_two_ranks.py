@@ -1,0 +1,93 @@
+"""Run under torchrun by test_ranks.py."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hydra import compose, initialize_config_dir
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+import ema
+from ema.engine import swap
+from ema.engine.sharding import local, whole
+from tests.helpers import assert_same, train_step
+from trainer import ranks
+from trainer.config.paths import BUILT_IN
+from trainer.config.schema import from_hydra
+from trainer.train import build, loop
+from trainer.train.evaluate import Evaluator
+
+
+def sharded_in_a_users_loop(strategy):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 51), nn.Tanh(), nn.Linear(51, 50), nn.Linear(50, 1))
+    model = copy.deepcopy(plain)
+    fully_shard(model[2])
+    fully_shard(model)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (plain, model)]
+    reference, avg = (
+        ema.create(strategy, m, o, decay=0.7)
+        for m, o in zip((plain, model), optimizers, strict=True)
+    )
+    for inputs in torch.randn(3, 8, 4):
+        train_step(plain, optimizers[0], inputs)
+        train_step(model, optimizers[1], inputs)
+        reference.update()
+        with torch.no_grad():
+            raw = model(inputs)  # leaves the root unsharded
+        with CommDebugMode() as traffic:
+            avg.update()
+        assert traffic.get_total_counts() == 0
+        with torch.no_grad():
+            model(inputs)
+            with avg.applied(), reference.applied():
+                assert_close(model(inputs), plain(inputs))
+            assert_same(model(inputs), raw)
+    assert_close({name: whole(t) for name, t in avg.weights().items()}, reference.weights())
+    assert avg.distance() == pytest.approx(reference.distance(), rel=1e-4)
+    held = sum(local(t).numel() for t in avg.state_dict()["averages"]["ema-0.7"].values())
+    assert held == pytest.approx(sum(p.numel() for p in plain.parameters()) / 2, rel=0.03)
+    avg.load_state_dict(reference.state_dict())
+    assert_same({name: whole(t) for name, t in avg.weights().items()}, reference.weights())
+    with pytest.raises(RuntimeError, match="sharded model"):
+        avg.module()
+
+
+def fsdp1_is_refused():
+    model = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="FSDP1"):
+        ema.StateDictEMA(model)
+
+
+def the_trainer_agrees_across_ranks(mode):
+    with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+        line = f"ema=warmup train.parallel={mode} train.device=cpu"
+        config = from_hydra(compose("config", line.split()), {"ema": "warmup"})
+    run = build.build(config, Path(), fresh=True)
+    batches, guard = run.task.batches(), loop.BufferGuard(run.model)
+    for _ in range(3):
+        assert loop.take_step(run, batches, guard)
+        run.averages.update()
+    assert_same(*ranks.gather(run.averages.weights()["1.running_var"]))
+    for count in (1, 5):  # rank 1 has no sample, or one fewer
+        assert run.task.mean_over(count, lambda indices: {"n": indices + 1}) == {
+            "n": (count + 1) / 2
+        }
+    assert_same(*ranks.gather(Evaluator(run.task, run.runtime).score("val")))
+
+
+if __name__ == "__main__":
+    ranks.join()
+    for swap.EXCHANGE_FROM in (0, 2**30):
+        for name in ("state_dict", "parameter_list", "optimizer_state", "rollout"):
+            sharded_in_a_users_loop(name)
+    fsdp1_is_refused()
+    for parallel in ("ddp", "fsdp"):
+        the_trainer_agrees_across_ranks(parallel)
+    dist.destroy_process_group()
+    print("all checks ran")

@@ -1,0 +1,46 @@
+import pytest
+from hydra import compose, initialize_config_dir
+
+from trainer.config.paths import BUILT_IN
+from trainer.config.schema import from_hydra
+from trainer.train import advice, build
+
+
+def describe(line, capsys):
+    with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+        config = from_hydra(compose("config", line.split()), {"ema": "chosen"})
+    advice.describe(config, build.schedules(config), "rollout" in line, "ema.decay" in line)
+    return capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        *((f"ema=warmup task={task}", "") for task in ("digits", "diffusion", "mnist", "language")),
+        ("ema=warmup ema.decay=0.99", ""),
+        ("ema=rollout task=ppo ema.decay=1 ema.sync_every=40", ""),
+        ("ema=warmup ema.decay=0.999", "reaches its cap only at step 8,990"),
+        ("ema=constant ema.decay=0.999", "5.0% initial weights"),
+        ("ema=ramp", "never gets going"),
+        ("ema=warmup ema.start=3000", "nothing is averaged"),
+    ],
+)
+def test_warnings(capsys, line, warning):
+    said = describe(line, capsys).err
+    assert warning in said and bool(said) == bool(warning)
+
+
+def test_one_line_for_each_average(capsys):
+    assert describe(
+        "ema=constant ema.decay=[0.9,0.999] train.steps=1000", capsys
+    ).out.splitlines() == [
+        "ema-0.9: final decay 0.9, horizon 10 steps, initial weights 0.00%",
+        "ema-0.999: final decay 0.999, horizon 1,000 steps, initial weights 36.77%",
+    ]
+
+
+def test_half_life_holds_across_batch_sizes(capsys):
+    said = describe(
+        "ema=half_life ema.half_life=6400 train.batch_size=16 train.accumulate=4", capsys
+    )
+    assert said.out.startswith(f"half_life-100: final decay {0.5**0.01:.6g}")

@@ -1,0 +1,161 @@
+"""Getting any of a run's weights back, and scoring them."""
+
+import pickle
+import re
+import warnings
+from functools import cached_property
+from typing import Any
+
+import torch
+
+import ema
+from ema.engine.naming import clean_name
+from ema.foreign.formats import check_fit
+from ema.schedules import Schedule, decode
+from trainer import console
+from trainer.config.schema import Config
+from trainer.errors import UserError, blaming
+from trainer.store import checkpoint
+from trainer.store.metrics import curves, select
+from trainer.store.run import Run
+from trainer.train import build
+from trainer.train.evaluate import Evaluator
+from trainer.train.runtime import Runtime
+from trainer.train.state import RAW
+
+State = dict[str, Any]
+
+
+class Weights:
+    """Reading needs neither the data nor the user's code, unless statistics are recomputed."""
+
+    def __init__(self, run: Run, config: Config) -> None:
+        self.run, self.config = run, config
+
+    def read(self, name: str | None) -> tuple[str, int, State]:
+        """The name that `name` stands for, the step, and a complete state dict."""
+        if name == "best":
+            return self._best()
+        if name == "posthoc":
+            name = self.run.read_json("posthoc.json").get("selected", name)
+        if name and name.startswith("posthoc"):
+            schedule, step = self._rebuilt_by_name(name)
+            rebuilt = self.rebuild(schedule, step)
+            if not rebuilt.reliable:
+                raise UserError(
+                    f"{name} cannot be rebuilt (predicted error "
+                    f"{rebuilt.error:.2g}); use a longer average"
+                )
+            return name, rebuilt.step, self.finished(rebuilt.weights)
+        name = self._selected() if name in (None, "selected") else str(name)
+        saved = self._checkpoint
+        step, state = saved["tally"]["step"], {clean_name(k): v for k, v in saved["model"].items()}
+        if name == RAW:
+            return name, step, state
+        averages = saved.get("ema", {}).get("averages", {})
+        if name not in averages:
+            known = [RAW, *averages, "best", *["posthoc"] * bool(self.config.ema.snapshot_every)]
+            raise UserError(f"--weights is {name}; this run has {', '.join(known)}")
+        return name, step, self.finished(_overlay(state, averages[name], saved["ema"]["aliases"]))
+
+    def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
+        if not self.config.ema.snapshot_every:
+            raise UserError(f"{self.run} recorded no snapshots; train with +ema=posthoc")
+        with (
+            blaming("posthoc"),
+            warnings.catch_warnings(action="ignore"),
+        ):  # callers read `reliable`
+            return ema.posthoc.reconstruct(self.run.path / "snapshots", schedule, step)
+
+    def finished(self, averaged: State) -> State:
+        """Averaged weights as they are scored: with fresh statistics, if the run asks for them."""
+        if self.config.ema.buffers != "recompute":
+            return averaged
+        self._load(averaged)
+        self.evaluator.recompute_statistics(self.config.ema.recompute_batches)
+        buffers = dict(self.evaluator.model.named_buffers())
+        return {
+            k: buffers[k].to("cpu", copy=True) if k in buffers else v for k, v in averaged.items()
+        }
+
+    def score(self, state: State, *splits: str) -> dict[str, dict[str, float]]:
+        self._load(state)
+        return {split: self.evaluator.score(split) for split in splits}
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        with self.run.as_launched():
+            runtime = Runtime(self.config.train)
+            task, model = build.build_task(self.config, runtime)
+            build.set_up(task, runtime.place(model), self.config, runtime)
+        return Evaluator(task, runtime)
+
+    def _load(self, state: State) -> None:
+        model = self.evaluator.model
+        own = model.state_dict()
+        # Snapshots hold tensors only, so any other entry stays as the model has it.
+        wanted = {key for key, value in own.items() if isinstance(value, torch.Tensor)}
+        with blaming("the weights no longer fit the run's model"):
+            check_fit(state, {clean_name(key): value for key, value in own.items()})
+            if lacking := {clean_name(key) for key in wanted} - state.keys():
+                raise ValueError(f"they lack {min(lacking)}")
+        model.load_state_dict(
+            {key: state.get(clean_name(key), value) for key, value in own.items()}
+        )
+
+    @cached_property
+    def _checkpoint(self) -> State:
+        if (latest := checkpoint.Checkpoints(self.run).latest()) is None:
+            raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
+        return checkpoint.load_shared(latest, {}, sections=("model", "ema", "tally"))
+
+    def _selected(self) -> str:
+        summary = self.run.summary()
+        if "selected" in summary:
+            return summary["selected"]
+        lines = curves(self.run.rows(), "val", summary.get("metric", ""))
+        if not lines:
+            raise UserError(f"{self.run} has no evaluation to select by; give --weights NAME")
+        name = select({name: line[max(line)] for name, line in lines.items()}, summary["direction"])
+        console.warn(f"{self.run} has not finished; {name} led at its last evaluation")
+        return name
+
+    def _best(self) -> tuple[str, int, State]:
+        if not (best := self.run.summary().get("best")):
+            raise UserError(f"{self.run} has no evaluation yet; run {self.run.command('resume')}")
+        path = self.run.path / "checkpoints" / best["file"]
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=False)
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            raise UserError(f"{path} is missing or damaged; use other --weights") from None
+        return best["weights"], best["step"], state
+
+    def _rebuilt_by_name(self, name: str) -> tuple[Schedule, int | None]:
+        results = self.run.read_json("posthoc.json")
+        for row in results.get("results", []):
+            if row["weights"] == name and row["schedule"]:
+                return decode(row["schedule"]), results["step"]
+        if not (match := re.fullmatch(r"posthoc-(ema|power)-([\d.e-]+)", name)):
+            raise UserError(
+                f"--weights is {name}; run {self.run.command('posthoc')} first, "
+                "or name an average such as posthoc-ema-0.99 or posthoc-power-0.1"
+            )
+        with blaming("--weights"), self.run.as_launched():
+            value = float(match[2])
+            schedule = (
+                ema.Power(value)
+                if match[1] == "power"
+                else build.decay_schedule(self.config.ema, value)
+            )
+        return schedule, None
+
+
+def _overlay(state: State, average: State, aliases: dict[str, str]) -> State:
+    if lost := average.keys() - state.keys():
+        raise UserError(
+            f"the model's state dict renames {min(lost)}, so the average cannot be laid over it; "
+            "use --weights best"
+        )
+    # As in the library, the live buffer stands in for one that held an infinity.
+    finite = {name: value for name, value in average.items() if value.isfinite().all()}
+    return {name: finite.get(aliases.get(name, name), value) for name, value in state.items()}

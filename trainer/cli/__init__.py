@@ -1,0 +1,1 @@
+"""The command line: launching through Hydra, and one module for each command."""

@@ -1,0 +1,50 @@
+"""Write a run's weights under the model's own names, for plain PyTorch."""
+
+from pathlib import Path
+
+from trainer import console
+from trainer.cli.arguments import WEIGHTS_HELP, for_scoring, run_parser
+from trainer.errors import UserError
+from trainer.store.run import Run
+
+
+def main(arguments: list[str]) -> None:
+    parser = run_parser("export", __doc__, "such as task.root=FOLDER, if the data has moved")
+    parser.add_argument("--weights", metavar="NAME", help=WEIGHTS_HELP)
+    parser.add_argument(
+        "-o", "--output", required=True, type=Path, help="FILE.safetensors or FILE.pt"
+    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    options = parser.parse_intermixed_args(arguments)
+    run, output = Run.open(options.run), options.output.expanduser().resolve()
+    if output.suffix not in (".safetensors", ".pt", ".pth"):
+        raise UserError(f"-o is {options.output}; end it in .safetensors or .pt")
+    if (
+        output.parent.is_relative_to(run.path / "checkpoints")
+        or output.parent == run.path / "snapshots"
+    ):
+        raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
+
+    import torch
+
+    from ema.files import save_tensors
+    from trainer.analysis.weights import Weights
+    from trainer.store.checkpoint import save_file
+
+    with console.short_warnings():
+        name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
+    for key, value in state.items() if options.dtype else ():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            state[key] = value.to(getattr(torch, options.dtype))
+            if (state[key].isinf() & value.isfinite()).any():
+                raise UserError(f"{key} overflows in {options.dtype}; use --dtype bfloat16")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if output.suffix != ".safetensors":
+        save_file(state, output)
+    elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise UserError(
+            f"{others[0]} is no tensor, which safetensors cannot hold; export to a .pt file"
+        )
+    else:
+        save_tensors(output, state, {"format": "pt", "weights": name, "step": str(step)})
+    console.say(f"Wrote {name} at step {step} to {options.output}")

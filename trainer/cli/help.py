@@ -1,0 +1,41 @@
+"""The --help page. Hydra's own takes over a second, to list the groups of all its plugins."""
+
+from trainer.config.paths import BUILT_IN
+
+_PAGE = """\
+Train a model, and compare its weight averages (EMA) with the raw weights.
+
+  python -m trainer +ema=warmup                                 raw against EMA
+  python -m trainer +ema=constant 'ema.decay=[0.9,0.99,0.999]'  three decays, one run
+  python -m trainer -m +ema=warmup ema.decay=0.9,0.99 seed=0,1  a sweep
+  python -m trainer task=ppo +ema=rollout
+
+Commands, each with its own --help:
+
+  compare RUN_OR_SWEEP...     means over seeds, and differences from raw
+  resume RUN [train.steps=N]  go on from the last checkpoint
+  export RUN -o FILE          write weights for plain PyTorch
+  evaluate RUN                score saved weights again
+  posthoc RUN                 rebuild other averages from a +ema=posthoc run
+
+Groups (group=option):
+
+{groups}
+
+Common settings (key=value):
+
+  seed  optimizer.lr  task.root  train.steps  train.batch_size  train.eval_every
+  train.precision  ema.decay  ema.strategy  checkpoint.every  hydra.run.dir
+
+Flags:
+
+  -m                  sweep over comma-separated values
+  --cfg job           print every setting, and do not train
+  --config-dir DIR    add your own configs
+  --hydra-help        Hydra's other flags"""
+
+
+def page() -> str:
+    groups = sorted(path for path in BUILT_IN.iterdir() if path.is_dir())
+    options = {g.name: sorted(file.stem for file in g.glob("*.yaml")) for g in groups}
+    return _PAGE.format(groups="\n".join(f"  {g}: {', '.join(o)}" for g, o in options.items()))

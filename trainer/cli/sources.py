@@ -1,0 +1,84 @@
+"""How Hydra reads config files here: as editors save them, within limits, and none hidden."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from trainer.config.paths import BUILT_IN
+from trainer.errors import UserError
+
+USER_FOLDER_VARIABLE = "EMA_TRAINER_CONFIG_DIR"
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
+
+
+# Hydra lets a source stay registered only if it has the name of its own.
+class FileConfigSource(file_config_source.FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        if not self.is_config(config_path):
+            return super().load_config(config_path)
+        name = self._normalize_file_name(config_path)
+        path = Path(self.path, name).resolve()
+        if (users := os.environ.get(USER_FOLDER_VARIABLE)) and path.is_relative_to(BUILT_IN):
+            own = Path(users, name).resolve()
+            if own.is_file() and own != path:
+                raise UserError(f"{own} is hidden by the built-in {name}; give it another name")
+        text = read_yaml(path)
+        return ConfigResult(
+            config=OmegaConf.create(text),
+            path=f"{self.scheme()}://{self.path}",
+            provider=self.provider,
+            # Hydra stops looking for `# @package` at a document marker.
+            header=self._get_header_dict(re.sub(r"(?m)^---\s*$", "", text)),
+        )
+
+
+def install() -> None:
+    SourcesRegistry.instance().types["file"] = FileConfigSource
+
+
+def read_yaml(path: Path) -> str:
+    """The file's text, without the BOM that would disable a first-line `# @package`."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES:,} bytes; keep data out of configs")
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        _check_size(path, text)
+        OmegaConf.create(text)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8; save it as UTF-8") from None
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {problem}") from None
+    return text
+
+
+def _check_size(path: Path, text: str) -> None:
+    """Counts values as they would be with aliases expanded, without expanding them."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, count))
+            sizes[event.anchor] = MAX_VALUES  # if it is used inside itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = count - before
+        if isinstance(event, yaml.NodeEvent):
+            count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > MAX_VALUES or len(unclosed) > MAX_DEPTH:
+            raise UserError(
+                f"{path} is too big; keep a config within "
+                f"{MAX_VALUES:,} values and {MAX_DEPTH} levels"
+            )

@@ -1,0 +1,1 @@
+"""The settings with their defaults, and building objects from them."""

@@ -1,0 +1,248 @@
+"""Checkpoints, version 1: one format for one process, DDP and FSDP2. See docs/formats.md."""
+
+import functools
+import json
+import shutil
+import warnings
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
+
+from ema.engine.naming import plain_state
+from ema.engine.sharding import is_sharded, whole
+from ema.files import flush, replacing
+from trainer import console, ranks
+from trainer.errors import UserError
+from trainer.store.run import Run
+
+VERSION = 1
+_MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
+
+
+class Checkpoints:
+    def __init__(self, run: Run) -> None:
+        self.run, self.folder = run, run.path / "checkpoints"
+
+    def save(self, shared: dict[str, Any], own: dict[str, Any], keep: int) -> None:
+        """Written aside and then renamed, so that a crash leaves no half checkpoint."""
+        tally, partial = shared["tally"], self.folder / ".partial"
+        tensors, skeleton = _take_out_tensors(shared)
+        manifest = {"version": VERSION, "step": tally["step"], "world_size": ranks.WORLD_SIZE}
+        manifest["best"] = tally["best"] and tally["best"]["file"]
+        try:
+            ranks.on_main(lambda: _begin(partial, skeleton))
+            ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
+            with _engine():
+                planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+                dcp.save(
+                    tensors, checkpoint_id=partial, planner=planner, no_dist=ranks.WORLD_SIZE == 1
+                )
+            manifest["files"] = _checksums(partial, ranks.on_main(lambda: _file_names(partial)))
+            ranks.on_main(lambda: self._publish(partial, manifest, keep))
+        except OSError:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+
+    def latest(self, set_aside: bool = False) -> Path | None:
+        """The newest whole checkpoint. With `set_aside`, damaged ones are renamed."""
+        candidates = ranks.on_main(self._newest_first)
+        for index, path in enumerate(candidates):
+            if not (damage := _damage(path)):
+                if set_aside:
+                    ranks.on_main(functools.partial(_set_aside, candidates[:index]))
+                return path
+            if path != candidates[-1]:
+                console.warn(
+                    f"{path.name} is damaged ({damage}); falling "
+                    f"back to {candidates[index + 1].name}"
+                )
+        if candidates:
+            raise UserError(
+                f"no checkpoint of {self.run} is whole ({damage}); "
+                "restore one, or delete its checkpoints folder to start over"
+            )
+        return None
+
+    def newest_is_damaged(self) -> bool:
+        return any(map(_damage, ranks.on_main(self._newest_first)[:1]))
+
+    def save_best(self, model: torch.nn.Module, step: int) -> str:
+        """Write the weights that the model holds, and return their file's name."""
+        name = f"best-{step:010d}.pt"
+        state = {
+            key: whole(value.detach()).cpu() if isinstance(value, Tensor) else value
+            for key, value in plain_state(model).items()
+        }
+
+        def write() -> None:
+            self.folder.mkdir(exist_ok=True)
+            save_file(state, self.folder / name)
+            self._drop_bests(but=name)
+
+        ranks.on_main(write)
+        return name
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self.folder.glob("step-*"), reverse=True)
+
+    def _publish(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
+        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        flush(partial / _MANIFEST)
+        partial.rename(self.folder / f"step-{manifest['step']:010d}")
+        for old in self._newest_first()[keep:]:
+            shutil.rmtree(self.folder / ".old", ignore_errors=True)
+            shutil.rmtree(old.rename(self.folder / ".old"))
+        self._drop_bests(but=manifest["best"])
+
+    def _drop_bests(self, but: str | None) -> None:
+        """A resume may go back to any kept checkpoint, and needs the best weights of its time."""
+        needed = {but, *(_manifest(path).get("best") for path in self._newest_first())}
+        for file in self.folder.glob("best-*.pt"):
+            if file.name not in needed:
+                file.unlink()
+
+
+def load_shared(
+    path: Path, parameters: Mapping[str, Tensor], sections: Collection[str] | None = None
+) -> dict[str, Any]:
+    """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
+    # Pickles, like the engine's own metadata: a run's folder is trusted like code.
+    saved = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
+    skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
+    stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+
+    def room_for(key: str) -> Tensor:
+        shape, dtype = stored[key].size, stored[key].properties.dtype
+        for like in (parameters[part] for part in key.split("/") if part in parameters):
+            if not is_lazy(like) and like.shape == shape:
+                return torch.empty_like(
+                    like, dtype=dtype, device=None if is_sharded(like) else "cpu"
+                )
+        return torch.empty(shape, dtype=dtype)
+
+    tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
+    with _engine():
+        dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
+    state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
+    return _with_module_versions(state, saved)
+
+
+def load_own(path: Path) -> dict[str, Any]:
+    """This rank's state. At another world size it is rank 0's, without its random states."""
+    same = _manifest(path)["world_size"] == ranks.WORLD_SIZE
+    own = torch.load(
+        path / f"rank-{ranks.RANK if same else 0}.pt", map_location="cpu", weights_only=False
+    )
+    return own if same else {"task": own["task"]}
+
+
+def save_file(content: Any, path: Path) -> None:
+    # Through a file object, so that a full disk is an OSError and not an error about zip offsets.
+    with replacing(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            raise _os_error(error) or error from None
+
+
+def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
+    """The tensors by path, and the rest with placeholders, so that loading needs no template."""
+    tensors = {}
+
+    def take(path: tuple[Any, ...], leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
+            return leaf
+        key = "/".join(str(getattr(part, "key", part)) for part in path)
+        tensors[key] = leaf.detach()
+        return _PLACEHOLDER + key
+
+    return tensors, _with_module_versions(pytree.tree_map_with_path(take, state), state)
+
+
+def _with_module_versions(state: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
+    """Some modules load differently without the versions that a state dict carries."""
+    if hasattr(source["model"], "_metadata"):
+        state["model"]._metadata = source["model"]._metadata
+    return state
+
+
+def _key(leaf: Any) -> str:
+    """The key that a placeholder stands for; empty for any other leaf."""
+    is_placeholder = isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER)
+    return leaf.removeprefix(_PLACEHOLDER) if is_placeholder else ""
+
+
+@contextmanager
+def _engine() -> Iterator[None]:
+    """Quiets the engine about running in one process, and unwraps its errors."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        try:
+            yield
+        except dcp.CheckpointException as failure:
+            error, _ = next(iter(failure.failures.values()))
+            # Between ranks only the error's text survives, and writing is all that can fail.
+            raise _os_error(error) or OSError(str(error)) from None
+
+
+def _os_error(error: BaseException | None) -> OSError | None:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def _begin(partial: Path, skeleton: Any) -> None:
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    save_file(skeleton, partial / "state.pt")
+
+
+def _set_aside(paths: list[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+        path.rename(aside)
+
+
+def _file_names(folder: Path) -> list[str]:
+    return sorted(file.name for file in folder.iterdir())
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
+    def checksum(path: Path) -> int | None:
+        if not path.is_file():
+            return None
+        value = 0
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 24):
+                value = zlib.crc32(chunk, value)
+        return value
+
+    own = names[ranks.RANK :: ranks.WORLD_SIZE]
+    parts = ranks.on_all(lambda: {name: checksum(folder / name) for name in own})
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((path / _MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _damage(path: Path) -> str | None:
+    manifest = _manifest(path)
+    if manifest.get("version", VERSION) != VERSION:
+        raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")
+    if not {"files", "world_size"} <= manifest.keys():
+        return f"{_MANIFEST} is unreadable"
+    found = _checksums(path, list(manifest["files"]))
+    bad = [name for name, value in manifest["files"].items() if found[name] != value]
+    return f"{bad[0]} is missing or fails its checksum" if bad else None

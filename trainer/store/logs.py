@@ -1,0 +1,118 @@
+"""metrics.jsonl and TensorBoard events, which a resume rewinds to its checkpoint."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
+from torch.utils.tensorboard import summary
+
+from trainer import ranks
+from trainer.config.schema import Config, flatten
+from trainer.store.run import Run, to_json
+
+_EVENTS = "events.out.tfevents."
+
+
+class Board:
+    """One TensorBoard run. It writes at once, so that a checkpoint knows how long the file is."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self.file = (folder / f"{_EVENTS}{time.time():.6f}.ema-trainer").open("ab", buffering=0)
+        self._records = RecordWriter(_Whole(self.file))
+        self._write(file_version="brain.Event:2")
+        # Makes a TensorBoard that is already open forget what it read from this step on.
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def scalars(self, step: int, prefix: str, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._write(step=step, summary=summary.scalar(f"{prefix}/{name}", value))
+
+    def image(self, step: int, tag: str, picture: Tensor) -> None:
+        self._write(
+            step=step, summary=summary.image(tag, picture.float().nan_to_num(), dataformats="CHW")
+        )
+
+    def hparams(self, values: dict[str, Any]) -> None:
+        # Only the second summary: with the first, runs whose keys differ lose their columns.
+        self._write(summary=summary.hparams(values, {})[1])
+
+    def _write(self, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+class _Whole:
+    """An unbuffered file takes only part of a write when the disk fills; the rest then raises."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, content: bytes) -> None:
+        while content:
+            content = content[self._file.write(content) :]
+
+
+class Logs:
+    """On ranks other than 0 it writes nothing."""
+
+    def __init__(self, run: Run, names: list[str], step: int, lengths: Mapping[str, int]) -> None:
+        self._run = run
+        self._boards: dict[str, Board] = {}
+        self._rows: IO[bytes] | None = None
+        if not ranks.IS_MAIN:
+            return
+        for file in self._files(names):
+            if (length := lengths.get(file.relative_to(run.path).as_posix())) is None:
+                file.unlink()
+            elif file.stat().st_size > length:
+                os.truncate(file, length)
+        self._rows = (run.path / "metrics.jsonl").open("ab", buffering=0)
+        self._boards = {name: Board(run.path / name, step) for name in names}
+
+    def describe(
+        self, config: Config, choices: Mapping[str, str], decays: Mapping[str, float]
+    ) -> None:
+        """One row of the HParams table for each of the weights."""
+        settings = {
+            key: value if isinstance(value, int | float | str) else str(value)
+            for key, value in flatten(config.plain()).items()
+            if value not in (None, []) and not key.endswith("_target_")
+        }
+        settings.pop("ema.decay", None)
+        for name, board in self._boards.items():
+            own = {"ema.decay": decays[name]} if name in decays else {}
+            # The page shows the first five names that differ, in alphabetical order.
+            board.hparams({"ema.weights": name, **choices, **settings, **own})
+
+    def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
+        if self._rows:
+            line = to_json({"step": step, "weights": weights, "split": split, **values})
+            _Whole(self._rows).write(f"{line}\n".encode())
+            self._boards[weights].scalars(step, split, values)
+
+    def pictures(self, step: int, weights: str, pictures: Mapping[str, Tensor]) -> None:
+        for tag, picture in pictures.items() if self._rows else ():
+            self._boards[weights].image(step, tag, picture)
+
+    def lengths(self) -> dict[str, int]:
+        """Each file's length, all of which is safely on disk."""
+        for opened in self._opened():
+            os.fsync(opened.fileno())
+        files = self._files(list(self._boards)) if self._rows else []
+        return {file.relative_to(self._run.path).as_posix(): file.stat().st_size for file in files}
+
+    def close(self) -> None:
+        for opened in self._opened():
+            opened.close()
+
+    def _opened(self) -> list[IO[bytes]]:
+        return [self._rows, *(board.file for board in self._boards.values())] if self._rows else []
+
+    def _files(self, names: list[str]) -> list[Path]:
+        events = [file for name in names for file in (self._run.path / name).glob(f"{_EVENTS}*")]
+        return [*self._run.path.glob("metrics.jsonl"), *events]

@@ -1,0 +1,91 @@
+"""Pictures of curves."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+from trainer.errors import blaming
+from trainer.store.metrics import curves
+from trainer.store.run import Run
+
+RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
+
+
+def draw_run(run: Run, metric: str, selected: str) -> None:
+    rows = run.rows()
+    last = next(row for row in reversed(rows) if row["split"] == "val")
+    names = [name for name in last if name not in ("step", "weights", "split")]
+    floors = {name: last[f"{name}_floor"] for name in names if f"{name}_floor" in names}
+    shown = worth_drawing(names, metric)
+    wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
+    found = {key: lines for key in wanted if (lines := curves(rows, *key))}
+    figure, axes = panels(len(found))
+    colours = {name: f"C{index}" for index, name in enumerate(list(found["val", metric])[1:])}
+    for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
+        for weights, line in lines.items():
+            style = (
+                {"color": colours[weights], "linewidth": 1.6} if weights in colours else RAW_STYLE
+            )
+            label = f"{weights} (selected)" if weights == selected else weights
+            panel.plot(
+                list(line), list(line.values()), label=label, marker="o" * (len(line) == 1), **style
+            )
+        if split == "val" and name in floors:
+            panel.axhline(floors[name], color="black", linestyle=":", label="real data")
+        title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
+        panel.set(title=title, xlabel="step")
+        frame(panel, [list(line.values()) for line in lines.values()])
+    axes[0].legend(frameon=False, fontsize="small")
+    save(figure, run.path / "report.png")
+
+
+def worth_drawing(metrics: Iterable[str], first: str) -> list[str]:
+    """A floor, such as `frechet_floor`, is a constant of the data and gets no panel of its own."""
+    return sorted(
+        (name for name in metrics if not name.endswith("_floor")), key=lambda n: n != first
+    )
+
+
+def zoom(panel: Axes, values: Sequence[float], keep: Sequence[float]) -> None:
+    """Let far outliers run off the panel, so that they do not flatten the rest."""
+    if finite := sorted(filter(math.isfinite, values)):
+        low, high = finite[len(finite) // 4], finite[-1 - len(finite) // 4]
+        reach = 6 * (high - low)
+        near = [v for v in finite if low - reach <= v <= high + reach or v in keep]
+        if margin := 0.12 * (near[-1] - near[0]):
+            panel.set_ylim(near[0] - margin, near[-1] + margin)
+
+
+def panels(count: int, width: float = 5.0, columns: int = 0) -> tuple[Figure, list[Axes]]:
+    columns = columns or (count if count <= 3 else math.ceil(count / 2))
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(width * columns, 3.5 * rows))
+    # Fixed margins: a layout engine draws everything twice, which is 3% of the default run.
+    left, top = 0.13 / columns, 1 - 0.1 / rows
+    figure.subplots_adjust(left, 0.15 / rows, 1 - left / 4, top, wspace=0.17, hspace=0.33)
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+    return figure, axes
+
+
+def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
+    """A log scale for values that span a wide range, so that late differences can be seen."""
+    values = [value for line in lines for value in line if math.isfinite(value)]
+    if values and min(values) > 0 and max(values) > 4 * min(values):
+        panel.set_yscale("log")
+        wide = max(values) > 300 * min(values)
+        panel.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        panel.yaxis.set_minor_formatter(FuncFormatter(lambda *_: ""))
+
+
+def save(figure: Figure, path: Path) -> None:
+    with blaming(str(path), ValueError):
+        figure.savefig(path, dpi=110)

@@ -1,0 +1,1 @@
+"""One run. `lifecycle` tells it from claiming the folder to the report."""

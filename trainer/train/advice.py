@@ -1,0 +1,134 @@
+"""What the averages will be, said before any time is spent on them."""
+
+import math
+import os
+import shutil
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import ema
+from ema.engine.sharding import local
+from ema.schedules import Schedule
+from trainer import console
+from trainer.config.schema import Config, Ema
+from trainer.errors import UserError
+
+PARAMETER_STRATEGIES = ("parameter_list", "optimizer_state", "rollout")
+_MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
+
+
+def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool) -> None:
+    """`chosen`: the user picked the decays, and so expects them to matter."""
+    settings = config.ema
+    updates = config.train.steps - settings.start
+    if updates < settings.every:
+        key = "start" if updates < 1 else "every"
+        console.warn(
+            f"ema.{key} is {getattr(settings, key)}, so nothing is averaged "
+            f"in {config.train.steps} steps; lower it"
+        )
+        return
+    for index, (name, schedule) in enumerate(schedules.items()):
+        acting = acts and index == 0
+        synced = acting and (settings.sync_every or math.inf) <= config.train.steps
+        final, share = schedule(updates), 0.0 if synced else initial_share(schedule, updates)
+        span = (
+            f"synced every {settings.sync_every}"
+            if synced and final == 1
+            else f"horizon {horizon(final):,.0f}"
+        )
+        role = " (acts)" if acting else ""
+        console.say(
+            f"{name}{role}: final decay {final:.6g}, {span} steps, initial weights {share:.2%}"
+        )
+        if share > _MOST_INITIAL_SHARE:
+            console.warn(
+                f"{name} will still be {share:.1%} initial weights after {updates:,} updates; "
+                "lower the decay, train longer, or use +ema=warmup"
+            )
+        if not acting:
+            for problem in _ramp_problems(schedule, updates, chosen or len(schedules) > 1):
+                console.warn(f"{name} {problem}")
+
+
+def horizon(decay: float) -> float:
+    return 1 / (1 - decay) if decay < 1 else math.inf
+
+
+def initial_share(schedule: Schedule, updates: int) -> float:
+    share = 1.0
+    for n in range(1, updates + 1):
+        if (share := share * schedule(n)) < 1e-9:
+            break
+    return share
+
+
+def _ramp_problems(schedule: Schedule, updates: int, cap_matters: bool) -> Iterator[str]:
+    if not isinstance(schedule, ema.Warmup | ema.InversePower | ema.Ramp | ema.Debiased):
+        return
+    final, cap = schedule(updates), schedule.decay
+    # Ramp and Debiased only approach their cap; with half its horizon they have felt it.
+    goal = cap if isinstance(schedule, ema.Warmup | ema.InversePower) else 1 - 2 * (1 - cap)
+    if final >= goal or cap == 1:
+        return
+    if horizon(final) < _LEAST_RAMP_HORIZON:
+        yield (
+            f"never gets going: its decay is only {final:.3g} at the end, so it is nearly the raw "
+            "weights; shorten the ramp or train longer"
+        )
+    elif cap_matters:
+        reached = bisect_left(range(10**15), goal - 1e-15, lo=updates, key=schedule)
+        yield (
+            f"{'reaches' if goal == cap else 'nears'} its cap only at step {reached:,}, so higher "
+            f"decays give the same curve; use decays below {final:.5g}, or train longer"
+        )
+
+
+def _tracked_elements(settings: Ema, model: nn.Module, on_this_rank: bool) -> int:
+    everything = settings.strategy not in PARAMETER_STRATEGIES
+    tensors = [p for p in model.parameters() if everything or p.requires_grad]
+    ready = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    return sum((local(tensor) if on_this_rank else tensor).numel() for tensor in ready)
+
+
+def check_memory(settings: Ema, model: nn.Module, averages: int, device: torch.device) -> None:
+    if settings.include or settings.exclude:
+        return  # then it is not clear
+    width = getattr(torch, settings.dtype or "float32").itemsize
+    needed = _tracked_elements(settings, model, on_this_rank=True) * width * averages
+    if needed > (capacity := _capacity(device)):
+        raise UserError(
+            f"ema: {averages} averages need {size(needed)}, and {device} has {size(capacity)}; "
+            "track fewer, or set ema.dtype=bfloat16 or ema.device=cpu"
+        )
+
+
+def _capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def describe_snapshots(config: Config, model: nn.Module, folder: Path, step: int) -> None:
+    settings = config.ema
+    count = math.ceil((config.train.steps - step) / (settings.snapshot_every or 1))
+    one = _tracked_elements(settings, model, on_this_rank=False)
+    whole = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    needed = 2 * count * one * getattr(torch, settings.snapshot_dtype).itemsize + 2 * 4 * whole
+    console.say(f"posthoc: {count} snapshots will take about {size(needed)} of disk")
+    if needed > (free := shutil.disk_usage(folder).free):
+        console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

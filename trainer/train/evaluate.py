@@ -1,0 +1,68 @@
+"""Scoring weights, all on the same batches with the same randomness."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ema.engine.sharding import reshard
+from tasks import Task, randomness
+from trainer.errors import UserError
+from trainer.train.runtime import Runtime, batch_norms
+
+
+class Evaluator:
+    """Scores whatever weights the task's model holds, and leaves no trace on training."""
+
+    def __init__(self, task: Task, runtime: Runtime) -> None:
+        self.task, self.runtime, self.model = task, runtime, task.model
+
+    def score(self, split: str) -> dict[str, float]:
+        with self._scoring(split):
+            metrics = {name: float(v) for name, v in self.task.evaluate(self.model, split).items()}
+        if self.task.metric not in metrics:
+            raise UserError(
+                f"the task's metric is {self.task.metric!r}, which evaluate() does not return; "
+                f"use one of {', '.join(metrics)}"
+            )
+        return metrics
+
+    def pictures(self) -> dict[str, Tensor]:
+        with self._scoring("pictures"):
+            return self.task.pictures(self.model)
+
+    def recompute_statistics(self, batches: int) -> None:
+        """Replace BatchNorm's statistics by their means over training batches. Frozen ones stay."""
+        if not (norms := [norm for norm in batch_norms(self.model) if norm.training]):
+            return
+        momenta = [norm.momentum for norm in norms]
+        with self._scoring("statistics"):
+            try:
+                for norm in norms:
+                    norm.reset_running_stats()
+                    norm.train().momentum = None
+                for batch in self.task.calibration_batches(batches):
+                    self.task.loss(self.model, batch)
+            finally:
+                for norm, momentum in zip(norms, momenta, strict=True):
+                    norm.momentum = momentum
+        self.runtime.share_statistics()
+
+    @contextmanager
+    def _scoring(self, purpose: str) -> Iterator[None]:
+        modes: dict[nn.Module, bool] = {module: module.training for module in self.model.modules()}
+        seed = randomness.derive(self.task.context.seed, purpose, self.task.context.rank)
+        try:
+            self.model.eval()
+            with (
+                torch.no_grad(),
+                randomness.seeded(seed, self.runtime.device),
+                self.runtime.autocast(),
+            ):
+                yield
+        finally:
+            reshard(self.model)
+            self.model.train(modes[self.model])
+            for module, training in modes.items():
+                module.training = training

@@ -1,0 +1,147 @@
+"""Device, precision and parallelism."""
+
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer import ranks
+from trainer.config.schema import Train
+from trainer.errors import UserError
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Runtime:
+    def __init__(self, settings: Train) -> None:
+        self.settings = settings
+        self.device = find_device(settings.device, "train.device")
+        self.parallel = settings.parallel if ranks.WORLD_SIZE > 1 else None
+        if settings.batch_size % ranks.WORLD_SIZE:
+            raise UserError(
+                f"train.batch_size is {settings.batch_size}; "
+                f"use a multiple of the {ranks.WORLD_SIZE} ranks"
+            )
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
+        self._statistics: list[_BatchNorm] = []
+        self._replicated: DistributedDataParallel | None = None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        half = _HALF.get(self.settings.precision)
+        return torch.autocast(self.device.type, half) if half else nullcontext()
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Move the model to the device, sharded under FSDP. Comes before the optimizer."""
+        self._statistics = batch_norms(model)
+        if self.parallel == "fsdp":
+            _shard(model, self.device)
+            return model
+        return model.to(self.device)
+
+    def wrap(self, model: nn.Module) -> Any:
+        """What training calls in place of the model."""
+        forward: Any = model
+        if self.parallel == "ddp":
+            # Looking for unused parameters also fixes the order in which gradients are summed,
+            # which DDP would else change after a process's first step and so at every resume.
+            self._replicated = DistributedDataParallel(_Showing(model), find_unused_parameters=True)
+            forward = partial(_first_output, self._replicated)
+        return torch.compile(forward) if self.settings.compile else forward
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return self._replicated.no_sync() if self._replicated and not last else nullcontext()
+
+    def share_statistics(self) -> None:
+        """Give every rank the mean BatchNorm statistics, so that their averages agree too."""
+        if self.parallel and self._statistics:
+            own: list[Any] = [s for n in self._statistics for s in (n.running_mean, n.running_var)]
+            means = self.mean(torch.cat(own))
+            torch._foreach_copy_(own, means.split([len(statistic) for statistic in own]))
+
+    def mean(self, values: Tensor) -> Tensor:
+        if not self.parallel:
+            return values
+        ranks.join().all_reduce(values)
+        return values / ranks.WORLD_SIZE
+
+    def highest(self, value: int) -> int:
+        if not self.parallel:
+            return value
+        dist = ranks.join()
+        dist.all_reduce(shared := torch.tensor(value), dist.ReduceOp.MAX)
+        return int(shared)
+
+
+class _Showing(nn.Module):
+    """Also returns the tensors inside distributions, whose parameters DDP would take for unused."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, list[Tensor]]:
+        outputs = self.model(*inputs, **options)
+        return outputs, _tensors_in(outputs)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    value = vars(value) if isinstance(value, Distribution) else value
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return (
+        [t for part in parts for t in _tensors_in(part)] if isinstance(parts, list | tuple) else []
+    )
+
+
+def _first_output(module: nn.Module, *inputs: Any, **options: Any) -> Any:
+    return module(*inputs, **options)[0]
+
+
+def find_device(name: str, key: str) -> torch.device:
+    present = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if ranks.WORLD_SIZE > 1:
+        present["mps"] = 0  # it has no collectives
+    device = torch.device(
+        next(k for k, count in present.items() if count) if name == "auto" else name
+    )
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", ranks.LOCAL_RANK)
+    if (device.index or 0) >= present[device.type]:
+        raise UserError(f"{key} is {name}, but there is no {device} here; use cpu, or fewer ranks")
+    return device
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+
+
+def _shard(model: nn.Module, device: torch.device) -> None:
+    """One unit for each block of a ModuleList, such as a transformer's layers, and the root."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    ranks.join()
+    mesh = init_device_mesh(device.type, (ranks.WORLD_SIZE,))
+    for parameter in model.parameters():  # FSDP2 refuses channels_last
+        parameter.data = parameter.data.contiguous()
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    blocks = [block for m in model.modules() if isinstance(m, nn.ModuleList) for block in m]
+    for block in reversed(blocks):
+        parameters = list(block.parameters())
+        unshared = parameters and all(uses[id(p)] == 1 for p in parameters)
+        if unshared and not isinstance(block, nn.ModuleList | nn.ModuleDict):
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)

@@ -1,0 +1,104 @@
+"""Everything that a run changes as it goes, and its state."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+import ema
+from ema.engine.sharding import reshard
+from tasks import Task, randomness
+from trainer.config.schema import Config
+from trainer.errors import blaming
+from trainer.train.runtime import Runtime
+
+RAW = "raw"
+
+
+@dataclass
+class Tally:
+    step: int = 0
+    """Optimizer steps taken. A skipped step is not one."""
+    skipped: int = 0
+    failures_in_a_row: int = 0
+    unlogged: list[list[float]] = field(default_factory=list)
+    """The loss and gradient norm of each step since the last training row."""
+    best: dict[str, Any] | None = None
+    """The step, name, value and file of the best weights on validation so far."""
+
+
+@dataclass
+class Training:
+    config: Config
+    runtime: Runtime
+    task: Task
+    model: nn.Module
+    forward: nn.Module
+    """The model, in its DDP and compile wrappers."""
+    optimizer: torch.optim.Optimizer
+    lr_schedule: torch.optim.lr_scheduler.LRScheduler
+    averages: ema.Average | None
+    recorder: ema.posthoc.Recorder | None
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def names(self) -> list[str]:
+        """The candidates for selection."""
+        return [RAW, *(self.averages.names if self.averages else [])]
+
+    @property
+    def followers(self) -> dict[str, Any]:
+        """What takes in the weights after each step."""
+        present = {"ema": self.averages, "recorder": self.recorder}
+        return {name: follower for name, follower in present.items() if follower is not None}
+
+    def shared_state(self) -> dict[str, Any]:
+        """What is the same on every rank, or sharded over them."""
+        reshard(self.model)
+        saved, names = self.optimizer.state_dict(), self._parameter_names()
+        optimizer = {
+            "state": {names[index]: slots for index, slots in saved["state"].items()},
+            "param_groups": saved["param_groups"],
+        }
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": optimizer,
+            "lr_schedule": self.lr_schedule.state_dict(),
+            "scaler": self.runtime.scaler.state_dict(),
+            "tally": asdict(self.tally),
+            **{name: follower.state_dict() for name, follower in self.followers.items()},
+        }
+
+    def rank_state(self) -> dict[str, Any]:
+        return {
+            "task": self.task.state_dict(),
+            "random": randomness.get_states(self.runtime.device),
+        }
+
+    def load(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
+        index = {name: index for index, name in enumerate(self._parameter_names())}
+        with blaming("cannot resume"):
+            try:
+                self.model.load_state_dict(shared["model"])
+            except RuntimeError as error:
+                raise ValueError(f"the model's code or data changed: {error}") from error
+            slots = {index[name]: slots for name, slots in shared["optimizer"]["state"].items()}
+            # The averages go along for a strategy that travels in the optimizer's state.
+            travelling = {"ema": shared["ema"]} if "ema" in shared else {}
+            self.optimizer.load_state_dict(shared["optimizer"] | {"state": slots} | travelling)
+            self.lr_schedule.load_state_dict(shared["lr_schedule"])
+            self.runtime.scaler.load_state_dict(shared["scaler"])
+            for name, follower in self.followers.items():
+                follower.load_state_dict(shared[name])
+            self.task.load_state_dict(own["task"])
+        self.tally = Tally(**shared["tally"])
+        if "random" in own:
+            randomness.set_states(own["random"], self.runtime.device)
+        else:
+            seed = randomness.derive(self.config.seed, self.tally.step, self.task.context.rank)
+            randomness.seed_all(seed, self.runtime.device)
+
+    def _parameter_names(self) -> list[str]:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
