@@ -37,7 +37,7 @@ from ema.strategies import (
     register,
 )
 
-pickles.register_old_modules()
+pickles.register_version_1_modules()
 
 __all__ = [
     "Average",

@@ -11,14 +11,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ema import schedules, state
+from ema import pickles, schedules, state
 from ema.checks import check_decay, some
 from ema.engine import sharding
-from ema.engine.bank import is_finite
 from ema.engine.entries import Entry, identity
 from ema.engine.export import frozen_copy, pair_up
 from ema.engine.live import Live
 from ema.engine.naming import plain_state
+from ema.engine.shadows import is_finite
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
 from ema.settings import Settings
@@ -70,7 +70,7 @@ class Average(ABC):
         settings.check_globs(everything)
         entries = self._entries()
         waiting = everything.keys() - entries.keys() - self._tracker.aliases.keys()
-        if not self._tracker.bank.rows and not waiting:
+        if not self._tracker.shadows.stacks and not waiting:
             raise ValueError(
                 f"nothing to average among {len(everything)} tensors; check that the iterable is "
                 "not used up, that parameters require gradients, and include and exclude"
@@ -96,6 +96,15 @@ class Average(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.names)}, step={self.step})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._back_up_raw()
+        own = {k: v for k, v in vars(self).items() if k not in ("_tracker", "_progress", "_swaps")}
+        return own | {pickles.KEY: pickles.dump(self._tracker, self._progress)}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self._tracker, self._progress = pickles.load(attributes := dict(attributes))
+        vars(self).update(attributes, _swaps=[])
 
     def update(self) -> None:
         """Take in the live weights. Call it once after each optimizer step."""
@@ -191,13 +200,15 @@ class Average(ABC):
             pairs = [(sharding.local(entries[key].tensor), value) for key, value in values.items()]
         else:
             pairs = pair_up(target, entries, values, tracker.aliases, tracker.live.model)
-        homes = [home for home, _ in pairs]
-        if Swap.touching(homes):
+        destinations = [destination for destination, _ in pairs]
+        if Swap.touching(destinations):
             raise RuntimeError("copy_to() while an average is applied; leave applied() first")
-        for home, value in pairs:
-            write(home, value)
+        for destination, value in pairs:
+            write(destination, value)
         if self._stored is not None:
-            self._copied |= not memory_of(homes).isdisjoint(memory_of(tracker.bank.live.values()))
+            self._copied |= not memory_of(destinations).isdisjoint(
+                memory_of(tracker.shadows.live.values())
+            )
         torch.clear_autocast_cache()
 
     def store(self) -> None:
@@ -207,7 +218,7 @@ class Average(ABC):
         self._stored = {
             key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
             for key, entry in entries.items()
-            if entry.buffer or key in tracker.bank.rows
+            if entry.buffer or key in tracker.shadows.stacks
         }
 
     def restore(self) -> None:
@@ -247,7 +258,7 @@ class Average(ABC):
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU, of the averages with their names, step and settings."""
         entries = {} if self._tracker.live.freed else self._entries()
-        self._recall()
+        self._back_up_raw()
         return state.save(self._tracker, self._progress, entries)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -261,16 +272,16 @@ class Average(ABC):
         return state.prepare(state_dict, self._tracker, self._progress, self._wants, self.acts)
 
     def _entries(self) -> dict[str, Entry]:
-        # While applied, the model may have been cast; the bank stays with the raw tensors.
+        # While applied, the model may have been cast; the averages stay with the raw tensors.
         return (
             dict(self._swaps[0].everything) if self._swaps else self._tracker.refresh(self._wants)
         )
 
     def _values(self, name: str | None) -> dict[str, Tensor]:
-        """What one average puts in place of live tensors. These are the bank's own memory."""
+        """What one average puts in place of live tensors. These are the shadows themselves."""
         index = self._index(name)
-        self._recall()
-        values = {key: row[index] for key, row in self._tracker.bank.rows.items()}
+        self._back_up_raw()
+        values = {key: stack[index] for key, stack in self._tracker.shadows.stacks.items()}
         # A buffer that held an infinity at some time has no average; the live one stands in.
         broken = [
             key for key in self._tracker.buffers & values.keys() if not is_finite(values[key])
@@ -279,9 +290,9 @@ class Average(ABC):
             self._progress.loaded
         )
 
-    def _recall(self) -> None:
+    def _back_up_raw(self) -> None:
         for swap in self._swaps:
-            swap.recall()
+            swap.back_up_raw()
 
     @staticmethod
     def _copy(entry: Entry, value: Tensor | None) -> Tensor:
@@ -290,10 +301,10 @@ class Average(ABC):
         return entry.tensor.detach() if entry.frozen else entry.tensor.detach().clone()
 
     def _blend(self, rates: list[float], seed: int) -> None:
-        bank = self._tracker.bank
-        if self._tracker.settings.check_finite and (names := bank.non_finite()):
+        shadows = self._tracker.shadows
+        if self._tracker.settings.check_finite and (names := shadows.non_finite()):
             raise FloatingPointError(f"{some(names)} is not finite; the averages are untouched")
-        bank.update(rates, seed)
+        shadows.update(rates, seed)
 
     def _decays_at(self, step: int) -> list[float]:
         n = step - self._tracker.settings.start
@@ -313,7 +324,7 @@ class Average(ABC):
         return self.names.index(name)
 
     def _require_unapplied(self, action: str) -> None:
-        if self._swaps or Swap.touching(self._tracker.bank.live.values()):
+        if self._swaps or Swap.touching(self._tracker.shadows.live.values()):
             raise RuntimeError(f"{action} while an average is applied; leave applied() first")
 
     def _require_raw(self, action: str) -> None:

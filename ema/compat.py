@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ema.checks import check_decay
-from ema.engine.bank import Bank, Place
+from ema.engine.shadows import Place, Shadows
 from ema.engine.sharding import local, refuse_unsupported
 from ema.engine.swap import write
 from ema.schedules import Warmup
@@ -37,6 +37,9 @@ class ExponentialMovingAverage:
         self._applied = 0
         self.shadow_params = [local(tensor) for tensor in tensors]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engine": Shadows(1)}  # a copy plans its update afresh
+
     @property
     def shadow_params(self) -> list[Tensor]:
         """The averages themselves, not copies."""
@@ -44,7 +47,7 @@ class ExponentialMovingAverage:
 
     @shadow_params.setter
     def shadow_params(self, values: Iterable[Tensor]) -> None:
-        self._bank = Bank(1)
+        self._engine = Shadows(1)
         self._marks: object = None
         self._shadows = [_widened(value) for value in values]
 
@@ -57,7 +60,7 @@ class ExponentialMovingAverage:
         if self.num_updates is not None:
             self.num_updates += 1
             decay = Warmup(decay)(self.num_updates)
-        self._bank.update([1 - decay], seed=0)
+        self._engine.update([1 - decay], seed=0)
         for value, tensor in zip(self._shadows, tensors, strict=True):
             if not _continuous(value):
                 value.copy_(tensor)
@@ -122,21 +125,21 @@ class ExponentialMovingAverage:
     def _bind(self, tensors: list[Tensor]) -> None:
         memory = [local(tensor) for tensor in tensors]
         marks = [tensor.data_ptr() for tensor in memory]
-        if self._bank.live and self._marks == (marks, list(map(id, self._shadows))):
+        if self._engine.live and self._marks == (marks, list(map(id, self._shadows))):
             return
         _check_match(memory, self._shadows)
         values = {str(i): _widened(v) for i, v in enumerate(self._shadows) if _continuous(v)}
-        self._bank = Bank(1)
-        self._bank.rows = {key: value[None] for key, value in values.items()}
-        self._bank.bind(
+        self._engine = Shadows(1)
+        self._engine.stacks = {key: value[None] for key, value in values.items()}
+        self._engine.bind(
             {key: memory[int(key)] for key in values},
             {key: Place(value.device, value.dtype) for key, value in values.items()},
         )
-        for key, (value,) in self._bank.rows.items():
+        for key, (value,) in self._engine.stacks.items():
             self._shadows[int(key)] = value
         # The plan holds the parameters' memory, which should go when they do.
-        bank = self._bank
-        self._watch = weakref.ref(tensors[0], lambda _: bank.release())
+        shadows = self._engine
+        self._watch = weakref.ref(tensors[0], lambda _: shadows.release())
         self._marks = marks, list(map(id, self._shadows))
 
 
@@ -166,8 +169,8 @@ def _check_match(values: list[Tensor], averages: list[Tensor]) -> None:
 
 
 def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
-    homes = [local(tensor) for tensor in tensors]
-    _check_match(homes, values)
-    for home, value in zip(homes, values, strict=True):
-        write(home, value)
+    destinations = [local(tensor) for tensor in tensors]
+    _check_match(destinations, values)
+    for destination, value in zip(destinations, values, strict=True):
+        write(destination, value)
     torch.clear_autocast_cache()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` if the block ends well."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -38,7 +38,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
             tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor
         )
         seen.add(memory)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         try:
             save_file(separate, partial, metadata)
         except SafetensorError as error:

@@ -11,8 +11,8 @@ from torch import Tensor
 from ema import schedules
 from ema.checks import check_count, some
 from ema.engine import sharding
-from ema.engine.bank import Bank
 from ema.engine.entries import Entry
+from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
 from ema.foreign import formats, layouts
 from ema.schedules import Schedule
@@ -41,12 +41,25 @@ def save(tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]) -> 
         reference = entries[name].tensor if entries else None
         return sharding.as_shard_of(reference, value).to("cpu", copy=True)
 
-    rows = tracker.bank.rows
+    stacks = tracker.shadows.stacks
     copied = {
         name: sharding.local(entry.tensor)
         for name, entry in entries.items()
-        if tracker.settings.buffers and name not in rows and (entry.buffer or not entry.averageable)
+        if tracker.settings.buffers
+        and name not in stacks
+        and (entry.buffer or not entry.averageable)
     }
+    return encode(tracker, progress, stacks, copied | progress.loaded, keep)
+
+
+def encode(
+    tracker: Tracker,
+    progress: Progress,
+    stacks: Mapping[str, Tensor],
+    copied: Mapping[str, Tensor],
+    keep: Callable[[str, Tensor], Tensor],
+) -> dict[str, Any]:
+    """The state's layout. `keep` makes the copy of each tensor that goes into it."""
     return {
         "format": layouts.OWN_FORMAT,
         "version": layouts.OWN_VERSION,
@@ -55,10 +68,10 @@ def save(tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]) -> 
         "schedules": {name: schedules.encode(s) for name, s in progress.schedules.items()},
         "pending": list(progress.pending),
         "averages": {
-            average: {name: keep(name, row[index]) for name, row in rows.items()}
+            average: {name: keep(name, stack[index]) for name, stack in stacks.items()}
             for index, average in enumerate(progress.schedules)
         },
-        "copied": {name: keep(name, value) for name, value in (copied | progress.loaded).items()},
+        "copied": {name: keep(name, value) for name, value in copied.items()},
         "aliases": dict(tracker.aliases),
     }
 
@@ -105,11 +118,11 @@ def prepare(
     def commit() -> Progress:
         tracker.settings = settings
         tracker.masks = set(copied)
-        tracker.use(Bank(len(averages)))  # frees the old averages before the new ones are made
+        tracker.use(Shadows(len(averages)))  # frees the old averages before the new ones are made
         with torch.inference_mode(False):
             for name in averages[0]:
-                row = torch.stack([average[name] for average in averages])
-                tracker.bank.rows[name] = row.to(*tracker.place(entries[name], row))
+                stack = torch.stack([average[name] for average in averages])
+                tracker.shadows.stacks[name] = stack.to(*tracker.place(entries[name], stack))
         restored.loaded = {name: value.clone() for name, value in copied.items()}
         return restored
 
@@ -175,9 +188,9 @@ def _from_foreign(
             "forgets the loaded average; use a constant decay",
             stacklevel=5,
         )
-    rows = tracker.bank.rows
-    average = {name: weights.get(name, entries[name].tensor) for name in rows}
-    unaveraged = [name for name in entries if name in tracker.buffers and name not in rows]
+    stacks = tracker.shadows.stacks
+    average = {name: weights.get(name, entries[name].tensor) for name in stacks}
+    unaveraged = [name for name in entries if name in tracker.buffers and name not in stacks]
     copied = {name: weights.get(name, entries[name].tensor) for name in unaveraged}
     ours: dict[str, Any] = {
         "step": found.step or 0,

@@ -3,12 +3,13 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ema import torch_private
 from ema.average import Average
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
@@ -144,9 +145,12 @@ class OptimizerEMA(Average):
             raise ValueError(f"optimizer is {type(optimizer).__name__}; pass a torch optimizer")
         if model is not None and not isinstance(model, nn.Module):
             raise ValueError(f"model is {model!r}; pass a module, and the decay as decay=...")
-        self._live = OptimizerLive(optimizer, model)
-        super().__init__(self._live, decay, **options)
+        super().__init__(OptimizerLive(optimizer, model), decay, **options)
         self._attach()
+
+    @property
+    def _live(self) -> OptimizerLive:
+        return cast(OptimizerLive, self._tracker.live)
 
     def _wants(self, entry: Entry) -> bool:
         return id(entry.tensor) in self._live.optimized
@@ -162,16 +166,16 @@ class OptimizerEMA(Average):
         self._hooks = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hooks": bool(self._hooks)}
+        return super().__getstate__() | {"_hooks": bool(self._hooks)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _hooks=[])
+        super().__setstate__(state | {"_hooks": []})
         if state["_hooks"]:  # a pickled optimizer loses its hooks
             self._attach()
 
     def _attach(self) -> None:
         optimizer = self._live.optimizer
-        for hook in optimizer._optimizer_state_dict_post_hooks.values():
+        for hook in torch_private.state_dict_hooks(optimizer):
             if isinstance(getattr(hook, "__self__", None), OptimizerEMA):
                 raise ValueError(
                     "this optimizer has an OptimizerEMA already; "

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from tasks import randomness
 from tasks.base import Context, Task
-from tasks.data.splits import complete_splits, fetch
+from tasks.data.splits import complete_splits, fetch, to_device
 
 
 class DatasetTask(Task):
@@ -108,7 +107,7 @@ class DatasetTask(Task):
     def _on_device(self, batch: Any) -> Any:
         if (device := self.context.device).type == "cpu":
             return batch
-        return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=t.is_pinned()), batch)
+        return to_device(batch, device)
 
 
 class _Stream(Dataset[Any]):

@@ -44,18 +44,3 @@ def identity(tensor: Tensor) -> Hashable:
     if sharding.is_sharded(tensor) or not has_memory(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def derived_buffers(module: nn.Module) -> set[str]:
-    """Spectral norm's singular vectors, pruning's masks, and quantizers' settings."""
-    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
-        return {"_u", "_v"}
-    if type(module).__module__.startswith("torch.ao.quantization"):
-        return set(module._buffers)
-    names = set()
-    for hook in module._forward_pre_hooks.values():
-        if type(hook).__name__ == "SpectralNorm":
-            names |= {f"{vars(hook)['name']}_{side}" for side in "uv"}
-        elif pruned := getattr(hook, "_tensor_name", None):
-            names.add(f"{pruned}_mask")
-    return names

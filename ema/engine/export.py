@@ -17,7 +17,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     computed = {
         id(value): value.detach().clone()
         for module in model.modules()
-        for value in (*vars(module).values(), *module._buffers.values())
+        for value in (*vars(module).values(), *module.buffers(recurse=False))
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(model, computed).requires_grad_(False).eval()
@@ -34,7 +34,7 @@ def pair_up(
     sources = {name: entry.tensor.detach() for name, entry in entries.items()}
     for name, value in values.items():
         sources[name] = sharding.as_shard_of(sources.get(name), value)
-    homes = _homes(target)
+    destinations = _destinations(target)
     by_name = {
         name: sources[first] for name, first in aliases.items() if first in sources
     } | sources
@@ -42,25 +42,27 @@ def pair_up(
     if not isinstance(target, nn.Module):  # then it may be parameters alone
         in_model -= {name for name, entry in entries.items() if entry.buffer}
     nameless = not isinstance(target, nn.Module) or model is None
-    if in_model <= homes.keys() and (homes.keys() <= by_name.keys() or not entries):
+    if in_model <= destinations.keys() and (destinations.keys() <= by_name.keys() or not entries):
         pairs = {
-            name: (home.tensor, by_name[name]) for name, home in homes.items() if name in by_name
+            name: (destination.tensor, by_name[name])
+            for name, destination in destinations.items()
+            if name in by_name
         }
-    elif nameless and (_positional(homes) or _positional(values)):
-        pairs = _by_position(homes, entries, values, sources)
+    elif nameless and (_positional(destinations) or _positional(values)):
+        pairs = _by_position(destinations, entries, values, sources)
     else:
-        odd = (in_model - homes.keys()) | (homes.keys() - by_name.keys())
+        odd = (in_model - destinations.keys()) | (destinations.keys() - by_name.keys())
         raise ValueError(f"the target and the averaged model differ in {some(sorted(odd))}")
-    for name, (home, value) in pairs.items():
-        if home.shape != value.shape:
+    for name, (destination, value) in pairs.items():
+        if destination.shape != value.shape:
             raise ValueError(
-                f"{name} has shape {tuple(home.shape)} in the target "
+                f"{name} has shape {tuple(destination.shape)} in the target "
                 f"and {tuple(value.shape)} in the average"
             )
-    return [(sharding.local(h), sharding.shard_for(h, value)) for h, value in pairs.values()]
+    return [(sharding.local(d), sharding.shard_for(d, value)) for d, value in pairs.values()]
 
 
-def _homes(target: Any) -> dict[str, Entry]:
+def _destinations(target: Any) -> dict[str, Entry]:
     if isinstance(target, nn.Module):
         return ModelLive(target).scan()
     listed = target if isinstance(target, Mapping) else list(target)
@@ -73,20 +75,27 @@ def _positional(names: Mapping[str, object]) -> bool:
 
 
 def _by_position(
-    homes: Mapping[str, Entry],
+    destinations: Mapping[str, Entry],
     entries: Mapping[str, Entry],
     values: Mapping[str, Tensor],
     sources: Mapping[str, Tensor],
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """Match parameters in order: all of them, or else the averaged ones."""
-    distinct = {identity(home.tensor): home.tensor for home in homes.values() if not home.buffer}
+    distinct = {
+        identity(destination.tensor): destination.tensor
+        for destination in destinations.values()
+        if not destination.buffer
+    }
     tensors = list(distinct.values())
     parameters = [name for name in sources if name not in entries or not entries[name].buffer]
     averaged = [name for name in parameters if name in values]
     trained = [tensor for tensor in tensors if tensor.requires_grad]
     for names, found in ((parameters, tensors), (averaged, tensors), (averaged, trained)):
         if len(names) == len(found):
-            return {name: (home, sources[name]) for name, home in zip(names, found, strict=True)}
+            return {
+                name: (destination, sources[name])
+                for name, destination in zip(names, found, strict=True)
+            }
     raise ValueError(
         f"the target has {len(tensors)} parameters and the average has {len(averaged)}"
     )

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
+from ema import torch_private
 from ema.engine import sharding
-from ema.engine.entries import Entry, derived_buffers, has_memory
+from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import clean_name, unwrap, walk
+from ema.torch_private import pytree
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -43,6 +44,10 @@ class Live(ABC):
     @abstractmethod
     def entries(self) -> dict[str, Entry]:
         """Every tensor under each of its names, also those that have no values yet."""
+
+    @abstractmethod
+    def source(self) -> dict[str, Any]:
+        """The user's objects that this follows, for `from_source`."""
 
     @abstractmethod
     def _members(self) -> list[Any]:
@@ -110,12 +115,8 @@ class ModelLive(Live):
         inner = unwrap(model)
         self._model = self._weak(inner) if weak else _strong(inner)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def source(self) -> dict[str, Any]:
         return {"model": self.model}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__init__()
-        self._model = _strong(state["model"])  # once loaded, nothing else may hold it
 
     @property
     def model(self) -> nn.Module | None:
@@ -131,20 +132,19 @@ class ModelLive(Live):
         entries = {}
         for _, prefix, module in walk(model):
             rewritten = getattr(module, "max_norm", None) is not None  # as nn.Embedding has it
-            for key, tensor in module._parameters.items():
+            parameters, buffers, _ = torch_private.tables(module)
+            for key, tensor in parameters.items():
                 if tensor is not None:
                     entries[prefix + key] = Entry(tensor, rewritten=rewritten)
-            derived = derived_buffers(module)
-            for key, buffer in module._buffers.items():
-                if buffer is not None and key not in module._non_persistent_buffers_set:
+            derived = torch_private.derived_buffers(module)
+            for key, buffer in buffers.items():
+                if buffer is not None and torch_private.is_persistent(module, key):
                     entries[prefix + key] = Entry(buffer, buffer=True, derived=key in derived)
         return entries
 
     def scan(self) -> dict[str, Entry]:
         self._tables = [
-            table
-            for module in self._model().modules()
-            for table in (module._parameters, module._buffers, module._modules)
+            table for module in self._model().modules() for table in torch_private.tables(module)
         ]
         return super().scan()
 
@@ -160,8 +160,8 @@ class TreeLive(Live):
         super().__init__()
         self._tree = tree
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TreeLive, (self._tree,)
+    def source(self) -> dict[str, Any]:
+        return {"tree": self._tree}
 
     def entries(self) -> dict[str, Entry]:
         entries = {}
@@ -206,13 +206,8 @@ class ListLive(Live):
             loose = weak and isinstance(tensor, nn.Parameter)
             self._refs[name] = self._weak(tensor) if loose else _strong(tensor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        tensors = {name: ref() for name, ref in self._refs.items()}
-        return ListLive, ([],), {"_named": self._named, "_refs": tensors}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._named = state["_named"]
-        self._refs = {name: _strong(tensor) for name, tensor in state["_refs"].items()}
+    def source(self) -> dict[str, Any]:
+        return {"tensors": {name: ref() for name, ref in self._refs.items()}, "named": self._named}
 
     @property
     def freed(self) -> bool:
@@ -251,8 +246,8 @@ class OptimizerLive(Live):
         self._inner = None if model is None else ModelLive(model)
         self.optimized: set[int] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OptimizerLive, (self.optimizer, None), {"_inner": self._inner}
+    def source(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "model": self.model}
 
     @property
     def model(self) -> nn.Module | None:
@@ -293,6 +288,27 @@ class OptimizerLive(Live):
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
         return dict(tensors) if self._given_names() else list(tensors.values())
+
+
+def from_source(source: Mapping[str, Any]) -> Live:
+    """Follow unpickled objects, and hold them, since nothing else may.
+
+    They are not looked into yet: a model that holds its own average is still empty at this point.
+    """
+    if "tree" in source:
+        return TreeLive(source["tree"])
+    if "tensors" in source:
+        listed = ListLive([])
+        listed._named = source["named"]
+        listed._refs = {name: _strong(tensor) for name, tensor in source["tensors"].items()}
+        return listed
+    model = ModelLive(nn.Module())
+    model._model = _strong(source["model"])
+    if "optimizer" not in source:
+        return model
+    optimized = OptimizerLive(source["optimizer"], None)
+    optimized._inner = None if source["model"] is None else model
+    return optimized
 
 
 def _strong(target: Any) -> Callable[[], Any]:

@@ -5,15 +5,16 @@ from typing import Any
 
 from torch import nn
 
+from ema import torch_private
 from ema.engine import sharding
 
-# The attributes under which torch.compile and activation checkpointing keep the real module.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _wraps(module: nn.Module, key: str) -> bool:
-    return key in _WRAPPED or (key == "module" and isinstance(module, _REPLICATORS))
+    return key in torch_private.WRAPPED_MODULE or (
+        key == "module" and isinstance(module, _REPLICATORS)
+    )
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -27,7 +28,8 @@ def unwrap(model: nn.Module) -> nn.Module:
 def walk(module: nn.Module, path: str = "", name: str = "") -> Iterator[tuple[str, str, nn.Module]]:
     """Each module with its real prefix, and its prefix as it would be without wrappers."""
     yield path, name, module
-    for key, child in module._modules.items():
+    _, _, children = torch_private.tables(module)
+    for key, child in children.items():
         if child is not None:
             yield from walk(
                 child, f"{path}{key}.", name if _wraps(module, key) else f"{name}{key}."
@@ -35,7 +37,7 @@ def walk(module: nn.Module, path: str = "", name: str = "") -> Iterator[tuple[st
 
 
 def clean_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in torch_private.WRAPPED_MODULE)
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:

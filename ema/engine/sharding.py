@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ema import torch_private
+
 
 def is_sharded(tensor: object) -> bool:
     # Looked up, not imported: the import is slow, and nothing is sharded without it.
@@ -14,7 +16,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's memory of `tensor`, which autograd does not see being written."""
-    return (tensor._local_tensor if is_sharded(tensor) else tensor).data
+    return (torch_private.local_shard(tensor) if is_sharded(tensor) else tensor).data
 
 
 def whole(tensor: Any) -> Any:
@@ -58,7 +60,7 @@ def reshard(model: nn.Module) -> None:
 def refuse_unsupported(name: str, tensor: Tensor) -> None:
     if hasattr(tensor, "ds_id"):
         scheme = "DeepSpeed ZeRO-3"
-    elif hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened"):
+    elif torch_private.is_fsdp1(tensor):
         scheme = "FSDP1 (FullyShardedDataParallel)"
     else:
         return

@@ -7,23 +7,23 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
+from ema import torch_private
 from ema.checks import some
-from ema.engine import bank, sharding
+from ema.engine import shadows, sharding
 from ema.engine.entries import Entry, has_memory
 from ema.engine.sharding import local
 
 # Below this many bytes a backup is no bigger than the scratch that an exchange needs.
-EXCHANGE_FROM = 4 * bank.BLOCK
+EXCHANGE_FROM = 4 * shadows.BLOCK
 
 
 class Swap:
     """Applies `values` to the live tensors.
 
-    Where nothing is lost by it, a value and its live tensor trade places (the value is *lent*), so
-    no third copy exists. Any other tensor is backed up, and so is every buffer, because a forward
-    pass may write to it.
+    Where nothing is lost by it, a value and its live tensor are exchanged in place, so that no
+    third copy exists. Any other tensor is backed up, and so is every buffer, because a forward pass
+    may write to it.
     """
 
     active: ClassVar[list["Swap"]] = []
@@ -39,7 +39,7 @@ class Swap:
         self.everything = entries
         self._model, self._values, self._device = model, values, device
         self._memory = memory_of(entries[name].tensor for name in values)
-        self._lent: dict[str, Tensor] = {}
+        self._exchanged: dict[str, Tensor] = {}
         self._backups: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
 
@@ -55,20 +55,20 @@ class Swap:
     def applied(self) -> Iterator[None]:
         tensors = {name: entry.tensor for name, entry in self.entries.items()}
         for outer in self.touching(tensors.values()):
-            outer.recall()
+            outer.back_up_raw()
         counted = {name: t for name, t in tensors.items() if not t.is_inference()}
         with ExitStack() as undo:
             # A graph built outside the block stays valid after it. Autograd refuses to run one
             # across its edge, where it would silently use the other weights.
-            undo.enter_context(
-                torch.autograd._unsafe_preserve_version_counter(tuple(counted.values()))
-            )
+            undo.enter_context(torch_private.preserved_versions(counted.values()))
             undo.enter_context(_fresh_caches())
             undo.callback(self._take_out)
             undo.callback(_pin(self._model, [entry.tensor for entry in self.everything.values()]))
             self._put_in()
             torch.autograd.graph.increment_version(list(counted.values()))
-            self._versions = {name: tensor._version for name, tensor in counted.items()}
+            self._versions = {
+                name: torch_private.version(tensor) for name, tensor in counted.items()
+            }
             self.active.append(self)
             undo.callback(self.active.remove, self)
             yield
@@ -80,84 +80,86 @@ class Swap:
                 "the raw weights are back. To modify averaged weights, use module()"
             )
 
-    def recall(self) -> None:
-        """Turn loans into backups, so that the averages can be read while they are applied."""
+    def back_up_raw(self) -> None:
+        """Copy the raw weights out, so that the averages can be read while they are applied."""
         changed = self._overwritten()
-        for name in [name for name in self._lent if name not in changed]:
-            value = self._lent.pop(name)
+        for name in [name for name in self._exchanged if name not in changed]:
+            value = self._exchanged.pop(name)
             self._backups[name] = value.clone()
-            value.copy_(self._homes[name])
+            value.copy_(self._live[name])
 
     def _overwritten(self) -> list[str]:
-        lent = self._lent.keys() & self._versions.keys()
-        return sorted(n for n in lent if self.entries[n].tensor._version != self._versions[n])
+        return sorted(
+            name
+            for name in self._exchanged.keys() & self._versions.keys()
+            if torch_private.version(self.entries[name].tensor) != self._versions[name]
+        )
 
     def _put_in(self) -> None:
-        self._homes = {name: local(entry.tensor) for name, entry in self.entries.items()}
-        lendable = self._lendable()
-        for name, home in self._homes.items():
-            if name not in lendable:
-                self._backups[name] = home.to(self._device or home.device, copy=True)
+        self._live = {name: local(entry.tensor) for name, entry in self.entries.items()}
+        exchangeable = self._exchangeable()
+        for name, live in self._live.items():
+            if name not in exchangeable:
+                self._backups[name] = live.to(self._device or live.device, copy=True)
         for name, value in self._values.items():
-            if name in lendable:
-                _exchange(self._homes[name], value)
-                self._lent[name] = value
+            if name in exchangeable:
+                _exchange(self._live[name], value)
+                self._exchanged[name] = value
             else:
-                write(self._homes[name], value)
+                write(self._live[name], value)
 
     def _take_out(self) -> None:
         # FSDP2 may have given a shard new memory during its first forward pass.
-        for name, value in self._lent.items():
+        for name, value in self._exchanged.items():
             _exchange(local(self.entries[name].tensor), value)
         for name, backup in self._backups.items():
             write(local(self.entries[name].tensor), backup)
 
-    def _lendable(self) -> set[str]:
-        homes = {name: self._homes[name] for name in self._values}
-        if sum(home.nbytes for home in homes.values()) < EXCHANGE_FROM:
+    def _exchangeable(self) -> set[str]:
+        tensors = {name: self._live[name] for name in self._values}
+        if sum(live.nbytes for live in tensors.values()) < EXCHANGE_FROM:
             return set()
         names = {
             name
-            for name, home in homes.items()
-            if home.dtype == self._values[name].dtype
+            for name, live in tensors.items()
+            if live.dtype == self._values[name].dtype
             and not (self.entries[name].buffer or self.entries[name].rewritten)
-            and 0 not in home.stride()
+            and 0 not in live.stride()
         }
-        return names - _overlapping(self._homes)
+        return names - _overlapping(self._live)
 
 
 @contextmanager
 def _fresh_caches() -> Iterator[None]:
     """Autocast and `parametrize.cached()` both remember what they computed from the weights."""
-    outer, parametrize._cache = parametrize._cache, {}
     torch.clear_autocast_cache()
     try:
-        yield
+        with torch_private.empty_parametrization_cache():
+            yield
     finally:
         torch.clear_autocast_cache()
-        parametrize._cache = outer
 
 
 def memory_of(tensors: Iterable[Tensor]) -> set[int]:
     return {local(t).data_ptr() for t in tensors if has_memory(t)} - {0}
 
 
-def write(home: Tensor, value: Tensor) -> None:
-    """`home.copy_(value)`, also for an expanded tensor or one made in inference mode."""
-    if home.layout != torch.strided:
+def write(live: Tensor, value: Tensor) -> None:
+    """`live.copy_(value)`, also for an expanded tensor or one made in inference mode."""
+    if live.layout != torch.strided:
         return
-    for dim in range(home.dim()):
-        if home.stride(dim) == 0 and home.size(dim) > 1:
-            home, value = home.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+    for dim in range(live.dim()):
+        if live.stride(dim) == 0 and live.size(dim) > 1:
+            live, value = live.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
     with torch.inference_mode():
-        home.copy_(value)
+        live.copy_(value)
 
 
-def _exchange(home: Tensor, value: Tensor) -> None:
+def _exchange(live: Tensor, value: Tensor) -> None:
     with torch.inference_mode():
-        for live, kept in bank.blocks(home, value):
-            raw = live.clone()
-            live.copy_(kept)
+        for block, kept in shadows.blocks(live, value):
+            raw = block.clone()
+            block.copy_(kept)
             kept.copy_(raw)
 
 
@@ -184,7 +186,7 @@ def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
 def _pin(model: nn.Module | None, tensors: list[Tensor]) -> Callable[[], None]:
     """A function that undoes any later `model.half()`, `model.to(...)` or reassigned buffer."""
     modules = [] if model is None else list(model.modules())
-    tables: list[dict] = [t for module in modules for t in (module._parameters, module._buffers)]
+    tables: list[dict] = [t for module in modules for t in torch_private.tables(module)[:2]]
     contents = [dict(table) for table in tables]
     plain = [t for t in tensors if t.is_leaf and has_memory(t) and not sharding.is_sharded(t)]
     memory = [(t, t.data) for t in plain + [t.grad for t in plain if t.grad is not None]]

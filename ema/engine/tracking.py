@@ -1,4 +1,4 @@
-"""Keeping a bank's rows matched to a model that changes under it."""
+"""Keeping the shadow weights matched to a model that changes under it."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ema.checks import some
 from ema.engine import sharding
-from ema.engine.bank import Bank, Place, is_finite
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
+from ema.engine.shadows import Place, Shadows, is_finite
 from ema.settings import Settings
 
 
@@ -24,15 +24,11 @@ class Tracker:
         self.buffers: set[str] = set()
         self._identities: dict[Hashable, str] = {}
         self.masks: set[str] = set()  # tensors that were not finite when first seen
-        self.use(Bank(count))
+        self.use(Shadows(count))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _identities={})
-        self.use(self.bank)
-
-    def use(self, bank: Bank) -> None:
-        self.bank = bank
-        self.live.on_freed = bank.release
+    def use(self, shadows: Shadows) -> None:
+        self.shadows = shadows
+        self.live.on_freed = shadows.release
         self.live.forget()
 
     def scan(self) -> tuple[dict[str, Entry], dict[str, list[str]]]:
@@ -53,10 +49,10 @@ class Tracker:
         return entries, names
 
     def refresh(self, wants: Callable[[Entry], bool]) -> dict[str, Entry]:
-        """Bind the bank to the model as it is now. Returns each live tensor once."""
+        """Bind the shadow weights to the model as it is now. Returns each live tensor once."""
         entries, names = self.scan()
         try:
-            rows = self._carry_over(entries, names)
+            stacks = self._carry_over(entries, names)
             for name, entry in entries.items():
                 if entry.trainable and not entry.averageable and wants(entry):
                     self._refuse_unless_excluded(names[name])
@@ -67,12 +63,12 @@ class Tracker:
             name: entry
             for name, entry in entries.items()
             if entry.averageable
-            and (name in rows or (wants(entry) and self._admits(entry, names[name])))
+            and (name in stacks or (wants(entry) and self._admits(entry, names[name])))
         }
-        self.bank.rows = rows
-        self.bank.bind(
+        self.shadows.stacks = stacks
+        self.shadows.bind(
             {name: sharding.local(entry.tensor) for name, entry in tracked.items()},
-            {name: self.place(entry, rows.get(name)) for name, entry in tracked.items()},
+            {name: self.place(entry, stacks.get(name)) for name, entry in tracked.items()},
         )
         self.aliases = {alias: first for first, (_, *rest) in names.items() for alias in rest}
         self.buffers = {name for name, entry in entries.items() if entry.buffer}
@@ -97,8 +93,8 @@ class Tracker:
     def _carry_over(
         self, entries: Mapping[str, Entry], names: Mapping[str, list[str]]
     ) -> dict[str, Tensor]:
-        """The existing rows under their tensors' present names."""
-        old, rows, taken = self.bank.rows, {}, set()
+        """The existing stacks under their tensors' present names."""
+        old, stacks, taken = self.shadows.stacks, {}, set()
         for name, entry in entries.items():
             # By name first; else by memory, as when an adapter or parametrization renames it.
             known = [self.aliases.get(alias, alias) for alias in names[name]]
@@ -108,7 +104,7 @@ class Tracker:
             had, has = old[before].shape[1:], sharding.local(entry.tensor).shape
             if had == has:
                 untied = before in taken
-                rows[name] = old[before].clone() if untied else old[before]
+                stacks[name] = old[before].clone() if untied else old[before]
                 taken.add(before)
             elif not entry.buffer:
                 raise ValueError(
@@ -116,22 +112,22 @@ class Tracker:
                     "create the average after resizing or sharding the model"
                 )
         lost = [name for name in old if name not in taken and name not in entries]
-        if lost and not rows:
+        if lost and not stacks:
             raise ValueError(
                 f"the averaged tensors ({some(lost)}) are all gone; start a new average"
             )
-        return rows
+        return stacks
 
-    def place(self, entry: Entry, row: Tensor | None = None) -> Place:
+    def place(self, entry: Entry, stack: Tensor | None = None) -> Place:
         tensor, dtype = entry.tensor, self.settings.dtype
         # Rounding would spoil frozen weights and constants, so only trained tensors are narrowed.
-        narrowed = row is not None and row.dtype == dtype
+        narrowed = stack is not None and stack.dtype == dtype
         narrowable = narrowed or not (entry.buffer or entry.frozen)
         if dtype is None or tensor.is_complex() or not narrowable:
             kinds = [
                 torch.float32,
                 dtype or torch.float32,
-                torch.float32 if row is None else row.dtype,
+                torch.float32 if stack is None else stack.dtype,
             ]
             dtype = tensor.dtype if tensor.element_size() > 1 else torch.float32
             for kind in kinds:

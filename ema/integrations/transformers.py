@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ema.average import Average
-from ema.files import replacing
+from ema.files import atomic_write
 from ema.integrations import Follower
 
 __all__ = ["EMACallback"]
@@ -86,7 +86,7 @@ class EMACallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if self._follower and (args.should_save or self._trainer.is_fsdp_enabled):
-            with replacing(_checkpoint(args, state) / self._file_name(args)) as partial:
+            with atomic_write(_checkpoint(args, state) / self._file_name(args)) as partial:
                 torch.save(self.average.state_dict(), partial)
 
     def _file_name(self, args: TrainingArguments) -> str:

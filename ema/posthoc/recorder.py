@@ -85,7 +85,9 @@ class Recorder:
         averages = {average: self._average._values(average) for average in RECORDED}
         tensors = {}
         for name, entry in entries.items():
-            if name in tracker.bank.rows and all(name in values for values in averages.values()):
+            if name in tracker.shadows.stacks and all(
+                name in values for values in averages.values()
+            ):
                 for average, values in averages.items():
                     tensors[f"{average}/{name}"] = sharding.as_shard_of(entry.tensor, values[name])
             elif not entry.frozen:

@@ -1,6 +1,7 @@
 """Datasets, batches of them, and their train, validation and test splits."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -32,6 +33,21 @@ def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
         return dataset[indices]
     with randomness.seeded(seed):
         return default_collate([dataset[index] for index in indices.tolist()])
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move the tensors in any of the containers that `default_collate` makes."""
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=batch.is_pinned())
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        for key, value in batch.items():
+            moved[key] = to_device(value, device)
+        return moved
+    if isinstance(batch, list | tuple):
+        parts = [to_device(part, device) for part in batch]
+        return getattr(batch, "_make", type(batch))(parts)  # a named tuple has `_make`
+    return batch
 
 
 def subset(dataset: Any, indices: Tensor) -> Any:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ema
-from ema.engine import bank, swap
+from ema.engine import shadows, swap
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 
@@ -54,7 +54,7 @@ def any_size(request, monkeypatch):
 
 
 def shrink(monkeypatch):
-    monkeypatch.setattr(bank, "SMALL", 6)
-    monkeypatch.setattr(bank, "BLOCK", 16)
-    monkeypatch.setattr(bank, "_QUICK_CAT", 8)
+    monkeypatch.setattr(shadows, "SMALL", 6)
+    monkeypatch.setattr(shadows, "BLOCK", 16)
+    monkeypatch.setattr(shadows, "_QUICK_CAT", 8)
     monkeypatch.setattr(swap, "EXCHANGE_FROM", 0)

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -103,6 +104,7 @@ AVERAGES = {
     "in_the_model": _in_the_model,
     "loaded": _loaded,
     "stored": lambda m, o: ema.StateDictEMA(m, 0.5),
+    "applied": lambda m, o: ema.ParameterListEMA(m, [0.5, 0.75]),
     "recorder": lambda m, o: ema.posthoc.Recorder(m, "snapshots", snapshot_every=2),
 }
 
@@ -128,7 +130,10 @@ def store_pickles(path):
         if name == "stored":
             average.store()
             average.copy_to()
-        stored[name] = {"pickle": pickle.dumps((model, optimizer, average))}
+        with average.applied("ema-0.75") if name == "applied" else nullcontext():
+            stored[name] = {"pickle": pickle.dumps((model, optimizer, average))}
+        if name == "applied":  # the pickled model holds the average
+            average.copy_to(name="ema-0.75")
         if name == "stored":
             average.restore()
         stored[name]["state"] = average.state_dict()

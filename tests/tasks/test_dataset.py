@@ -1,12 +1,14 @@
 import itertools
 import random
+from collections import UserDict, namedtuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from tasks import Context
 from tasks.classification import Classification
+from tasks.data.splits import to_device
 from tests.helpers import assert_same
 
 
@@ -33,3 +35,11 @@ def test_batches_depend_on_the_position_alone():
     assert sorted(first) == sorted(second) == list(range(25)) and first != second
     halves = [batches(3, rank=rank, world_size=2)[2][:, 0] for rank in (0, 1)]
     assert_same(torch.cat(halves), straight[2][:, 0])
+
+
+def test_every_kind_of_collated_batch_moves_to_the_device():
+    Pair = namedtuple("Pair", "inputs name")
+    sample = {"pair": Pair(torch.zeros(2), "a"), "more": (1, UserDict(mask=torch.ones(1)))}
+    moved = to_device(default_collate([sample, sample]), torch.device("meta"))
+    assert moved["pair"].inputs.is_meta and moved["pair"].name == ("a", "a")
+    assert moved["more"][0].is_meta and moved["more"][1]["mask"].is_meta

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from ema.engine.naming import plain_state
 from ema.engine.sharding import is_sharded, whole
-from ema.files import flush, replacing
+from ema.files import atomic_write, flush
 from trainer import console, ranks
 from trainer.errors import UserError
 from trainer.store.run import Run
@@ -146,7 +146,7 @@ def load_own(path: Path) -> dict[str, Any]:
 
 def save_file(content: Any, path: Path) -> None:
     # Through a file object, so that a full disk is an OSError and not an error about zip offsets.
-    with replacing(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:

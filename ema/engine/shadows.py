@@ -10,10 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ema import torch_private
 
 SMALL = 1 << 13  # below this many elements, a copy into a pack costs less than a call
 BLOCK = 1 << 20
@@ -51,12 +53,12 @@ class _Pass:
         return self.sources if self.staged is None else [self.staged.copy_(self.sources[0])]
 
 
-class Bank:
-    """`count` averages of a set of named tensors."""
+class Shadows:
+    """`count` averages, or shadow weights, of a set of named tensors."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.rows: dict[str, Tensor] = {}
+        self.stacks: dict[str, Tensor] = {}
         """Each tensor's averages, stacked along a first dimension."""
         self.release()
 
@@ -69,13 +71,8 @@ class Bank:
         self._scratch: dict[tuple[Place, str], Tensor] = {}
         self._noise: dict[torch.device, Tensor] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # pickle would write a pack's whole storage once for each view of it.
-        rows = {name: row.clone() for name, row in self.rows.items()}
-        return Bank, (self.count,), {"rows": rows}
-
     def bind(self, live: Mapping[str, Tensor], places: Mapping[str, Place]) -> None:
-        """Follow these tensors from now on. One that has no row yet starts from its value."""
+        """Follow these tensors from now on. One that has no stack yet starts from its value."""
         # The layout follows from the arguments alone, so a resumed run rounds the same way.
         layout = [(n, t.shape, t.stride(), t.device, t.dtype, places[n]) for n, t in live.items()]
         moved = any(
@@ -106,9 +103,9 @@ class Bank:
             offset = draws.randrange(_DROPPED) if draws and part.wide is not None else 0
             for targets, rate in zip(part.targets, rates, strict=True):
                 if rate == 1:  # unlike lerp, a copy also clears a NaN
-                    torch._foreach_copy_(targets, sources)
+                    torch_private.foreach_copy_(targets, sources)
                 elif rate and part.wide is None:
-                    torch._foreach_lerp_(targets, sources, rate)
+                    torch_private.foreach_lerp_(targets, sources, rate)
                 elif rate and part.wide is not None:
                     part.wide.copy_(targets[0]).lerp_(sources[0], rate)
                     targets[0].copy_(self._round_at_random(part.wide, offset))
@@ -127,14 +124,16 @@ class Bank:
         return values
 
     def _lay_out(self, places: Mapping[str, Place]) -> None:
-        self.rows = {name: row for name, row in self.rows.items() if name in self.live}
+        self.stacks = {name: stack for name, stack in self.stacks.items() if name in self.live}
         small = defaultdict(list)
         for name, live in self.live.items():
-            place, row = places[name], self.rows.get(name)
+            place, stack = places[name], self.stacks.get(name)
             if 0 < live.numel() < SMALL and _packable(live):
                 small[live.device, live.dtype, place].append(name)
             elif (
-                row is None or (row.device, row.dtype) != place or row.stride()[1:] != live.stride()
+                stack is None
+                or (stack.device, stack.dtype) != place
+                or stack.stride()[1:] != live.stride()
             ):
                 self._allocate([name], place)
         self._packs = [
@@ -144,14 +143,14 @@ class Bank:
         ]
 
     def _allocate(self, names: list[str], place: Place) -> Tensor:
-        """Move these rows into one new buffer, each laid out like its live tensor."""
+        """Move these stacks into one new buffer, each laid out like its live tensor."""
         sizes = [self.live[name].numel() for name in names]
         flat = torch.empty(self.count, sum(sizes), device=place.device, dtype=place.dtype)
         for name, part in zip(names, flat.split(sizes, dim=1), strict=True):
             live = self.live[name]
             strides = torch.empty_like(live, device="meta").stride()
-            row = part.as_strided((self.count, *live.shape), (sum(sizes), *strides))
-            self.rows[name] = row.copy_(self.rows.get(name, live))
+            stack = part.as_strided((self.count, *live.shape), (sum(sizes), *strides))
+            self.stacks[name] = stack.copy_(self.stacks.get(name, live))
         return flat
 
     def _runs(self, names: list[str], size: int) -> Iterator[list[str]]:
@@ -175,23 +174,25 @@ class Bank:
         for name, live in self.live.items():
             if name in packed or not live.numel():
                 continue
-            row, place = self.rows[name], Place(live.device, live.dtype)
+            stack, place = self.stacks[name], Place(live.device, live.dtype)
             rereads = self.count > 1 and live.is_cpu
-            if not rereads and place == _working_place(row) and place.dtype == row.dtype:
+            if not rereads and place == _working_place(stack) and place.dtype == stack.dtype:
                 direct[place].sources.append(live)
-                direct[place].stacks.append(row)
+                direct[place].stacks.append(stack)
                 continue
-            for source, first in blocks(live, row[0]):
-                stack = first.as_strided(
-                    (self.count, *first.shape), (row.stride(0), *first.stride())
+            for source, first in blocks(live, stack[0]):
+                block = first.as_strided(
+                    (self.count, *first.shape), (stack.stride(0), *first.stride())
                 )
-                self._passes.append(self._pass(source, stack))
+                self._passes.append(self._pass(source, block))
         self._passes += direct.values()
 
     def _packed_pass(self, names: list[str], stack: Tensor) -> _Pass:
         first = self.live[names[0]]
         size = min(self._total, block_size(first.device))
-        scratch = self._borrow(Place(first.device, first.dtype), "gather", size, stack.shape[1:])
+        scratch = self._scratch_view(
+            Place(first.device, first.dtype), "gather", size, stack.shape[1:]
+        )
         runs = [
             [in_memory_order(self.live[name])[0].view(-1) for name in run]
             for run in self._runs(names, _QUICK_CAT if first.is_cpu else size + 1)
@@ -206,14 +207,14 @@ class Bank:
         size = min(self._total, block_size(source.device))
         if (source.device, source.dtype) != work:
             pinned = source.is_cuda and work.device.type == "cpu"
-            part.staged = self._borrow(work, "pinned" if pinned else "staged", size, shape)
+            part.staged = self._scratch_view(work, "pinned" if pinned else "staged", size, shape)
         if stack.dtype != work.dtype:
-            part.wide = self._borrow(work, "wide", size, shape)
+            part.wide = self._scratch_view(work, "wide", size, shape)
             if len(self._noise.get(work.device, ())) < size + _DROPPED:
                 self._noise[work.device] = _noise_table(size).to(work.device)
         return part
 
-    def _borrow(self, place: Place, role: str, size: int, shape: torch.Size) -> Tensor:
+    def _scratch_view(self, place: Place, role: str, size: int, shape: torch.Size) -> Tensor:
         if len(self._scratch.get((place, role), ())) < size:
             self._scratch[place, role] = torch.empty(
                 size, device=place.device, dtype=place.dtype, pin_memory=role == "pinned"
@@ -252,11 +253,11 @@ def blocks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     first, size = views[0], block_size(views[0].device)
     if all(view.is_contiguous() for view in views):
         yield from zip(*(view.view(-1).split(size) for view in views), strict=True)
-    elif (rows := size // first[0].numel()) > 0:
-        yield from zip(*(view.split(rows) for view in views), strict=True)
+    elif (slices := size // first[0].numel()) > 0:
+        yield from zip(*(view.split(slices) for view in views), strict=True)
     else:
-        for slices in zip(*views, strict=True):
-            yield from blocks(*slices)
+        for parts in zip(*views, strict=True):
+            yield from blocks(*parts)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -1,0 +1,103 @@
+"""Every private part of torch that `ema` leans on, each with its reason.
+
+When a new torch breaks the library, look here first.
+"""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+# One call for a whole list of tensors, as in torch's own optimizers.
+foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+
+# torch has no public way to walk nested containers, and libraries register theirs here.
+pytree = _pytree
+
+# The attributes under which torch.compile and activation checkpointing keep the real module.
+WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The module's own dicts of parameters, buffers and children.
+
+    Watching them is far quicker than `parameters()`, and writing them undoes an assignment.
+    """
+    return module._parameters, module._buffers, module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """The public way, `state_dict()`, runs hooks that may rename or copy."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def derived_buffers(module: nn.Module) -> set[str]:
+    """Spectral norm's vectors, pruning's masks and quantizers' settings, which carry no mark."""
+    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
+        return {"_u", "_v"}
+    if type(module).__module__.startswith("torch.ao.quantization"):
+        return set(module._buffers)
+    names = set()
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__name__ == "SpectralNorm":
+            names |= {f"{vars(hook)['name']}_{side}" for side in "uv"}
+        elif pruned := getattr(hook, "_tensor_name", None):
+            names.add(f"{pruned}_mask")
+    return names
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """`to_local()` goes through autograd, which an update has no use for."""
+    return dtensor._local_tensor
+
+
+def is_fsdp1(tensor: Tensor) -> bool:
+    """Given only a parameter, these marks are all that tells of FSDP1."""
+    return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")
+
+
+def version(tensor: Tensor) -> int:
+    """Autograd's count of writes, the only trace that an in-place change leaves."""
+    return tensor._version
+
+
+def preserved_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Puts the counts back afterwards, so that a graph from before the block stays valid."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+@contextmanager
+def empty_parametrization_cache() -> Iterator[None]:
+    """`parametrize.cached()` has no way to forget what it computed from other weights."""
+    outer, parametrize._cache = parametrize._cache, {}
+    try:
+        yield
+    finally:
+        parametrize._cache = outer
+
+
+def state_dict_hooks(optimizer: Optimizer) -> list[Any]:
+    """Hooks can be registered but not listed."""
+    return list(optimizer._optimizer_state_dict_post_hooks.values())
+
+
+def is_real_step(optimizer: Optimizer) -> bool:
+    """For a step hook: whether this call ends a step that changed the weights.
+
+    GradScaler calls a fused optimizer even on overflow, and sets `found_inf` to tell it to do
+    nothing. A subclass's `super().step()` runs the hooks a second time; that is seen on the stack,
+    because a counter would go wrong after an exception.
+    """
+    if (overflow := getattr(optimizer, "found_inf", None)) is not None and overflow:
+        return False
+    depth, frame = 0, inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
+            depth += frame.f_locals.get("self") is optimizer
+    return depth <= 1
