@@ -1,9 +1,10 @@
 """The interface between a task and the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -36,6 +37,8 @@ class Task(ABC):
     """The validation metric that selects weights."""
     direction: Literal["min", "max"] = "min"
     parallel_modes: tuple[str, ...] = ("ddp", "fsdp")
+    metric_baselines: Mapping[str, str] = MappingProxyType({})
+    """For a metric, another that is its yardstick: plots draw that one as a line across it."""
 
     model: nn.Module
     context: Context

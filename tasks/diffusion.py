@@ -1,10 +1,12 @@
 """A generative model of images, trained by flow matching."""
 
 import math
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision.utils import make_grid
 
 from tasks import randomness
 from tasks.data import images
@@ -24,6 +26,7 @@ class Diffusion(DatasetTask):
     """
 
     metric = "frechet"
+    metric_baselines = MappingProxyType({"frechet": "frechet_floor"})
 
     def __init__(
         self,
@@ -81,8 +84,7 @@ class Diffusion(DatasetTask):
 
     def pictures(self, model: nn.Module) -> dict[str, Tensor]:
         samples = (self._sample(model, self._noise("grid", torch.arange(64))).cpu() + 1) / 2
-        framed = nn.functional.pad(samples, (1, 1, 1, 1)).unflatten(0, (8, 8))
-        grid = framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+        grid = make_grid(samples, nrow=8)
         zoom = max(1, 320 // grid.shape[-1])
         return {"samples": grid.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)}
 

@@ -4,7 +4,6 @@ import gzip
 import socket
 import struct
 import zlib
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -50,24 +49,14 @@ def to_float(images: Tensor, size: int | None) -> Tensor:
 
 def _digits() -> Splits:
     """Optical Recognition of Handwritten Digits (E. Alpaydin and C. Kaynak), from scikit-learn."""
-    table = torch.from_numpy(_digits_table())
-    images = (table[:, :-1].view(-1, 1, 8, 8) * 255 / 16).round().to(torch.uint8)
-    whole = InMemory(images, table[:, -1].long())
+    from sklearn.datasets import load_digits
+
+    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    images = (pixels.view(-1, 1, 8, 8) * 255 / 16).round().to(torch.uint8)
+    whole = InMemory(images, labels.long())
     order = torch.randperm(len(whole), generator=randomness.generator("split"))
     parts = {"val": order[:360], "test": order[360:720], "train": order[720:]}
     return {name: subset(whole, indices) for name, indices in parts.items()}
-
-
-def _digits_table() -> np.ndarray:
-    # Read in place if it is where it has always been: importing scikit-learn takes seconds.
-    file = Path(
-        str(distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz"))
-    )
-    if file.is_file():
-        return np.loadtxt(file, delimiter=",")
-    from sklearn.datasets import load_digits
-
-    return np.column_stack(load_digits(return_X_y=True))
 
 
 def _idx_set(name: str, root: Path) -> Splits:

@@ -1,6 +1,5 @@
 """Reading text and JSON Lines files as editors really save them."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -34,9 +33,8 @@ def python_reference() -> list[str]:
 
 def _decode(path: Path) -> str:
     content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        decoded = content.decode("utf-16" if wide else "utf-8")
+        decoded = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line} is not UTF-8; save the file as UTF-8") from None
