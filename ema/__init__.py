@@ -15,7 +15,9 @@
 
 from ema import compat, pickles, posthoc
 from ema.average import Average
+from ema.engine.naming import unwrapped_state_dict
 from ema.foreign.formats import Checkpoint, read_checkpoint
+from ema.registry import Capabilities, capabilities, create, register
 from ema.schedules import (
     Constant,
     Cosine,
@@ -33,14 +35,13 @@ from ema.strategies import (
     ParameterListEMA,
     RolloutEMA,
     StateDictEMA,
-    create,
-    register,
 )
 
 pickles.register_version_1_modules()
 
 __all__ = [
     "Average",
+    "Capabilities",
     "Checkpoint",
     "Constant",
     "Cosine",
@@ -56,9 +57,11 @@ __all__ = [
     "StateDictEMA",
     "Uniform",
     "Warmup",
+    "capabilities",
     "compat",
     "create",
     "posthoc",
     "read_checkpoint",
     "register",
+    "unwrapped_state_dict",
 ]

@@ -44,6 +44,9 @@ class Average(ABC):
     acts = False
     """Whether training should read the first average, as a policy that collects rollouts."""
 
+    trainable_only = False
+    """Whether frozen parameters and buffers are left out, and so come from the live model."""
+
     def __init__(
         self,
         live: Live,

@@ -10,22 +10,21 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+__all__ = ["atomic_write", "save_tensors"]
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` if the block ends well."""
+    # Ours, because libraries for this hand out an open file, and safetensors needs a path.
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
-        flush(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 from ema.checks import check_decay, check_positive, is_number
 
+__all__ = ["Schedule", "by_name", "decode", "encode"]
+
 Schedule: TypeAlias = Callable[[int], float]
 Decay: TypeAlias = float | Schedule
 Decays: TypeAlias = Decay | Sequence[Decay] | Mapping[str, Decay]

@@ -1,9 +1,8 @@
-"""Which tensors each strategy tracks and when, and the registry of strategies."""
+"""Which tensors each strategy tracks, and when it updates."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,42 +13,10 @@ from ema.average import Average
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.steps import after_real_step
+from ema.registry import register
 from ema.schedules import Decays, Warmup
 
-Factory = TypeVar("Factory", bound=Callable[..., Average])
-
 DEFAULT_DECAY = Warmup(0.999)
-_REGISTRY: dict[str, Callable[..., Average]] = {}
-
-
-def register(name: str) -> Callable[[Factory], Factory]:
-    """Decorates a class or function, called as `(model, **options)`, to make it a strategy.
-
-    If it has a parameter named `optimizer`, it gets both `model` and `optimizer` by keyword.
-    """
-
-    def add(factory: Factory) -> Factory:
-        if name in _REGISTRY and _origin(_REGISTRY[name]) != _origin(factory):
-            raise ValueError(f"a strategy named {name!r} exists; choose another name")
-        _REGISTRY[name] = factory
-        return factory
-
-    return add
-
-
-def _origin(factory: Any) -> tuple[str, str]:
-    # Running a notebook's cell again defines the same strategy again.
-    return factory.__module__, factory.__qualname__
-
-
-def create(name: str, model: Any, optimizer: Optimizer | None = None, **options: Any) -> Average:
-    """Build the strategy that is registered under `name`."""
-    if name not in _REGISTRY:
-        raise ValueError(f"strategy is {name!r}; use one of {', '.join(_REGISTRY)}")
-    factory = _REGISTRY[name]
-    if "optimizer" in inspect.signature(factory).parameters:
-        return factory(model=model, optimizer=optimizer, **options)
-    return factory(model, **options)
 
 
 @register("state_dict")
@@ -89,6 +56,8 @@ def _weakly(model: nn.Module | Iterable[Any]) -> Live:
 class ParameterListEMA(Average):
     """Averages the trainable parameters of a module or an iterable, without keeping them alive."""
 
+    trainable_only = True
+
     def __init__(
         self, model: nn.Module | Iterable[Any], decay: Decays = DEFAULT_DECAY, **options: Any
     ) -> None:
@@ -106,7 +75,7 @@ class RolloutEMA(Average):
     stands still in between; without either, the decay is 0.9.
     """
 
-    acts = True
+    acts = trainable_only = True
 
     def __init__(
         self,
@@ -132,6 +101,7 @@ class OptimizerEMA(Average):
     `optimizer.state`, where Adam would trip over it and loading would cast it.
     """
 
+    trainable_only = True
     _hooks: list[RemovableHandle]
 
     def __init__(

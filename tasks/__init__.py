@@ -1,6 +1,7 @@
 """What is learned: data, a loss and an evaluation. Knows nothing of Hydra or of averaging."""
 
+from tasks import randomness
 from tasks.base import Context, Task
 from tasks.dataset import DatasetTask
 
-__all__ = ["Context", "DatasetTask", "Task"]
+__all__ = ["Context", "DatasetTask", "Task", "randomness"]

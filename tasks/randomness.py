@@ -1,4 +1,4 @@
-"""Seeds derived from a position, and borrowing the global generators without a trace."""
+"""Seeds derived from a position, and using the global generators without leaving a trace."""
 
 import hashlib
 import random
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+__all__ = ["derive", "generator", "get_states", "seed_all", "seeded", "set_states"]
 
 CPU = torch.device("cpu")
 

@@ -1,9 +1,9 @@
 """A model's names as they would be without DDP, torch.compile or checkpointing wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ema import torch_private
 from ema.engine import sharding
@@ -49,3 +49,12 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
         path = key[: key.rfind(".") + 1]
         state[prefixes.get(path, path) + key[len(path) :]] = value
     return state
+
+
+def unwrapped_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
+    """A model's state dict, or a saved one, under the names that averages use."""
+    if isinstance(source, nn.Module):
+        return {
+            k: v.detach() if isinstance(v, Tensor) else v for k, v in plain_state(source).items()
+        }
+    return {clean_name(name): value for name, value in source.items()}

@@ -75,6 +75,10 @@ class Tracker:
         self._identities = {identity(entry.tensor): name for name, entry in tracked.items()}
         return entries
 
+    def tracks(self, tensor: Tensor) -> bool:
+        """Whether this live tensor was averaged at the last `refresh`."""
+        return identity(tensor) in self._identities
+
     def _refuse_unless_excluded(self, names: list[str]) -> None:
         if self.settings.admits(names):
             raise ValueError(

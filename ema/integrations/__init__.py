@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ema.average import Average
 from ema.engine.steps import after_real_step
-from ema.strategies import create
+from ema.registry import create
 
 
 class Follower:

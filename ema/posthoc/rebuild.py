@@ -1,5 +1,6 @@
 """Rebuilding the average of any schedule from a recording."""
 
+import math
 import os
 import warnings
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ class Rebuilt:
     error: float
     """The predicted distance to the true average, over the raw weights' distance to it."""
     step: int
+    mean_age: float = math.nan
+    """The averaging length: how many steps old the weights in this average are, on average."""
 
     @property
     def reliable(self) -> bool:
@@ -39,8 +42,10 @@ def reconstruct(
     step = recording.last if step is None else check_count(step, "step", least=1)
     if step > recording.last:
         raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
-    fit = profiles.fit(recording.bases, as_schedule(schedule), step, recording.noise())
-    rebuilt = Rebuilt(recording.combine(fit.coefficients, step), fit.error, step)
+    target = as_schedule(schedule)
+    fit = profiles.fit(recording.bases, target, step, recording.noise())
+    weights = recording.combine(fit.coefficients, step)
+    rebuilt = Rebuilt(weights, fit.error, step, profiles.mean_age(target, step))
     if not rebuilt.reliable:
         warnings.warn(
             f"{schedule} cannot be rebuilt at step {step} (predicted error {fit.error:.2g}); "

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ema.average import Average
 from ema.checks import check_count, some
 from ema.engine import sharding
+from ema.engine.entries import Entry
+from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state, unwrap
 from ema.files import save_tensors
 from ema.posthoc.snapshots import (
@@ -36,6 +40,7 @@ class Recorder:
     Args:
         dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
         trainable_only: record trainable parameters only, such as LoRA's adapters.
+        like: an average of this model; record the very tensors that it tracks.
         options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
     """
 
@@ -47,6 +52,7 @@ class Recorder:
         *,
         dtype: torch.dtype = torch.float32,
         trainable_only: bool = False,
+        like: Average | None = None,
         **options: Any,
     ) -> None:
         if breaking := options.keys() & {"decay", "every", "start", "sync_every"}:
@@ -58,16 +64,27 @@ class Recorder:
             raise ValueError(f"dtype is {dtype}; use float32, float16, bfloat16 or float64")
         if not isinstance(model, nn.Module):
             raise ValueError(f"model is a {type(model).__name__}; pass a module")
+        if like and (trainable_only or options.keys() & {"include", "exclude", "buffers"}):
+            raise ValueError("like chooses the tensors; drop trainable_only, buffers and the globs")
         self.folder = Path(folder)
         self.snapshot_every = check_count(snapshot_every, "snapshot_every", least=1)
         self._model, self._dtype = unwrap(model), dtype
         strategy = ParameterListEMA if trainable_only else StateDictEMA
-        self._average = strategy(model, RECORDED, **options)
+        self._average: Average = (
+            _SameTensors(model, like, **options) if like else strategy(model, RECORDED, **options)
+        )
         self._claimed = False
 
     @property
     def step(self) -> int:
         return self._average.step
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """About how much disk one snapshot takes."""
+        entries, tracker = self._average._entries(), self._average._tracker
+        elements = sum(entries[name].tensor.numel() for name in tracker.shadows.stacks)
+        return len(RECORDED) * elements * self._dtype.itemsize
 
     def update(self) -> None:
         self._claim_folder()
@@ -140,6 +157,28 @@ class Recorder:
             self.folder.mkdir(parents=True, exist_ok=True)
             header |= {"version": VERSION, "step": self.step}
             save_tensors(self.folder / file, whole, {FORMAT: json.dumps(header)})
+
+
+class _SameTensors(Average):
+    """The recorded averages, of the tensors that another average tracks."""
+
+    def __init__(self, model: nn.Module, like: Average, **options: Any) -> None:
+        self._like = like
+        own = {"buffers": like._tracker.settings.buffers}
+        super().__init__(ModelLive(model), RECORDED, own, **options)
+
+    def _wants(self, entry: Entry) -> bool:
+        return self._like._tracker.tracks(entry.tensor)
+
+    def _entries(self) -> dict[str, Entry]:
+        self._like._entries()  # so that it has seen any change to the model
+        return super()._entries()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        # A recording that was begun without `like` goes on with the buffers that it has.
+        tracker = self._tracker
+        tracker.settings = replace(tracker.settings, buffers=state_dict["settings"]["buffers"])
+        super().load_state_dict(state_dict)
 
 
 def _is_writer() -> bool:

@@ -6,6 +6,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -214,3 +215,22 @@ def test_zero_3_is_refused_by_name(rig):
     model.weight.ds_id = 0  # DeepSpeed's mark on a partitioned parameter
     with pytest.raises(ValueError, match="ZeRO-3"):
         rig(model)
+
+
+def test_a_strategy_says_what_it_can_do(strategy):
+    abilities, model = ema.capabilities(strategy), net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for option, value in {"every": 2, "buffers": "copy", "sync_every": 2, "nothing": 1}.items():
+        with nullcontext() if option in abilities.options else pytest.raises(TypeError):
+            getattr(ema.create(strategy, model, optimizer, **{option: value}), "detach", int)()
+    averaged = ema.create(strategy, model, optimizer, decay=0.9).state_dict()["averages"]["ema-0.9"]
+    assert ("1.running_mean" not in averaged) == abilities.trainable_only
+
+
+def test_what_a_users_strategy_can_do():
+    ema.register("open")(lambda model, **options: None)
+    ema.register("closed")(lambda model, decay, *, mine=1: None)
+    ema.register("derived")(type("Derived", (ema.ParameterListEMA,), {}))
+    assert ema.capabilities("open") == ema.Capabilities(None, None)
+    assert ema.capabilities("closed") == ema.Capabilities({"decay", "mine"}, None)
+    assert ema.capabilities("derived").trainable_only

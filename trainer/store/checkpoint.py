@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from ema.engine.naming import plain_state
 from ema.engine.sharding import is_sharded, whole
-from ema.files import atomic_write, flush
+from ema.files import atomic_write
 from trainer import console, ranks
 from trainer.errors import UserError
 from trainer.store.run import Run
@@ -94,8 +94,8 @@ class Checkpoints:
         return sorted(self.folder.glob("step-*"), reverse=True)
 
     def _publish(self, partial: Path, manifest: dict[str, Any], keep: int) -> None:
-        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
-        flush(partial / _MANIFEST)
+        with atomic_write(partial / _MANIFEST) as file:
+            file.write_text(json.dumps(manifest, indent=1))
         partial.rename(self.folder / f"step-{manifest['step']:010d}")
         for old in self._newest_first()[keep:]:
             shutil.rmtree(self.folder / ".old", ignore_errors=True)

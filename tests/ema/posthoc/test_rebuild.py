@@ -148,3 +148,31 @@ def test_refusals(tmp_path):
     os.truncate(next(tmp_path.glob("step-*")), 100)
     with pytest.raises(ValueError, match="damaged; delete it"):
         reconstruct(tmp_path, 0.9)
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude": "*.bias"}, {"include": "3.*"}])
+def test_a_recorder_like_an_average_rebuilds_its_weights(rig, tmp_path, options):
+    model = net()
+    model[3].weight.requires_grad_(False)
+    r = rig(model, ema.Power(0.05), **options)
+    recorder = Recorder(model, tmp_path, snapshot_every=5, like=r.avg)
+    for step in range(10):
+        model(torch.randn(8, 4))
+        r.wander(1)
+        recorder.update()
+        if step == 6:
+            state, recorder = recorder.state_dict(), Recorder(model, tmp_path, 5, like=r.avg)
+            recorder.load_state_dict(state)
+    rebuilt = reconstruct(tmp_path, ema.Power(0.05))
+    torch.testing.assert_close(rebuilt.weights, r.avg.weights(), atol=1e-4, rtol=1e-4)
+    tracked = r.avg.state_dict()["averages"]["power-0.05"].values()
+    assert recorder.snapshot_bytes == 2 * sum(tensor.nbytes for tensor in tracked)
+    with pytest.raises(ValueError, match="like chooses"):
+        Recorder(model, tmp_path, 5, like=r.avg, exclude="0.*")
+
+
+def test_the_mean_age_of_a_constant_decay(tmp_path):
+    recorder = Recorder(net(), tmp_path, snapshot_every=10)
+    for _ in range(100):
+        recorder.update()
+    assert reconstruct(tmp_path, 0.95).mean_age == pytest.approx(0.95 * (1 - 0.95**100) / 0.05)
