@@ -25,11 +25,12 @@ from ema.settings import Settings
 
 
 class Average(ABC):
-    """One or several running averages of the same weights.
+    """One or several running averages of the same weights: the base class of all strategies.
 
     Each starts as the weights at construction. Update n = 1, 2, ... does
-    `average += (1 - decay(n)) * (weights - average)`. Where a method takes a `name`, None is the
-    first average.
+    `average += (1 - decay(n)) * (weights - average)`. Where a method takes a `name`, it is one of
+    `names`, and None is the first average. Build a strategy such as `StateDictEMA`, which passes
+    the options below on to this class.
 
     Args:
         decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
@@ -39,6 +40,17 @@ class Average(ABC):
         device: where the averages live; by default with their weights.
         include, exclude: globs on the tensors' names.
         check_finite: raise before a non-finite weight reaches any average.
+
+    Raises:
+        ValueError: if an option is invalid, a glob matches nothing, or nothing is left to average.
+
+    Example:
+        >>> import torch, ema
+        >>> avg = ema.StateDictEMA(torch.nn.Linear(2, 1), {"fast": 0.9, "slow": ema.Warmup(0.999)})
+        >>> for _ in range(10):
+        ...     avg.update()
+        >>> avg.step, avg.decays
+        (10, {'fast': 0.9, 'slow': 0.55})
     """
 
     acts = False
@@ -85,6 +97,7 @@ class Average(ABC):
 
     @property
     def names(self) -> list[str]:
+        """The averages' names, in the order in which `decay` gave them."""
         return list(self._progress.schedules)
 
     @property
@@ -110,7 +123,13 @@ class Average(ABC):
         vars(self).update(attributes, _swaps=[])
 
     def update(self) -> None:
-        """Take in the live weights. Call it once after each optimizer step."""
+        """Move every average towards the live weights. Call it once after each optimizer step.
+
+        Raises:
+            RuntimeError: inside `applied()`, or while the model holds an average that
+                `restore()` has yet to take out.
+            FloatingPointError: with `check_finite`, if a weight is not finite. No average changes.
+        """
         self._require_raw("update()")
         tracker, progress = self._tracker, self._progress
         settings, step = tracker.settings, progress.step + 1
@@ -127,7 +146,11 @@ class Average(ABC):
         progress.pending = [1.0] * len(pending) if due else pending
 
     def sync(self, name: str | None = None) -> None:
-        """Set one average to the live weights."""
+        """Set one average to the live weights.
+
+        Args:
+            name: the average to overwrite.
+        """
         self._require_raw("sync()")
         index = self._index(name)
         self._entries()
@@ -136,7 +159,31 @@ class Average(ABC):
 
     @contextmanager
     def applied(self, name: str | None = None) -> Iterator[None]:
-        """Inside this block the model holds an average; after it, exactly what it held before."""
+        """Put an average into the model for the length of a `with` block.
+
+        Afterwards the model holds exactly what it held before, also after an exception. Do not
+        write to parameters inside the block, since they may be exchanged with the average in place;
+        use `module()` for such work.
+
+        Args:
+            name: the average to apply.
+
+        Raises:
+            RuntimeError: when the block ends, if a write to a parameter changed the average.
+
+        Example:
+            >>> import torch, ema
+            >>> model = torch.nn.Linear(1, 1)
+            >>> _ = torch.nn.init.zeros_(model.bias)
+            >>> avg = ema.StateDictEMA(model, decay=0.75)
+            >>> _ = torch.nn.init.ones_(model.bias)  # an optimizer step
+            >>> avg.update()
+            >>> with avg.applied():
+            ...     model.bias.item()
+            0.25
+            >>> model.bias.item()
+            1.0
+        """
         tracker = self._tracker
         swap = Swap(tracker.live.model, self._entries(), self._values(name), tracker.device)
         with swap.applied():
@@ -147,10 +194,17 @@ class Average(ABC):
                 self._swaps.pop()
 
     def weights(self, name: str | None = None) -> Any:
-        """A copy of an average: a complete state dict, or the structure that was given.
+        """Return a copy of an average, in the averages' precision.
 
         What is not averaged comes from the live model. Frozen parameters that are not averaged,
         such as the base of a LoRA model, are shared with it and not copied.
+
+        Args:
+            name: the average to copy.
+
+        Returns:
+            A complete state dict under the unwrapped model's names, or the tree or list that the
+            average was built from.
         """
         live = self._tracker.live
         if live.freed:
@@ -180,7 +234,16 @@ class Average(ABC):
             }
 
     def distance(self, name: str | None = None) -> float:
-        """|average - live| / |live| over the averaged weights. Sharded, all ranks must call it."""
+        """Measure how far an average is from the live weights.
+
+        On a sharded model, all ranks must call it.
+
+        Args:
+            name: the average to measure.
+
+        Returns:
+            `|average - live| / |live|` over the averaged weights, leaving out buffers.
+        """
         self._require_raw("distance()")
         entries = self._entries()
         gap = size = 0.0
@@ -195,7 +258,16 @@ class Average(ABC):
     def copy_to(
         self, target: nn.Module | Iterable[Any] | None = None, name: str | None = None
     ) -> None:
-        """Overwrite `target`, by default the live model, with an average."""
+        """Overwrite a model's weights with an average.
+
+        Args:
+            target: a module or an iterable of parameters; by default the live model.
+            name: the average to copy.
+
+        Raises:
+            ValueError: if the target has other names or shapes.
+            RuntimeError: if an average is applied to the target.
+        """
         tracker = self._tracker
         entries = {} if tracker.live.freed and target is not None else self._entries()
         values = self._values(name)
@@ -225,7 +297,11 @@ class Average(ABC):
         }
 
     def restore(self) -> None:
-        """Put back the weights that `store()` kept."""
+        """Put back the weights that `store()` kept.
+
+        Raises:
+            RuntimeError: if nothing is stored. Each `store()` serves one `restore()`.
+        """
         if self._stored is None:
             raise RuntimeError("restore() has nothing to put back; call store() first")
         self._require_unapplied("restore()")
@@ -236,7 +312,17 @@ class Average(ABC):
         torch.clear_autocast_cache()
 
     def module(self, name: str | None = None) -> nn.Module:
-        """A separate, frozen copy of the model in eval mode, holding an average."""
+        """Return a separate copy of the model that holds an average.
+
+        Args:
+            name: the average to copy.
+
+        Returns:
+            A frozen module in eval mode, which later updates leave as it is.
+
+        Raises:
+            RuntimeError: if the average was built without a module, or the module is sharded.
+        """
         if (model := self._tracker.live.model) is None:
             raise RuntimeError("module() needs the model; create the average from it")
         if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
@@ -246,7 +332,15 @@ class Average(ABC):
         return twin
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
-        """Move the averages, or change their precision. The model stays as it is."""
+        """Move the averages, or change their precision. The model stays as it is.
+
+        Args:
+            device: where the averages should live. A dtype may come first, as in `Tensor.to`.
+            dtype: float32, float64 or bfloat16.
+
+        Returns:
+            This object.
+        """
         self._require_raw("to()")
         if isinstance(device, torch.dtype):
             device, dtype = None, device
@@ -259,13 +353,27 @@ class Average(ABC):
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, on the CPU, of the averages with their names, step and settings."""
+        """Return the averages with their names, step and settings.
+
+        Returns:
+            A copy on the CPU, of plain data and tensors, which loads with `weights_only=True`.
+        """
         entries = {} if self._tracker.live.freed else self._entries()
         self._back_up_raw()
         return state.save(self._tracker, self._progress, entries)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load our state, or another library's. On an error nothing has changed."""
+        """Go on from a saved state. On an error nothing has changed.
+
+        Our own state restores the names, step and settings, but not `device`. It holds no code, so
+        a schedule of your own must have been given to this object under the same name.
+
+        Args:
+            state_dict: what `state_dict()` returned, or another EMA library's state.
+
+        Raises:
+            ValueError: if the state lacks a tensor, has another shape, or holds no average.
+        """
         self._require_raw("load_state_dict()")
         self._progress = self._prepare_load(state_dict)()
         self._entries()

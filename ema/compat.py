@@ -20,7 +20,27 @@ Parameters = Iterable[nn.Parameter] | None
 
 
 class ExponentialMovingAverage:
-    """Unlike torch_ema's, the averages of half-precision weights are float32, so they move."""
+    """A drop-in replacement for torch_ema's class of this name.
+
+    Unlike torch_ema's, the averages of half-precision weights are float32, so they move. Where a
+    method takes `parameters`, None stands for those that were given here.
+
+    Args:
+        parameters: what to average. Only weak references to them are kept.
+        decay: the decay, from 0 to 1.
+        use_num_updates: warm up, with `min(decay, (1 + n) / (10 + n))` at update n.
+
+    Example:
+        >>> import torch
+        >>> from ema.compat import ExponentialMovingAverage
+        >>> weight = torch.nn.Parameter(torch.zeros(1))
+        >>> avg = ExponentialMovingAverage([weight], decay=0.75, use_num_updates=False)
+        >>> _ = torch.nn.init.ones_(weight)  # an optimizer step
+        >>> avg.update()
+        >>> with avg.average_parameters():
+        ...     weight.item()
+        0.25
+    """
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], decay: float, use_num_updates: bool = True
@@ -52,6 +72,14 @@ class ExponentialMovingAverage:
         self._shadows = [_widened(value) for value in values]
 
     def update(self, parameters: Parameters = None) -> None:
+        """Move the averages towards the parameters. Call it once after each optimizer step.
+
+        Args:
+            parameters: the live parameters.
+
+        Raises:
+            RuntimeError: inside `average_parameters()`.
+        """
         if self._applied:
             raise RuntimeError("update() inside average_parameters(); leave the block first")
         tensors = self._parameters(parameters)
@@ -66,18 +94,41 @@ class ExponentialMovingAverage:
                 value.copy_(tensor)
 
     def copy_to(self, parameters: Parameters = None) -> None:
+        """Overwrite parameters with the averages.
+
+        Args:
+            parameters: the parameters to overwrite.
+        """
         _fill(self._parameters(parameters), self.shadow_params)
 
     def store(self, parameters: Parameters = None) -> None:
+        """Keep a copy of parameters, in `collected_params`, for `restore()`.
+
+        Args:
+            parameters: the parameters to copy.
+        """
         self.collected_params = [local(tensor).clone() for tensor in self._parameters(parameters)]
 
     def restore(self, parameters: Parameters = None) -> None:
+        """Put back the values that `store()` kept.
+
+        Args:
+            parameters: the parameters to overwrite.
+
+        Raises:
+            RuntimeError: if nothing is stored.
+        """
         if self.collected_params is None:
             raise RuntimeError("restore() has nothing to put back; call store() first")
         _fill(self._parameters(parameters), self.collected_params)
 
     @contextmanager
     def average_parameters(self, parameters: Parameters = None) -> Iterator[None]:
+        """Put the averages into parameters for the length of a `with` block.
+
+        Args:
+            parameters: the parameters to fill. They get their own values back afterwards.
+        """
         tensors = self._parameters(parameters)
         raw = [local(tensor).clone() for tensor in tensors]
         if not self._applied:
@@ -91,12 +142,22 @@ class ExponentialMovingAverage:
             _fill(tensors, raw)
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> None:
-        """Move the averages. They may be widened, but never go below float32."""
+        """Move the averages. They may be widened, but never go below float32.
+
+        Args:
+            device: where the averages, and any stored parameters, should live.
+            dtype: the averages' type. One narrower than float32 is ignored.
+        """
         self.shadow_params = [_moved(value, device, dtype) for value in self.shadow_params]
         if self.collected_params is not None:
             self.collected_params = [value.to(device) for value in self.collected_params]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state in torch_ema's layout.
+
+        Returns:
+            `decay`, `num_updates`, a copy of `shadow_params`, and `collected_params`.
+        """
         return {
             "decay": self.decay,
             "num_updates": self.num_updates,
@@ -105,6 +166,14 @@ class ExponentialMovingAverage:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state. The averages stay on their present devices.
+
+        Args:
+            state_dict: a state of this class, or of torch_ema's.
+
+        Raises:
+            ValueError: if the number of parameters or a shape differs.
+        """
         decay, updates = check_decay(state_dict["decay"]), state_dict["num_updates"]
         present, collected = self.shadow_params, state_dict["collected_params"]
         for values in (state_dict["shadow_params"], collected or present):

@@ -15,7 +15,26 @@ __all__ = ["atomic_write", "save_tensors"]
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` if the block ends well."""
+    """Write a file completely or not at all.
+
+    Args:
+        path: the file to create or replace, in a folder that exists.
+
+    Yields:
+        A path beside it to write to, which becomes `path` if the block ends without an exception,
+        and is otherwise deleted.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "notes.txt")
+        ...     with atomic_write(path) as partial:
+        ...         _ = partial.write_text("done")
+        ...         path.exists()
+        ...     path.read_text()
+        False
+        'done'
+    """
     # Ours, because libraries for this hand out an open file, and safetensors needs a path.
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -28,7 +47,27 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """Write safetensors. It refuses shared memory, so a tied weight is written under each name."""
+    """Write tensors to a safetensors file, completely or not at all.
+
+    That format refuses shared memory, so a tied weight is written under each name.
+
+    Args:
+        path: the file to create or replace.
+        tensors: the tensors by name, on any device.
+        metadata: strings for the file's header.
+
+    Raises:
+        OSError: if the file cannot be written.
+
+    Example:
+        >>> import pathlib, tempfile, safetensors.torch, torch
+        >>> tied = torch.ones(2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.safetensors")
+        ...     save_tensors(path, {"embed": tied, "head": tied}, {"step": "100"})
+        ...     sorted(safetensors.torch.load_file(path))
+        ['embed', 'head']
+    """
     separate, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()

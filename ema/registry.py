@@ -15,9 +15,27 @@ _REGISTRY: dict[str, Callable[..., Average]] = {}
 
 
 def register(name: str) -> Callable[[Factory], Factory]:
-    """Decorates a class or function, called as `(model, **options)`, to make it a strategy.
+    """Make a class or function a strategy that `create` and the trainer find by name.
 
-    If it has a parameter named `optimizer`, it gets both `model` and `optimizer` by keyword.
+    It is called as `(model, **options)` and gives an `Average`. If it has a parameter named
+    `optimizer`, it gets both `model` and `optimizer` by keyword.
+
+    Args:
+        name: the strategy's name.
+
+    Returns:
+        A decorator, which leaves the class or function as it is.
+
+    Raises:
+        ValueError: if another strategy has this name.
+
+    Example:
+        >>> import torch, ema
+        >>> @ema.register("without_biases")
+        ... def without_biases(model, **options):
+        ...     return ema.StateDictEMA(model, exclude="*bias", **options)
+        >>> ema.create("without_biases", torch.nn.Linear(2, 1), decay=0.9)
+        StateDictEMA(ema-0.9, step=0)
     """
 
     def add(factory: Factory) -> Factory:
@@ -35,7 +53,25 @@ def _origin(factory: Any) -> tuple[str, str]:
 
 
 def create(name: str, model: Any, optimizer: Optimizer | None = None, **options: Any) -> Average:
-    """Build the strategy that is registered under `name`."""
+    """Build a strategy by its name.
+
+    Args:
+        name: "state_dict", "parameter_list", "optimizer_state", "rollout", or a registered name.
+        model: what to average, as that strategy takes it.
+        optimizer: passed on only to a strategy that takes one.
+        **options: the strategy's options, such as `decay`.
+
+    Returns:
+        The strategy's `Average`.
+
+    Raises:
+        ValueError: if no strategy has this name.
+
+    Example:
+        >>> import torch, ema
+        >>> ema.create("parameter_list", torch.nn.Linear(2, 1), decay=[0.9, 0.99])
+        ParameterListEMA(ema-0.9, ema-0.99, step=0)
+    """
     factory = _registered(name)
     if "optimizer" in inspect.signature(factory).parameters:
         return factory(model=model, optimizer=optimizer, **options)
@@ -44,7 +80,13 @@ def create(name: str, model: Any, optimizer: Optimizer | None = None, **options:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a registered strategy can do. A field is None where only building it could tell."""
+    """What a registered strategy can do. A field is None where only building it could tell.
+
+    Example:
+        >>> import ema
+        >>> ema.capabilities("parameter_list").trainable_only
+        True
+    """
 
     options: frozenset[str] | None
     """The keyword options that it takes."""
@@ -53,7 +95,22 @@ class Capabilities:
 
 
 def capabilities(name: str) -> Capabilities:
-    """Ask the strategy that is registered under `name` what it can do, without building it."""
+    """Ask a strategy what it can do, without building it.
+
+    Args:
+        name: the name under which it is registered.
+
+    Returns:
+        Its `Capabilities`.
+
+    Raises:
+        ValueError: if no strategy has this name.
+
+    Example:
+        >>> import ema
+        >>> ["sync_every" in ema.capabilities(name).options for name in ("rollout", "state_dict")]
+        [True, False]
+    """
     factory = _registered(name)
     parameters = list(inspect.signature(factory).parameters.values())
     options = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}

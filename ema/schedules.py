@@ -13,6 +13,7 @@ from ema.checks import check_decay, check_positive, is_number
 __all__ = ["Schedule", "by_name", "decode", "encode"]
 
 Schedule: TypeAlias = Callable[[int], float]
+"""Any function from the update count n = 1, 2, ... to a decay from 0 to 1."""
 Decay: TypeAlias = float | Schedule
 Decays: TypeAlias = Decay | Sequence[Decay] | Mapping[str, Decay]
 
@@ -31,7 +32,15 @@ class _Checked:
 
 @dataclass(frozen=True)
 class Constant(_Checked):
-    """The same decay at every update."""
+    """The same decay at every update. A plain number as `decay` means this.
+
+    Args:
+        decay: the share of the average that each update keeps, from 0 to 1.
+
+    Example:
+        >>> Constant(0.999)(1)
+        0.999
+    """
 
     decay: float
 
@@ -41,10 +50,15 @@ class Constant(_Checked):
 
 @dataclass(frozen=True)
 class Warmup(_Checked):
-    """`min(decay, (1 + n) / (offset + n))`: the horizon is about n/9 until the cap.
+    """A decay that rises to a cap: `min(decay, (1 + n) / (offset + n))`.
 
-    >>> Warmup(0.999)(10), Warmup(0.999)(8990)
-    (0.55, 0.999)
+    Args:
+        decay: the cap.
+        offset: a larger one rises more slowly. With 10, the horizon is about n/9 until the cap.
+
+    Example:
+        >>> Warmup(0.999)(10), Warmup(0.999)(8990)
+        (0.55, 0.999)
     """
 
     decay: float
@@ -56,7 +70,16 @@ class Warmup(_Checked):
 
 @dataclass(frozen=True)
 class Ramp(_Checked):
-    """`decay * (1 - exp(-n / warmups))`, as in YOLOv5 and RT-DETR."""
+    """An exponential ramp, as in YOLOv5 and RT-DETR: `decay * (1 - exp(-n / warmups))`.
+
+    Args:
+        decay: the value that the ramp approaches.
+        warmups: the update at which it has reached 63% of that.
+
+    Example:
+        >>> round(Ramp(0.9999)(2000), 3)
+        0.632
+    """
 
     decay: float
     warmups: float = 2000
@@ -67,7 +90,15 @@ class Ramp(_Checked):
 
 @dataclass(frozen=True)
 class Debiased(_Checked):
-    """A constant decay with Adam's bias correction: the initial weights get no share."""
+    """A constant decay with Adam's bias correction: the initial weights get no share.
+
+    Args:
+        decay: the decay before the correction, which the schedule approaches.
+
+    Example:
+        >>> [round(Debiased(0.9)(n), 3) for n in (1, 2, 100)]
+        [0.0, 0.474, 0.9]
+    """
 
     decay: float
 
@@ -78,7 +109,17 @@ class Debiased(_Checked):
 
 @dataclass(frozen=True)
 class InversePower(_Checked):
-    """`min(decay, 1 - (1 + (n - 1) / inv_gamma) ** -power)`, as in diffusers."""
+    """The warm-up of diffusers: `min(decay, 1 - (1 + (n - 1) / inv_gamma) ** -power)`.
+
+    Args:
+        decay: the cap.
+        inv_gamma: stretches the warm-up over this many times as many updates.
+        power: a larger one rises faster.
+
+    Example:
+        >>> [round(InversePower(0.9999)(n), 3) for n in (1, 8, 1000)]
+        [0.0, 0.75, 0.99]
+    """
 
     decay: float
     inv_gamma: float = 1
@@ -90,12 +131,17 @@ class InversePower(_Checked):
 
 @dataclass(frozen=True)
 class Power(_Checked):
-    """The power-function average of Karras et al., arXiv 2312.02696.
+    """The power-function average of Karras et al., arXiv 2312.02696, which grows with the run.
 
-    Its profile has a standard deviation of `sigma_rel` times the steps so far.
+    Args:
+        sigma_rel: the standard deviation of its profile (the share of each past step), as a
+            fraction of the steps so far. It lies between 0 and 0.2886.
 
-    >>> round(Power(0.05).gamma, 2), round(Power(0.10).gamma, 2)
-    (16.97, 6.94)
+    Example:
+        >>> round(Power(0.05).gamma, 2), round(Power(0.10).gamma, 2)
+        (16.97, 6.94)
+        >>> round(Power(0.05)(1000), 3)
+        0.982
     """
 
     sigma_rel: float
@@ -110,7 +156,10 @@ class Power(_Checked):
 
     @cached_property
     def gamma(self) -> float:
-        """Solves sigma_rel² = (g + 1) / ((g + 2)² (g + 3)), which falls with g, by bisection."""
+        """The profile's exponent g, which solves sigma_rel² = (g + 1) / ((g + 2)² (g + 3)).
+
+        The right side falls with g, so bisection finds it.
+        """
         low, high = 0.0, 1 / self.sigma_rel
         while low < (g := (low + high) / 2) < high:
             too_wide = math.sqrt((g + 1) / (g + 3)) / (g + 2) > self.sigma_rel
@@ -123,7 +172,15 @@ class Power(_Checked):
 
 @dataclass(frozen=True)
 class HalfLife(_Checked):
-    """The constant decay that halves a step's share in `steps` updates."""
+    """A constant decay, given by its half-life.
+
+    Args:
+        steps: the number of updates in which a step's share of the average halves.
+
+    Example:
+        >>> round(HalfLife(100)(1), 4)
+        0.9931
+    """
 
     steps: float
 
@@ -133,7 +190,12 @@ class HalfLife(_Checked):
 
 @dataclass(frozen=True)
 class Uniform(_Checked):
-    """The plain mean of all steps: stochastic weight averaging."""
+    """The plain mean of all steps: stochastic weight averaging.
+
+    Example:
+        >>> [Uniform()(n) for n in (1, 2, 4)]
+        [0.0, 0.5, 0.75]
+    """
 
     def __call__(self, n: int) -> float:
         return 1 - 1 / n
@@ -141,7 +203,17 @@ class Uniform(_Checked):
 
 @dataclass(frozen=True)
 class Linear(_Checked):
-    """From decay `start` to decay `end` along a line, reached at update `steps`."""
+    """A decay that moves from one value to another along a line.
+
+    Args:
+        start: the decay at n = 0, just before the first update.
+        end: the decay from update `steps` on.
+        steps: the number of updates that the change takes.
+
+    Example:
+        >>> [Linear(0.0, 0.5, steps=100)(n) for n in (50, 100, 200)]
+        [0.25, 0.5, 0.5]
+    """
 
     start: float
     end: float
@@ -153,7 +225,17 @@ class Linear(_Checked):
 
 @dataclass(frozen=True)
 class Cosine(_Checked):
-    """From decay `start` to decay `end` along half a cosine, reached at update `steps`."""
+    """A decay that moves from one value to another along half a cosine.
+
+    Args:
+        start: the decay at n = 0, just before the first update.
+        end: the decay from update `steps` on.
+        steps: the number of updates that the change takes.
+
+    Example:
+        >>> [round(Cosine(0.996, 1.0, steps=100)(n), 4) for n in (25, 50, 100)]
+        [0.9966, 0.998, 1.0]
+    """
 
     start: float
     end: float
@@ -185,12 +267,35 @@ _KINDS = {schedule: kind for kind, schedule in _BUILT_IN.items()}
 
 
 def encode(schedule: Any) -> dict[str, Any] | None:
-    """A built-in schedule as plain data; None for the user's own, whose code is never saved."""
+    """Turn a built-in schedule into plain data.
+
+    Args:
+        schedule: any schedule.
+
+    Returns:
+        Its `kind` and its fields, or None for the user's own, whose code is never saved.
+
+    Example:
+        >>> encode(Warmup(0.999))
+        {'kind': 'warmup', 'decay': 0.999, 'offset': 10.0}
+    """
     kind = _KINDS.get(type(schedule))
     return {"kind": kind, **asdict(schedule)} if kind else None
 
 
 def decode(fields: Mapping[str, Any]) -> Schedule:
+    """Build a built-in schedule from plain data.
+
+    Args:
+        fields: a dict that `encode` returned.
+
+    Returns:
+        A schedule equal to the one that was encoded.
+
+    Example:
+        >>> decode({"kind": "power", "sigma_rel": 0.05})
+        Power(sigma_rel=0.05)
+    """
     return _BUILT_IN[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
 
 
@@ -201,7 +306,8 @@ def as_schedule(decay: Any) -> Schedule:
 
 
 def default_name(schedule: Any) -> str:
-    """
+    """The name of an average that the user has not named.
+
     >>> [default_name(s) for s in (Warmup(0.999), Power(0.05), Uniform())]
     ['ema-0.999', 'power-0.05', 'swa']
     """
@@ -218,7 +324,21 @@ def _kind(schedule: Any) -> str:
 
 
 def by_name(decays: Decays) -> dict[str, Schedule]:
-    """Any form of the `decay` option as named schedules."""
+    """Turn any form of the `decay` option into named schedules.
+
+    Args:
+        decays: a number, a schedule, or a list or `{name: ...}` of 1 to 64 of these.
+
+    Returns:
+        The schedules in the given order, under the names that an average would give them.
+
+    Raises:
+        ValueError: if a number is no decay, or two schedules cannot be told apart by name.
+
+    Example:
+        >>> by_name([0.9, Power(0.05)])
+        {'ema-0.9': Constant(decay=0.9), 'power-0.05': Power(sigma_rel=0.05)}
+    """
     if isinstance(decays, Mapping):
         names, schedules = list(decays), [as_schedule(decay) for decay in decays.values()]
     else:

@@ -23,15 +23,21 @@ DEFAULT_DECAY = Warmup(0.999)
 class StateDictEMA(Average):
     """Averages a module's parameters and persistent buffers, or any tree of tensors.
 
-    With `buffers="copy"`, buffers such as BatchNorm's statistics come from the live model.
+    Args:
+        model: a module, or nested dicts, lists and tuples of tensors.
+        decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
+        buffers: "average", or "copy" to take buffers such as BatchNorm's statistics from the live
+            model.
+        **options: see `Average`.
 
-    >>> import torch
-    >>> tree = {"w": [torch.zeros(1)]}
-    >>> avg = StateDictEMA(tree, decay=0.5)
-    >>> tree["w"][0] = torch.ones(1)
-    >>> avg.update()
-    >>> avg.weights()
-    {'w': [tensor([0.5000])]}
+    Example:
+        >>> import torch, ema
+        >>> tree = {"w": [torch.zeros(1)]}
+        >>> avg = ema.StateDictEMA(tree, decay=0.5)
+        >>> tree["w"][0] = torch.ones(1)
+        >>> avg.update()
+        >>> avg.weights()
+        {'w': [tensor([0.5000])]}
     """
 
     def __init__(
@@ -54,7 +60,22 @@ def _weakly(model: nn.Module | Iterable[Any]) -> Live:
 
 @register("parameter_list")
 class ParameterListEMA(Average):
-    """Averages the trainable parameters of a module or an iterable, without keeping them alive."""
+    """Averages the trainable parameters of a module or an iterable, without keeping them alive.
+
+    Args:
+        model: a module, or an iterable of parameters or of (name, parameter) pairs.
+        decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
+        **options: see `Average`.
+
+    Example:
+        >>> import torch, ema
+        >>> weight = torch.nn.Parameter(torch.zeros(1))
+        >>> avg = ema.ParameterListEMA([weight], decay=0.5)
+        >>> _ = torch.nn.init.ones_(weight)  # an optimizer step
+        >>> avg.update()
+        >>> avg.weights()
+        [tensor([0.5000])]
+    """
 
     trainable_only = True
 
@@ -71,8 +92,25 @@ class ParameterListEMA(Average):
 class RolloutEMA(Average):
     """A lagging snapshot of a policy: the first average acts, and any others are passive.
 
-    `sync_every=N` hard-copies the first average at every N-th update. Without a `decay` it then
-    stands still in between; without either, the decay is 0.9.
+    Args:
+        model: a module, or an iterable of parameters. Only trainable ones are averaged.
+        decay: as for `Average`. The default is 0.9, or with `sync_every` 1, so that the snapshot
+            stands still between copies.
+        sync_every: set the first average to the live weights at every N-th update.
+        **options: see `Average`.
+
+    Example:
+        >>> import torch, ema
+        >>> weight = torch.nn.Parameter(torch.zeros(1))
+        >>> snapshot = ema.RolloutEMA([weight], sync_every=2)
+        >>> for value in (1, 2, 3):
+        ...     _ = torch.nn.init.constant_(weight, value)  # an optimizer step
+        ...     snapshot.update()
+        ...     with snapshot.applied():  # collect rollouts here
+        ...         weight.item()
+        0.0
+        2.0
+        2.0
     """
 
     acts = trainable_only = True
@@ -99,6 +137,25 @@ class OptimizerEMA(Average):
 
     The optimizer stays the user's own object: this only adds hooks. Nothing goes in
     `optimizer.state`, where Adam would trip over it and loading would cast it.
+
+    Args:
+        optimizer: the optimizer to follow.
+        model: its module, which gives the parameters their names and is needed for `module()`.
+        decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
+        **options: see `Average`.
+
+    Raises:
+        ValueError: if the optimizer has an `OptimizerEMA` already.
+
+    Example:
+        >>> import torch, ema
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> avg = ema.OptimizerEMA(optimizer, model, decay=0.9)
+        >>> model(torch.ones(2)).sum().backward()
+        >>> optimizer.step()
+        >>> avg.step, "ema" in optimizer.state_dict()
+        (1, True)
     """
 
     trainable_only = True
@@ -126,7 +183,7 @@ class OptimizerEMA(Average):
         return id(entry.tensor) in self._live.optimized
 
     def update(self) -> None:
-        """Does nothing, since the optimizer's step has updated: one loop serves all strategies."""
+        """Do nothing, since the optimizer's step has updated: one loop serves all strategies."""
         self._require_raw("update()")
 
     def detach(self) -> None:

@@ -52,7 +52,24 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 
 
 def unwrapped_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
-    """A model's state dict, or a saved one, under the names that averages use."""
+    """Return a model's state dict, or a saved one, under the names that averages use.
+
+    These are the names without the prefixes of torch.compile, activation checkpointing and DDP. A
+    saved state keeps DDP's `module.`, which could as well be the name of a submodule.
+
+    Args:
+        source: a module, wrapped or not, or a state dict.
+
+    Returns:
+        A dict whose tensors share their memory with `source`.
+
+    Example:
+        >>> import torch, ema
+        >>> list(ema.unwrapped_state_dict(torch.nn.DataParallel(torch.nn.Linear(2, 1))))
+        ['weight', 'bias']
+        >>> list(ema.unwrapped_state_dict({"_orig_mod.weight": torch.ones(1)}))
+        ['weight']
+    """
     if isinstance(source, nn.Module):
         return {
             k: v.detach() if isinstance(v, Tensor) else v for k, v in plain_state(source).items()

@@ -25,20 +25,53 @@ _PREFIXES = ("module.", "model.")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a file holds. A field is None where the file lacks it."""
+    """What `read_checkpoint` found in a file. A field is None where the file lacks it.
+
+    Example:
+        >>> import tempfile, torch, ema
+        >>> model = torch.nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     torch.save(model.state_dict(), f"{folder}/plain.pt")
+        ...     found = ema.read_checkpoint(f"{folder}/plain.pt", model)
+        >>> found.format, found.weights, list(found.raw)
+        ('plain', None, ['weight', 'bias'])
+    """
 
     weights: dict[str, Any] | None
     """The averaged weights, as a complete state dict of the model."""
     raw: dict[str, Any] | None
+    """The weights that the optimizer trained, as a complete state dict of the model."""
     step: int | None
+    """The number of updates that the average has had."""
     decay: float | None
+    """The decay that was saved with the average."""
     format: str
+    """The file's layout, such as "torch_ema". docs/migrating.md lists them."""
 
 
 def read_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> Checkpoint:
     """Read averaged and raw weights from any known layout, without running the file's code.
 
     What a layout does not average comes from the file's raw weights, or else from `model`.
+
+    Args:
+        path: a torch or safetensors file, of this library or another.
+        model: gives the names and shapes that the weights must have. It is not changed.
+
+    Returns:
+        A `Checkpoint`, with the weights under the unwrapped model's names.
+
+    Raises:
+        ValueError: if the file is damaged, holds pickled objects, or does not fit the model.
+
+    Example:
+        >>> import tempfile, torch, ema
+        >>> model = torch.nn.Linear(2, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     torch.save(ema.StateDictEMA(model).state_dict(), f"{folder}/ema.pt")
+        ...     found = ema.read_checkpoint(f"{folder}/ema.pt", model)
+        >>> model.load_state_dict(found.weights)
+        <All keys matched successfully>
     """
     try:
         found = layouts.recognise(_load(Path(path)))

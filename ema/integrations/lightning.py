@@ -22,7 +22,17 @@ class EMACallback(Callback):
 
     The raw weights keep the metric's own name; an average's is `<metric>/<average>`, such as
     `val_loss/ema-0.999`, which `ModelCheckpoint` can monitor. The averages are in `average`, and
-    in every checkpoint. `options` are the strategy's.
+    in every checkpoint.
+
+    Args:
+        strategy: a name that `ema.create` knows.
+        **options: the strategy's options, such as `decay`.
+
+    Example::
+
+        callback = EMACallback(decay=[0.99, 0.999])
+        lightning.Trainer(callbacks=[callback]).fit(module)
+        weights = callback.average.weights("ema-0.999")
     """
 
     def __init__(self, strategy: str = "state_dict", **options: Any) -> None:
@@ -33,6 +43,7 @@ class EMACallback(Callback):
 
     @property
     def average(self) -> Average:
+        """The averages. Reading this before `trainer.fit()` raises a `RuntimeError`."""
         if self._follower is None:
             raise RuntimeError("there is no average yet; call trainer.fit() first")
         return self._follower.average

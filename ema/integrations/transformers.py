@@ -19,7 +19,19 @@ class EMACallback(TrainerCallback):
 
     The raw weights keep the metric's own name; an average's is `<metric>/<average>`, such as
     `eval_loss/ema-0.999`, which `metric_for_best_model` can name. Each checkpoint folder gets the
-    averages as `ema.pt`. `options` are the strategy's.
+    averages as `ema.pt`.
+
+    Args:
+        trainer: the Trainer that the callback is added to. DeepSpeed is refused.
+        strategy: a name that `ema.create` knows.
+        **options: the strategy's options, such as `decay`.
+
+    Example::
+
+        callback = EMACallback(trainer, decay=[0.99, 0.999])
+        trainer.add_callback(callback)
+        trainer.train()
+        callback.save_model("averaged", "ema-0.999")
     """
 
     def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
@@ -28,12 +40,18 @@ class EMACallback(TrainerCallback):
 
     @property
     def average(self) -> Average:
+        """The averages. Reading this before `trainer.train()` raises a `RuntimeError`."""
         if self._follower is None:
             raise RuntimeError("there is no average yet; call trainer.train() first")
         return self._follower.average
 
     def save_model(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
-        """Save the model with an average's weights, for `from_pretrained`."""
+        """Save the model with an average's weights, for `from_pretrained`.
+
+        Args:
+            folder: where to save it.
+            name: the average to save; by default the first.
+        """
         with self.average.applied(name):
             self._trainer.save_model(str(folder))
 

@@ -21,23 +21,58 @@ MAX_ERROR = 0.1
 
 @dataclass(frozen=True)
 class Rebuilt:
+    """An average that `reconstruct` rebuilt, and how far to trust it.
+
+    Example:
+        >>> Rebuilt(weights={}, error=0.3, step=100).reliable
+        False
+    """
+
     weights: dict[str, Tensor]
     """The model's state dict, less any entry that is no tensor."""
     error: float
     """The predicted distance to the true average, over the raw weights' distance to it."""
     step: int
+    """The update at which the schedule would have had this average."""
     mean_age: float = math.nan
     """The averaging length: how many steps old the weights in this average are, on average."""
 
     @property
     def reliable(self) -> bool:
+        """Whether `error` is at most `MAX_ERROR`, so that the weights stand for their schedule."""
         return self.error <= MAX_ERROR
 
 
 def reconstruct(
     folder: str | os.PathLike[str], schedule: Decay, step: int | None = None
 ) -> Rebuilt:
-    """The average that `schedule` would have had at `step`, by default the last snapshot's."""
+    """Rebuild from a recording the average that a schedule would have had.
+
+    It warns if the result is not `reliable`.
+
+    Args:
+        folder: where a `Recorder` wrote its snapshots.
+        schedule: a decay, a schedule, or any function of the update count.
+        step: the update at which to rebuild the average; by default the last snapshot's.
+
+    Returns:
+        A `Rebuilt`, with the weights and their predicted error.
+
+    Raises:
+        ValueError: if the folder has no snapshots or a damaged one, or `step` is after the last.
+
+    Example:
+        >>> import tempfile, torch, ema
+        >>> model = torch.nn.Linear(1, 1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     recorder = ema.posthoc.Recorder(model, folder, snapshot_every=10)
+        ...     for step in range(1, 101):
+        ...         _ = torch.nn.init.constant_(model.bias, step)  # an optimizer step
+        ...         recorder.update()
+        ...     rebuilt = ema.posthoc.reconstruct(folder, 0.9)
+        >>> rebuilt.reliable, round(rebuilt.weights["bias"].item()), round(rebuilt.mean_age)
+        (True, 91, 9)
+    """
     recording = Recording(Path(folder))
     step = recording.last if step is None else check_count(step, "step", least=1)
     if step > recording.last:

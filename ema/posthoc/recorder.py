@@ -32,16 +32,34 @@ from ema.strategies import ParameterListEMA, StateDictEMA
 
 
 class Recorder:
-    """Tracks two power averages, and writes them to `folder` every `snapshot_every` updates.
+    """Records a run, so that `reconstruct` can rebuild the average of any schedule afterwards.
 
-    Call `update()` after every optimizer step, and `snapshot()` after the last one. With several
-    processes every rank calls both, and rank 0 writes.
+    It tracks two power averages and writes snapshots of them. Call `update()` after every optimizer
+    step, and `snapshot()` after the last one. With several processes every rank calls both, and
+    rank 0 writes.
 
     Args:
+        model: the module to record.
+        folder: where the snapshots go. It holds one recording.
+        snapshot_every: the number of updates between snapshots.
         dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
         trainable_only: record trainable parameters only, such as LoRA's adapters.
         like: an average of this model; record the very tensors that it tracks.
-        options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
+        **options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
+
+    Raises:
+        ValueError: for `decay`, `every`, `start` or `sync_every`, which would spoil the recording,
+            and for `like` together with another option that chooses tensors.
+
+    Example:
+        >>> import os, tempfile, torch, ema
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     recorder = ema.posthoc.Recorder(torch.nn.Linear(2, 1), folder, snapshot_every=2)
+        ...     for _ in range(3):
+        ...         recorder.update()
+        ...     recorder.snapshot()
+        ...     sorted(name for name in os.listdir(folder) if name.startswith("step"))
+        ['step-0000000002.safetensors', 'step-0000000003.safetensors']
     """
 
     def __init__(
@@ -77,6 +95,7 @@ class Recorder:
 
     @property
     def step(self) -> int:
+        """The number of updates so far."""
         return self._average.step
 
     @property
@@ -87,6 +106,11 @@ class Recorder:
         return len(RECORDED) * elements * self._dtype.itemsize
 
     def update(self) -> None:
+        """Update the two averages, and write a snapshot if one is due.
+
+        Raises:
+            RuntimeError: at the first update, if the folder holds another recording.
+        """
         self._claim_folder()
         self._average.update()
         if self.step % self.snapshot_every == 0:
@@ -113,13 +137,30 @@ class Recorder:
         self._write(RAW, plain_state(self._model))
 
     def sync(self, name: str | None = None) -> None:
+        """Refuse, since a recording can be rebuilt only if its averages were never reset.
+
+        Raises:
+            RuntimeError: always.
+        """
         raise RuntimeError("a hard sync would break the profiles of the recorded averages")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, besides the folder.
+
+        Returns:
+            A copy on the CPU of the two averages, with their step.
+        """
         return {"format": FORMAT, "version": VERSION, "averages": self._average.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. The next update deletes the snapshots that are newer."""
+        """Go on from a saved state. The next update deletes the snapshots that are newer.
+
+        Args:
+            state_dict: what `state_dict()` of a recorder on the same folder returned.
+
+        Raises:
+            ValueError: if the state is not a recorder's, or the folder lacks its recording.
+        """
         if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, VERSION):
             raise ValueError("the state is not a Recorder's, or is from a newer ema-trainer")
         if state_dict["averages"]["step"] and _is_writer() and not (self.folder / INITIAL).exists():
