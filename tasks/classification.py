@@ -15,11 +15,23 @@ from tasks.dataset import DatasetTask
 
 
 class Classification(DatasetTask):
-    """
+    """Classifies (input, label) pairs by cross-entropy, and reports `loss` and `accuracy`.
+
+    The model maps inputs to logits. Inputs that are bytes reach it as floats from 0 to 1.
+
     Args:
         data: a built-in set's name, a dataset, or a mapping of splits to datasets.
-        augment: whether to shift by up to `shift` pixels and, with `flip`, mirror at random.
+        root: the folder of a built-in set; "digits" needs none.
+        augment: whether to apply `shift` and `flip` to training batches.
+        shift: the most pixels by which a picture is shifted at random.
+        flip: whether to mirror pictures at random.
+        image_size: the height and width to which pictures are resized.
         mean, std: subtracted from and dividing each channel, as a pretrained model may need.
+        workers, eval_batch_size: see `DatasetTask`.
+
+    Example:
+        >>> Classification("digits").model_arguments()
+        {'num_classes': 10, 'input_shape': (1, 8, 8), 'in_features': 64, 'in_chans': 1}
     """
 
     def __init__(

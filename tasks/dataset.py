@@ -17,12 +17,33 @@ from tasks.data.splits import complete_splits, fetch, to_device
 
 
 class DatasetTask(Task):
-    """A subclass gives `measure`; order, ranks, workers and exact resume come from here.
+    """A task on fixed train, validation and test sets.
+
+    A subclass gives `measure`; order, ranks, workers and exact resume come from here.
 
     Args:
-        data: one map-style dataset, or `{"train": ..., "val": ..., "test": ...}`.
+        data: one map-style dataset, or `{"train": ..., "val": ..., "test": ...}`. A missing split
+            is a tenth of the training set, the same for every seed.
         workers: loader processes. The batches are the same with any number.
         eval_batch_size: samples for each rank in one evaluation pass.
+
+    Attributes:
+        splits: the three datasets by name, from construction on.
+        position: the number of training batches drawn so far, which each checkpoint saves.
+
+    Raises:
+        ValueError: if a split is empty, has another name, or is not map-style.
+
+    Example:
+        >>> import torch, tasks
+        >>> class Regression(tasks.DatasetTask):
+        ...     def measure(self, model, batch):
+        ...         inputs, targets = batch
+        ...         return {"loss": (model(inputs) - targets).square().mean(1)}
+        >>> task = Regression(torch.utils.data.TensorDataset(torch.ones(20, 1), torch.zeros(20, 1)))
+        >>> task.setup(torch.nn.Identity(), tasks.Context(torch.device("cpu"), 0, batch_size=4))
+        >>> task.evaluate(task.model, "val")
+        {'loss': 1.0}
     """
 
     def __init__(self, data: Any, workers: int = 0, eval_batch_size: int = 256) -> None:
@@ -34,10 +55,33 @@ class DatasetTask(Task):
 
     @abstractmethod
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Each metric, `loss` among them, as one value for each sample."""
+        """Compute the metrics of each sample in a batch.
+
+        Both `loss` and `evaluate` call it, each in its own mode: training mode with gradients for
+        the one, and eval mode without them for the other.
+
+        Args:
+            model: the model, in training perhaps in a DDP or compiled wrapper: only call it.
+            batch: what `prepare` returned.
+
+        Returns:
+            Each metric, `loss` among them, as one value for each sample.
+        """
 
     def prepare(self, batch: Any, position: int | None) -> Any:
-        """Finish a batch on the device. `position` numbers training batches, and is else None."""
+        """Finish a batch on the device, for example by normalising or augmenting it.
+
+        Called on every batch before the model sees it, in the training process and never in a
+        loader worker. It runs in the mode of the hook that drew the batch: `batches`,
+        `calibration_batches` or `evaluate`.
+
+        Args:
+            batch: the collated samples, on `context.device`.
+            position: the number of a training or calibration batch, from 0; None in evaluation.
+
+        Returns:
+            The batch that `measure` and `loss` get.
+        """
         return batch
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
@@ -79,7 +123,21 @@ class DatasetTask(Task):
     def mean_over(
         self, count: int, measured: Callable[[Tensor], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
-        """The means of per-sample values over `count` samples, each counted once on some rank."""
+        """Average per-sample values over all ranks, counting each sample once.
+
+        It serves `evaluate` and its overrides, and every rank must call it.
+
+        Args:
+            count: the number of samples.
+            measured: given a tensor of sample indices, returns values by name, with one row for
+                each index.
+
+        Returns:
+            The means by name, in float64 on the CPU, the same on every rank.
+
+        Raises:
+            ValueError: if a value does not have one row for each sample.
+        """
         context = self.context
         sums: dict[str, Any] = defaultdict(int)
         for indices in torch.arange(count).split(self.eval_batch_size * context.world_size):

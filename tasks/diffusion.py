@@ -17,12 +17,24 @@ _FIT_SAMPLES = 4096  # for the principal components
 
 
 class Diffusion(DatasetTask):
-    """The model, called as `model(x, t)`, predicts the velocity from noise (t=0) to data (t=1).
+    """Generates images by flow matching, and selects weights by a Fréchet distance.
+
+    The model, called as `model(x, t)`, predicts the velocity from noise (t=0) to data (t=1).
+    Evaluation reports `loss`, `frechet` for generated images, and `frechet_floor`, which is what
+    real training images score.
 
     Args:
+        data: a built-in set's name, a dataset, or a mapping of splits to datasets.
+        root: the folder of a built-in set; "digits" needs none.
+        image_size: the height and width to which pictures are resized.
         samples: images generated in each evaluation.
         sampling_steps: steps for each of them, of two model calls.
         components: the dimensions of the PCA space in which `frechet` is measured.
+        workers, eval_batch_size: see `DatasetTask`.
+
+    Example:
+        >>> Diffusion("digits", samples=64).model_arguments()
+        {'input_shape': (1, 8, 8), 'in_chans': 1}
     """
 
     metric = "frechet"

@@ -15,13 +15,26 @@ from tasks.models.language import load_pretrained
 
 
 class Language(DatasetTask):
-    """
+    """Predicts the next token of a text, and reports `loss` and `perplexity`.
+
+    The model is a Hugging Face causal language model. The last blocks of the text are held out.
+
     Args:
         tokenizer: a model's name on the Hugging Face Hub, or a folder.
-        root: the file; without one, the Python language reference that ships with Python.
+        root: a text or JSON Lines file; without one, the Python language reference that ships with
+            Python.
         field: the key of the text in JSON Lines.
         block: tokens in each sample.
         eval_blocks: the most samples in the validation split, and in the test split.
+        workers, eval_batch_size: see `DatasetTask`.
+
+    Raises:
+        ValueError: if the file cannot be read as text, or has fewer than three blocks of tokens.
+        OSError: if the tokenizer cannot be loaded.
+
+    Example::
+
+        python -m trainer task=language task.root=notes.txt +ema=warmup
     """
 
     def __init__(

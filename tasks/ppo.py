@@ -16,12 +16,28 @@ _STALE_SHARE = 0.3  # of samples outside the clip range before any update, above
 
 
 class PPO(Task):
-    """The model maps observations to (a torch distribution over actions, values).
+    """Trains a policy on a Gymnasium environment, and selects weights by the mean `return`.
+
+    The model maps observations to (a torch distribution over actions, values). Rollouts are
+    collected inside `context.acting()`, so with the `rollout` strategy the first average acts.
 
     Args:
+        env: the name of an environment with `Discrete` or `Box` actions.
         envs, horizon: a rollout is `horizon` steps in each of `envs` environments, over all ranks.
         epochs: passes over each rollout.
+        gamma: the discount of later rewards.
+        gae_lambda: the lambda of generalised advantage estimation.
+        clip: how far from 1 the importance ratio may move before it is clipped.
+        value_weight, entropy_weight: the weights of the value loss and the entropy bonus.
         episodes: played with the most likely action in each evaluation.
+
+    Raises:
+        ValueError: in `setup`, unless the number of ranks divides `envs`, and the batch size
+            divides `envs * horizon`.
+
+    Example:
+        >>> PPO("CartPole-v1").model_arguments()
+        {'observations': 4, 'actions': 2, 'continuous': False}
     """
 
     metric, direction = "return", "max"

@@ -36,6 +36,20 @@ class FiLMBlock(nn.Module):
 
 
 class ResidualMLP(nn.Module):
+    """A residual MLP on flattened pictures, for very small ones such as the digits.
+
+    Called as `model(x, times)`, with one time for each picture, it returns a velocity of x's shape.
+
+    Args:
+        input_shape: the shape of one picture.
+        width: the number of hidden features.
+        depth: the number of residual blocks.
+
+    Example:
+        >>> ResidualMLP((1, 8, 8))(torch.zeros(2, 1, 8, 8), torch.rand(2)).shape
+        torch.Size([2, 1, 8, 8])
+    """
+
     def __init__(self, input_shape: tuple[int, ...], width: int = 128, depth: int = 2) -> None:
         super().__init__()
         size = math.prod(input_shape)
@@ -58,7 +72,18 @@ class ResidualMLP(nn.Module):
 
 
 class UNet(nn.Module):
-    """Three resolutions, for pictures of any size."""
+    """A small U-Net of three resolutions, for pictures of any size.
+
+    Called as `model(x, times)`, with one time for each picture, it returns a velocity of x's shape.
+
+    Args:
+        in_chans: the pictures' channels.
+        width: the channels at full resolution. Each lower resolution has twice as many.
+
+    Example:
+        >>> UNet(in_chans=3)(torch.zeros(2, 3, 9, 14), torch.rand(2)).shape
+        torch.Size([2, 3, 9, 14])
+    """
 
     def __init__(self, in_chans: int, width: int = 16) -> None:
         super().__init__()

@@ -9,6 +9,22 @@ from tasks.extras import require
 
 
 def causal_lm(name: str, dtype: str = "float32") -> nn.Module:
+    """Load a pretrained causal language model, to train all its weights.
+
+    Args:
+        name: a model's name on the Hugging Face Hub, or a folder.
+        dtype: the weights' type, "float32" or "bfloat16".
+
+    Returns:
+        The model, in training mode.
+
+    Raises:
+        OSError: if the model cannot be loaded.
+
+    Example::
+
+        python -m trainer task=language model.name=distilbert/distilgpt2
+    """
     if dtype not in ("float32", "bfloat16"):
         raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
     return load_pretrained("AutoModelForCausalLM", name, dtype=dtype).train()
@@ -21,6 +37,21 @@ def lora(
     alpha: int = 16,
     modules: str | list[str] = "all-linear",
 ) -> nn.Module:
+    """Load a pretrained causal language model, freeze it, and add LoRA adapters.
+
+    Args:
+        name, dtype: as for `causal_lm`.
+        rank: the adapters' rank.
+        alpha: an adapter's output is scaled by `alpha / rank`.
+        modules: the layers to adapt, as PEFT's `target_modules`.
+
+    Returns:
+        A PEFT model in which only the adapters are trainable.
+
+    Example::
+
+        python -m trainer task=language model=lora +ema=parameter_list
+    """
     peft, model = require("peft", extra="language"), causal_lm(name, dtype)
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
     config = peft.LoraConfig(

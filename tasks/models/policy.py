@@ -8,6 +8,22 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 
 class ActorCritic(nn.Module):
+    """A policy and a value function, each an MLP with two hidden tanh layers.
+
+    Called on a batch of observations, it returns a distribution over actions, and the values.
+
+    Args:
+        observations: the size of one flattened observation.
+        actions: the number of discrete actions, or the size of a continuous one.
+        continuous: whether the policy is a Gaussian with a learned spread, or else categorical.
+        width: the size of the hidden layers.
+
+    Example:
+        >>> policy, values = ActorCritic(4, 2, continuous=False)(torch.zeros(3, 4))
+        >>> policy.probs.shape, values.shape
+        (torch.Size([3, 2]), torch.Size([3]))
+    """
+
     def __init__(self, observations: int, actions: int, continuous: bool, width: int = 64) -> None:
         super().__init__()
         self.actor = _network(observations, width, actions, last_gain=0.01)

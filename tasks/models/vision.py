@@ -8,6 +8,21 @@ from torch import Tensor, nn
 
 
 def mlp(in_features: int, num_classes: int, width: int = 128, depth: int = 2) -> nn.Sequential:
+    """Build a classifier of linear layers and ReLUs, which flattens its inputs.
+
+    Args:
+        in_features: the number of values in one input.
+        num_classes: the number of logits.
+        width: the size of the hidden layers.
+        depth: the number of hidden layers; 0 gives a linear classifier.
+
+    Returns:
+        A model from inputs to logits.
+
+    Example:
+        >>> mlp(64, num_classes=10)(torch.zeros(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
+    """
     layers: list[nn.Module] = [nn.Flatten()]
     for index in range(depth):
         layers += [nn.Linear(width if index else in_features, width), nn.ReLU()]
@@ -17,7 +32,23 @@ def mlp(in_features: int, num_classes: int, width: int = 128, depth: int = 2) ->
 def cnn(
     input_shape: tuple[int, ...], num_classes: int, width: int = 16, hidden: int = 0
 ) -> nn.Sequential:
-    """Two convolution and BatchNorm blocks, each pooled while the picture is over 4 pixels wide."""
+    """Build a classifier of two convolution and BatchNorm blocks.
+
+    Each block is pooled while the picture is over 4 pixels high and wide.
+
+    Args:
+        input_shape: the (channels, height, width) of one picture.
+        num_classes: the number of logits.
+        width: the filters of the first block. The second has twice as many.
+        hidden: the size of a hidden layer before the logits, or 0 for none.
+
+    Returns:
+        A model from pictures to logits.
+
+    Example:
+        >>> cnn((1, 8, 8), num_classes=10)(torch.zeros(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
+    """
     if len(input_shape) != 3:
         raise ValueError(f"the inputs have shape {input_shape} and are no pictures; use model=mlp")
     channels, rows, columns = input_shape
@@ -37,7 +68,27 @@ def cnn(
 def torchvision_model(
     name: str, num_classes: int, in_chans: int, weights: str | None = None, **options: Any
 ) -> nn.Module:
-    """Any torchvision classifier. With `weights`, all but a head of another size is pretrained."""
+    """Build any torchvision classifier.
+
+    Args:
+        name: torchvision's name for it, such as "resnet18".
+        num_classes: the number of logits.
+        in_chans: the pictures' channels. A single one is repeated to make three.
+        weights: pretrained weights to download, such as "DEFAULT". All but a head of another size
+            is then pretrained.
+        **options: passed to torchvision's builder.
+
+    Returns:
+        The model, with torchvision's names for its weights.
+
+    Raises:
+        ValueError: if torchvision has no such model, or the weights do not cover it.
+
+    Example:
+        >>> model = torchvision_model("squeezenet1_1", num_classes=10, in_chans=1)
+        >>> model(torch.zeros(2, 1, 32, 32)).shape
+        torch.Size([2, 10])
+    """
     from torchvision import models
 
     if name not in (names := models.list_models(models)):
