@@ -28,10 +28,10 @@ from benchmarks.timing import medians, print_header, print_row
 from tasks import Context
 from tasks.classification import Classification
 from tasks.models.vision import cnn
-from trainer.cli import job
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
 from trainer.store.run import Run
+from trainer.train import lifecycle
 
 STEPS, EVAL_EVERY = 3000, 100
 
@@ -42,7 +42,9 @@ def ours() -> None:
             compose("config", ["ema=warmup", "train.device=cpu"]), {"ema": "warmup"}
         )
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        job.execute(Run(Path(folder)), config, {"overrides": [], "choices": {}, "folders": ["."]})
+        lifecycle.execute(
+            Run(Path(folder)), config, {"overrides": [], "choices": {}, "folders": ["."]}
+        )
 
 
 def digits() -> tuple[nn.Module, Iterator[Any], tuple[Tensor, Tensor]]:

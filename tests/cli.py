@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import assert_same
 from trainer.__main__ import main
-from trainer.store import checkpoint
+from trainer.store import checkpoints
 from trainer.store.run import Run
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -81,7 +81,7 @@ def wait_for(condition, process):
 
 def state(run):
     """The last checkpoint, less the lengths of the log files."""
-    saved = checkpoint.load_shared(checkpoint.Checkpoints(run).latest(), {})
+    saved = checkpoints.load_shared(checkpoints.Checkpoints(run).latest(), {})
     return {name: part for name, part in saved.items() if name != "logs"}
 
 

@@ -1,19 +1,16 @@
 """What the user reads in the terminal. Only rank 0 speaks."""
 
 import math
-import shlex
 import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from trainer import ranks
-from trainer.store.run import Run
 
 
 def say(message: str) -> None:
@@ -62,17 +59,7 @@ def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None
     return table(["weights", *(f"{split} {name}" for split, name in columns), ""], rows)
 
 
-def closing(run: Run, summary: Mapping[str, Any]) -> None:
-    say(f"\n{metrics_table(summary['metrics'], summary['selected'])}\n")
-    if summary["skipped"]:
-        say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
-    logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
-    say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(logs)}")
-    if (run.path / "snapshots").exists():
-        say(f"Decays:  {run.command('posthoc')}")
-
-
-class Progress:
+class ProgressBar:
     """A bar on a terminal, and elsewhere a plain line for each note."""
 
     def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:

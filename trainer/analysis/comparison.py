@@ -12,8 +12,9 @@ from scipy import stats
 from trainer import console
 from trainer.config.schema import flatten
 from trainer.errors import UserError
+from trainer.store.claim import FREE_KEYS
 from trainer.store.metrics import Curves, cost, curves
-from trainer.store.run import FREE_KEYS, Run
+from trainer.store.run import Run
 
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
 # Scores are comparable only between runs that agree on these.

@@ -7,17 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 
 import ema
-from ema.posthoc import profiles
 from ema.schedules import Schedule, encode
 from trainer import console
 from trainer.analysis.weights import Weights
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.store import plots
-from trainer.store.logs import Board
+from trainer.store.loggers import EventWriter
 from trainer.store.metrics import select
 from trainer.store.run import Run
-from trainer.train import build
+from trainer.train.averaging import decay_schedule
 
 _WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 _DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
@@ -32,7 +31,7 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     with blaming("--decay"):
         grid = {f"posthoc-ema-{d:.12g}": ema.Constant(d) for d in sorted(decays)}
     schedules: dict[str, Schedule] = {
-        n: build.decay_schedule(config.ema, c.decay) for n, c in grid.items()
+        n: decay_schedule(config.ema, c.decay) for n, c in grid.items()
     }
     with blaming("--sigma-rel"):
         schedules |= {f"posthoc-power-{width:.12g}": ema.Power(width) for width in sorted(widths)}
@@ -40,7 +39,7 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     rows: list[dict[str, Any]] = [
         _row("raw", ema.Constant(0), raw) | weights.score(raw.weights, "val")
     ]
-    progress = console.Progress(len(schedules), unit="average")
+    progress = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
         rows.append(
@@ -61,7 +60,8 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     results = {"version": 1, "step": step, "metric": task.metric, "selected": winner, "test": test}
     run.write_json("posthoc.json", results | {"results": rows})
     _log(run, rows)
-    _draw(run, rows, task.metric, winner)
+    metrics = plots.panel_metrics(rows[0]["val"], task.metric, task.metric_baselines)
+    _draw(run, rows, metrics, winner)
     _print(run, rows, winner, test, step)
 
 
@@ -69,7 +69,7 @@ def _row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt) -> dict[st
     return {
         "weights": name,
         "schedule": encode(schedule),
-        "length": profiles.mean_age(schedule, rebuilt.step),
+        "length": rebuilt.mean_age,
         "error": rebuilt.error,
         "reliable": rebuilt.reliable,
     }
@@ -86,14 +86,13 @@ def _log(run: Run, rows: list[dict[str, Any]]) -> None:
     shutil.rmtree(folder := run.path / "posthoc", ignore_errors=True)
     folder.mkdir()
     for family, members in _families(rows).items():
-        board = Board(folder / family, first_step=0)
+        writer = EventWriter(folder / family, first_step=0)
         for length, row in {round(r["length"]): r for r in members if r["reliable"]}.items():
-            board.scalars(length, "posthoc", row["val"] | {"predicted_error": row["error"]})
-        board.file.close()
+            writer.scalars(length, "posthoc", row["val"] | {"predicted_error": row["error"]})
+        writer.file.close()
 
 
-def _draw(run: Run, rows: list[dict[str, Any]], metric: str, winner: str) -> None:
-    metrics = plots.worth_drawing(rows[0]["val"], metric)
+def _draw(run: Run, rows: list[dict[str, Any]], metrics: list[str], winner: str) -> None:
     figure, axes = plots.panels(len(metrics), width=6.5)
     figure.set_figheight(figure.get_figheight() * 1.25)
     for panel, name in zip(axes, metrics, strict=True):

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 import ema
-from ema.engine.naming import clean_name
-from ema.foreign.formats import check_fit
 from ema.schedules import Schedule, decode
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
-from trainer.store import checkpoint
+from trainer.store import checkpoints
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
 from trainer.train import build
+from trainer.train.averaging import decay_schedule
 from trainer.train.evaluate import Evaluator
 from trainer.train.runtime import Runtime
 from trainer.train.state import RAW
@@ -49,7 +48,7 @@ class Weights:
             return name, rebuilt.step, self.finished(rebuilt.weights)
         name = self._selected() if name in (None, "selected") else str(name)
         saved = self._checkpoint
-        step, state = saved["tally"]["step"], {clean_name(k): v for k, v in saved["model"].items()}
+        step, state = saved["tally"]["step"], ema.unwrapped_state_dict(saved["model"])
         if name == RAW:
             return name, step, state
         averages = saved.get("ema", {}).get("averages", {})
@@ -93,21 +92,21 @@ class Weights:
     def _load(self, state: State) -> None:
         model = self.evaluator.model
         own = model.state_dict()
+        plain = ema.unwrapped_state_dict(own)
         # Snapshots hold tensors only, so any other entry stays as the model has it.
-        wanted = {key for key, value in own.items() if isinstance(value, torch.Tensor)}
-        with blaming("the weights no longer fit the run's model"):
-            check_fit(state, {clean_name(key): value for key, value in own.items()})
-            if lacking := {clean_name(key) for key in wanted} - state.keys():
-                raise ValueError(f"they lack {min(lacking)}")
-        model.load_state_dict(
-            {key: state.get(clean_name(key), value) for key, value in own.items()}
-        )
+        others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
+        real_names = dict(zip(plain, own, strict=True))
+        try:
+            model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})
+        except RuntimeError as error:
+            problem = [*str(error).splitlines(), ""][1].strip()
+            raise UserError(f"the weights no longer fit the run's model: {problem:.300}") from None
 
     @cached_property
     def _checkpoint(self) -> State:
-        if (latest := checkpoint.Checkpoints(self.run).latest()) is None:
+        if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        return checkpoint.load_shared(latest, {}, sections=("model", "ema", "tally"))
+        return checkpoints.load_shared(latest, {}, sections=("model", "ema", "tally"))
 
     def _selected(self) -> str:
         summary = self.run.summary()
@@ -143,9 +142,7 @@ class Weights:
         with blaming("--weights"), self.run.as_launched():
             value = float(match[2])
             schedule = (
-                ema.Power(value)
-                if match[1] == "power"
-                else build.decay_schedule(self.config.ema, value)
+                ema.Power(value) if match[1] == "power" else decay_schedule(self.config.ema, value)
             )
         return schedule, None
 

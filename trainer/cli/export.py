@@ -25,26 +25,10 @@ def main(arguments: list[str]) -> None:
     ):
         raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
 
-    import torch
-
-    from ema.files import save_tensors
+    from trainer.analysis import export  # imports torch
     from trainer.analysis.weights import Weights
-    from trainer.store.checkpoint import save_file
 
     with console.short_warnings():
         name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
-    for key, value in state.items() if options.dtype else ():
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            state[key] = value.to(getattr(torch, options.dtype))
-            if (state[key].isinf() & value.isfinite()).any():
-                raise UserError(f"{key} overflows in {options.dtype}; use --dtype bfloat16")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if output.suffix != ".safetensors":
-        save_file(state, output)
-    elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
-        raise UserError(
-            f"{others[0]} is no tensor, which safetensors cannot hold; export to a .pt file"
-        )
-    else:
-        save_tensors(output, state, {"format": "pt", "weights": name, "step": str(step)})
+    export.write(state, output, options.dtype, {"weights": name, "step": str(step)})
     console.say(f"Wrote {name} at step {step} to {options.output}")

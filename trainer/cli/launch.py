@@ -1,17 +1,14 @@
-"""Handing the command line to Hydra, which calls `job.run` once or for each job of a sweep."""
+"""Handing the command line to Hydra, which calls `job.main` once or for each job of a sweep."""
 
 import os
-import secrets
 import sys
-import time
 from pathlib import Path
 
 import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer import ranks
-from trainer.cli import job, overrides, sources
+from trainer.cli import folders, job, overrides, sources
 from trainer.cli.preflight import Preflight, explain
 from trainer.config.paths import BUILT_IN, put_last
 from trainer.errors import UserError
@@ -30,29 +27,16 @@ def main(arguments: list[str]) -> None:
             raise UserError(f"--config-dir is {folder}, which is no folder")
         os.environ[sources.USER_FOLDER_VARIABLE] = str(Path(folder).resolve())
         put_last(*job.module_folders())
-    os.environ[job.LAUNCH_VARIABLE] = ranks.on_main(_launch_id)
+    folders.begin_launch()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here instead of being printed
     sources.install()
     sys.argv[1:] = [*settings, *flags]
     try:
-        hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.run)()
+        hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
     except job.JobFailed as first:
         raise UserError(_failures(first)) from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error, settings)) from None
-
-
-def _launch_id() -> str:
-    """Unique to this launch, but the same after torchrun restarts the ranks, which then resume."""
-    fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-    # torchrun keeps <its folder>/attempt_N/<rank>/error.json for as long as it runs.
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    if not ranks.LAUNCHED or len(error_file.parents) < 4:
-        return fresh
-    note = error_file.parents[2] / "ema-trainer-launch"
-    if not note.exists():
-        note.write_text(fresh)
-    return note.read_text()
 
 
 def _failures(first: job.JobFailed) -> str:

@@ -1,7 +1,6 @@
 """The command line as people type it, turned into what Hydra accepts."""
 
 import re
-import unicodedata
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -92,17 +91,3 @@ def _refuse_decimal_comma(key: str, value: str) -> None:
             f"{key} is {value}, and a comma separates values; write a decimal point ({meant}), "
             "and no thousands separator"
         )
-
-
-def slug(overrides: str) -> str:
-    """A short part of a folder's name that no value can turn into a path.
-
-    >>> slug("ema=warmup,task.root=../../é"), slug("")
-    ('ema=warmup_task.root=e', 'default')
-    """
-    plain = unicodedata.normalize("NFKD", str(overrides)).encode("ascii", "ignore").decode()
-    kept = [
-        part for part in plain.split(",") if not part.lstrip("+").startswith(("hydra", "sweep="))
-    ]
-    words = re.sub(r"[^\w.=-]+|\.{2,}", "_", "_".join(kept))
-    return re.sub(r"_*=_*", "=", re.sub(r"_+", "_", words))[:80].strip("_.-") or "default"

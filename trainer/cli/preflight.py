@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra import compose
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from trainer.config import schema as settings
+from trainer import hydra_private
+from trainer.config import schema
 from trainer.errors import UserError, suggest
 
 _EXTRAS = {"joblib": "joblib", "submitit": "slurm", "optuna": "optuna"}
@@ -41,20 +40,16 @@ class Preflight(Callback):
         )
         if any(override.is_interval_sweep() for override in overrides):
             return  # a search picks its own values
-        for job in BasicSweeper.split_arguments(overrides, max_batch_size=None)[0]:
+        for job in hydra_private.sweep_jobs(overrides):
             try:
-                _check(compose(hydra["config_name"], list(job), return_hydra_config=True))
+                _check(compose(hydra["config_name"], job, return_hydra_config=True))
             except (UserError, HydraException) as error:
-                sys.exit(f"error: {explain(error, list(job))}")
+                sys.exit(f"error: {explain(error, job)}")
 
 
 def _check(config: DictConfig) -> None:
-    holder = HydraConfig.instance()
-    before, holder.cfg = holder.cfg, config  # type: ignore[assignment]
-    try:
-        settings.from_hydra(config, config.hydra.runtime.choices)
-    finally:
-        holder.cfg = before
+    with hydra_private.as_current(config):
+        schema.from_hydra(config, config.hydra.runtime.choices)
 
 
 def explain(error: Exception, overrides: list[str]) -> str:
@@ -74,7 +69,7 @@ def explain(error: Exception, overrides: list[str]) -> str:
     for override in overrides:
         key, _, value = override.partition("=")
         if message.startswith(f"Could not override '{key}'"):
-            known = settings.flatten(settings.defaults())
+            known = schema.flatten(schema.defaults())
             free = key.startswith(
                 ("task.", "model.", "optimizer.", "lr_schedule.", "ema.schedule.")
             )

@@ -1,6 +1,5 @@
 """Go on with a run, in its own folder, exactly where its last checkpoint stands."""
 
-from trainer.cli import job
 from trainer.cli.arguments import changed_config, run_parser
 from trainer.errors import UserError
 from trainer.store.run import Run
@@ -18,5 +17,8 @@ def main(arguments: list[str]) -> None:
             f"would have had other learning rates; add lr_schedule.steps={before.train.steps} "
             "to go on at the final rate, or start a new run"
         )
+
+    from trainer.train import lifecycle  # imports torch
+
     with run.as_launched():
-        job.execute(run, config, origin=None)
+        lifecycle.execute(run, config, origin=None)

@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from trainer import hydra_private
 from trainer.config.paths import BUILT_IN
 from trainer.errors import UserError
 
@@ -19,11 +18,11 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
 
 
 # Hydra lets a source stay registered only if it has the name of its own.
-class FileConfigSource(file_config_source.FileConfigSource):
+class FileConfigSource(hydra_private.FileSource):
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.is_config(config_path):
             return super().load_config(config_path)
-        name = self._normalize_file_name(config_path)
+        name = self.file_name(config_path)
         path = Path(self.path, name).resolve()
         if (users := os.environ.get(USER_FOLDER_VARIABLE)) and path.is_relative_to(BUILT_IN):
             own = Path(users, name).resolve()
@@ -35,12 +34,12 @@ class FileConfigSource(file_config_source.FileConfigSource):
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
             # Hydra stops looking for `# @package` at a document marker.
-            header=self._get_header_dict(re.sub(r"(?m)^---\s*$", "", text)),
+            header=self.header(re.sub(r"(?m)^---\s*$", "", text)),
         )
 
 
 def install() -> None:
-    SourcesRegistry.instance().types["file"] = FileConfigSource
+    FileConfigSource.install()
 
 
 def read_yaml(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Pictures of curves."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,11 @@ from trainer.store.run import Run
 RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
 
 
-def draw_run(run: Run, metric: str, selected: str) -> None:
+def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str) -> None:
     rows = run.rows()
     last = next(row for row in reversed(rows) if row["split"] == "val")
     names = [name for name in last if name not in ("step", "weights", "split")]
-    floors = {name: last[f"{name}_floor"] for name in names if f"{name}_floor" in names}
-    shown = worth_drawing(names, metric)
+    shown = panel_metrics(names, metric, baselines)
     wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}
     figure, axes = panels(len(found))
@@ -35,8 +34,8 @@ def draw_run(run: Run, metric: str, selected: str) -> None:
             panel.plot(
                 list(line), list(line.values()), label=label, marker="o" * (len(line) == 1), **style
             )
-        if split == "val" and name in floors:
-            panel.axhline(floors[name], color="black", linestyle=":", label="real data")
+        if split == "val" and (baseline := baselines.get(name)) in names:
+            panel.axhline(last[baseline], color="black", linestyle=":", label=baseline)
         title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
         panel.set(title=title, xlabel="step")
         frame(panel, [list(line.values()) for line in lines.values()])
@@ -44,11 +43,9 @@ def draw_run(run: Run, metric: str, selected: str) -> None:
     save(figure, run.path / "report.png")
 
 
-def worth_drawing(metrics: Iterable[str], first: str) -> list[str]:
-    """A floor, such as `frechet_floor`, is a constant of the data and gets no panel of its own."""
-    return sorted(
-        (name for name in metrics if not name.endswith("_floor")), key=lambda n: n != first
-    )
+def panel_metrics(metrics: Iterable[str], first: str, baselines: Mapping[str, str]) -> list[str]:
+    """A baseline is a line across another metric's panel, and gets none of its own."""
+    return sorted((m for m in metrics if m not in baselines.values()), key=lambda m: m != first)
 
 
 def zoom(panel: Axes, values: Sequence[float], keep: Sequence[float]) -> None:

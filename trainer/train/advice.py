@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 import ema
-from ema.engine.sharding import local
 from ema.schedules import Schedule
 from trainer import console
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError
+from trainer.train.sharding import local
 
-PARAMETER_STRATEGIES = ("parameter_list", "optimizer_state", "rollout")
 _MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
 
 
@@ -89,18 +88,13 @@ def _ramp_problems(schedule: Schedule, updates: int, cap_matters: bool) -> Itera
         )
 
 
-def _tracked_elements(settings: Ema, model: nn.Module, on_this_rank: bool) -> int:
-    everything = settings.strategy not in PARAMETER_STRATEGIES
-    tensors = [p for p in model.parameters() if everything or p.requires_grad]
-    ready = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-    return sum((local(tensor) if on_this_rank else tensor).numel() for tensor in ready)
-
-
-def check_memory(settings: Ema, model: nn.Module, averages: int, device: torch.device) -> None:
+def check_memory(
+    settings: Ema, tracked: list[nn.Parameter], averages: int, device: torch.device
+) -> None:
     if settings.include or settings.exclude:
         return  # then it is not clear
-    width = getattr(torch, settings.dtype or "float32").itemsize
-    needed = _tracked_elements(settings, model, on_this_rank=True) * width * averages
+    elements = sum(local(p).numel() for p in tracked if not nn.parameter.is_lazy(p))
+    needed = elements * getattr(torch, settings.dtype or "float32").itemsize * averages
     if needed > (capacity := _capacity(device)):
         raise UserError(
             f"ema: {averages} averages need {size(needed)}, and {device} has {size(capacity)}; "
@@ -119,14 +113,13 @@ def _capacity(device: torch.device) -> float:
     return min(limits)
 
 
-def describe_snapshots(config: Config, model: nn.Module, folder: Path, step: int) -> None:
-    settings = config.ema
-    count = math.ceil((config.train.steps - step) / (settings.snapshot_every or 1))
-    one = _tracked_elements(settings, model, on_this_rank=False)
+def describe_snapshots(recorder: ema.posthoc.Recorder, model: nn.Module, steps: int) -> None:
+    """`steps` are still to be trained."""
+    count = math.ceil(steps / recorder.snapshot_every)
     whole = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-    needed = 2 * count * one * getattr(torch, settings.snapshot_dtype).itemsize + 2 * 4 * whole
+    needed = count * recorder.snapshot_bytes + 2 * 4 * whole  # and the first and newest weights
     console.say(f"posthoc: {count} snapshots will take about {size(needed)} of disk")
-    if needed > (free := shutil.disk_usage(folder).free):
+    if needed > (free := shutil.disk_usage(recorder.folder.parent).free):
         console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
 
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ema.engine.sharding import reshard
 from tasks import Task, randomness
 from trainer.errors import UserError
 from trainer.train.runtime import Runtime, batch_norms
+from trainer.train.sharding import reshard
 
 
 class Evaluator:

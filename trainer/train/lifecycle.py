@@ -1,100 +1,142 @@
-"""A run from its first step or last checkpoint to its report."""
+"""One run, from claiming its folder to its report."""
 
+import shlex
 import shutil
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainer import console, ranks
 from trainer.config.schema import Config
-from trainer.errors import Interrupted, UserError, blaming
-from trainer.store import checkpoint, plots
-from trainer.store.logs import Logs
+from trainer.errors import Interrupted, UserError, blaming, describe
+from trainer.store import plots
+from trainer.store.checkpoints import Checkpoints, load_own, load_shared
+from trainer.store.claim import claimed
+from trainer.store.loggers import Loggers
 from trainer.store.run import Run
-from trainer.train import advice, build, loop
-from trainer.train.journal import Journal
+from trainer.train import advice, loop
+from trainer.train.build import build
+from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
-from trainer.train.state import Training
+from trainer.train.state import TrainState
 
 
-def train_and_report(run: Run, config: Config) -> dict[str, Any]:
-    """Returns the summary."""
-    checkpoints = checkpoint.Checkpoints(run)
-    latest = checkpoints.latest(set_aside=True)
-    training = build.build(config, run.path, fresh=latest is None)
-    lengths = _restore(training, run, latest)
-    origin, step = ranks.on_main(run.origin), training.tally.step
-    _announce(training, run, origin)
-    with ExitStack() as stack:
-        stops = stack.enter_context(StopRequests())
-        logs = stack.enter_context(closing(Logs(run, training.names, step, lengths)))
-        journal = Journal(training, checkpoints, logs)
-        stack.callback(journal.progress.close)
-        batches = training.task.batches()
-        stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
-        try:
-            journal.write_summary("running")
-            ranks.on_main(lambda: run.save_config(config))
-            if not step:
-                logs.describe(config, origin["choices"], _nominal_decays(config))
-            loop.train(training, journal, batches, stops)
-            if training.recorder:
-                training.recorder.snapshot()
-            ranks.on_main(lambda: plots.draw_run(run, training.task.metric, journal.leader()))
-            return journal.write_summary(
-                "finished", selected=journal.leader(), metrics=journal.metrics
-            )
-        except Interrupted:
-            journal.progress.close()
-            with suppress(OSError):
-                journal.write_summary("interrupted")
+def execute(
+    run: Run, config: Config, origin: dict[str, Any] | None, *, sweep: Path | None = None
+) -> float:
+    """Start a run or go on with it, and return the selected weights' validation metric.
+
+    Args:
+        origin: how it was launched, for run.json; None for the `resume` command.
+        sweep: the folder of the sweep that it is a job of.
+    """
+    with console.short_warnings(), claimed(run, config, origin, keep=bool(sweep)) as finished:
+        checkpoints = Checkpoints(run)
+        if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             console.say(
-                f"Stopped after step {journal.saved_step}. To go on: {run.command('resume')}"
+                f"{run} has finished already; to go on: {run.command('resume')} train.steps=N"
             )
-            raise
-        except OSError as error:
-            raise UserError(
-                f"{error}. {_kept(journal)} Once that is fixed: {run.command('resume')}"
-            ) from error
-        except UserError as error:
-            raise UserError(f"{error}. {_kept(journal)}") from error
+            summary = run.summary()
+        else:
+            with _recording_failure(run):
+                latest = checkpoints.latest(set_aside=True)
+                state = build(config, run.path, fresh=latest is None)
+                log_lengths = _restore(state, run, latest)
+                _announce(state, run)
+                summary = _train(state, checkpoints, log_lengths)
+        _report(run, summary)
+    return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
 
 
-def _kept(journal: Journal) -> str:
-    step = journal.saved_step
-    return f"The checkpoint of step {step} is intact." if step else "There is no checkpoint yet."
-
-
-def _restore(training: Training, run: Run, latest: Path | None) -> dict[str, int]:
+def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]:
     """Returns how long the log files were at the checkpoint."""
     if latest is None:
         if run.rows():
             console.say(f"{run} has no checkpoint, so it starts over")
         ranks.on_main(lambda: shutil.rmtree(run.path / "snapshots", ignore_errors=True))
         return {}
-    parameters = dict(training.model.named_parameters(remove_duplicate=False))
-    shared = checkpoint.load_shared(latest, parameters)
-    training.load(shared, checkpoint.load_own(latest))
-    console.say(f"Resuming {run} from step {training.tally.step}")
+    shared = load_shared(latest, dict(state.model.named_parameters(remove_duplicate=False)))
+    state.load(shared, load_own(latest))
+    console.say(f"Resuming {run} from step {state.progress.step}")
     return shared["logs"]
 
 
-def _announce(training: Training, run: Run, origin: dict[str, Any]) -> None:
-    config, runtime = training.config, training.runtime
+def _announce(state: TrainState, run: Run) -> None:
+    config, runtime = state.config, state.runtime
     where = f"{ranks.WORLD_SIZE} {runtime.device.type} ranks ({runtime.parallel})"
     where = where if runtime.parallel else str(runtime.device)
     console.say(f"Training for {config.train.steps:,} steps on {where}: {run}")
-    if training.averages:
-        chosen = any(
-            override.lstrip("+").startswith("ema.decay=") for override in origin["overrides"]
-        )
+    if state.averages:
+        typed = ranks.on_main(run.origin)["overrides"]
+        chosen = any(override.lstrip("+").startswith("ema.decay=") for override in typed)
         with blaming("ema.schedule"):
-            advice.describe(config, build.schedules(config), training.averages.acts, chosen)
-    if training.recorder:
-        advice.describe_snapshots(config, training.model, run.path, training.tally.step)
+            advice.describe(config, state.schedules, state.averages.acts, chosen)
+    if state.recorder:
+        remaining = config.train.steps - state.progress.step
+        advice.describe_snapshots(state.recorder, state.model, remaining)
 
 
-def _nominal_decays(config: Config) -> dict[str, float]:
-    """Each average's cap or, if it has none, its last decay."""
-    schedules = build.schedules(config) if config.ema.strategy else {}
-    return {name: getattr(s, "decay", s(config.train.steps)) for name, s in schedules.items()}
+def _train(
+    state: TrainState, checkpoints: Checkpoints, log_lengths: dict[str, int]
+) -> dict[str, Any]:
+    """Returns the summary."""
+    run, config, task, step = checkpoints.run, state.config, state.task, state.progress.step
+    with ExitStack() as stack:
+        stops = stack.enter_context(StopRequests())
+        loggers = stack.enter_context(closing(Loggers(run, state.names, step, log_lengths)))
+        monitor = Monitor(state, checkpoints, loggers)
+        stack.enter_context(_saying_what_is_kept(monitor, run))
+        stack.callback(monitor.bar.close)
+        batches = task.batches()
+        stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
+
+        monitor.write_summary("running")
+        ranks.on_main(lambda: run.save_config(config))
+        if not step:
+            loggers.describe(config, state.schedules)
+        loop.train(state, monitor, batches, stops)
+        if state.recorder:
+            state.recorder.snapshot()
+        selected = monitor.leader()
+        ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, selected))
+        return monitor.write_summary("finished", selected=selected, metrics=monitor.metrics)
+
+
+def _report(run: Run, summary: dict[str, Any]) -> None:
+    console.say(f"\n{console.metrics_table(summary['metrics'], summary['selected'])}\n")
+    if summary["skipped"]:
+        console.say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
+    logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
+    console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(logs)}")
+    if (run.path / "snapshots").exists():
+        console.say(f"Decays:  {run.command('posthoc')}")
+
+
+@contextmanager
+def _recording_failure(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if ranks.IS_MAIN:
+            with suppress(OSError):
+                run.record_failure(describe(error))
+        raise
+
+
+@contextmanager
+def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        with suppress(OSError):
+            monitor.write_summary("interrupted")
+        console.say(f"Stopped after step {monitor.saved_step}. To go on: {run.command('resume')}")
+        raise
+    except (UserError, OSError) as error:
+        step = monitor.saved_step
+        kept = (
+            f"The checkpoint of step {step} is intact." if step else "There is no checkpoint yet."
+        )
+        then = f" Once that is fixed: {run.command('resume')}" if isinstance(error, OSError) else ""
+        raise UserError(f"{error}. {kept}{then}") from error

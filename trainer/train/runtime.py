@@ -1,19 +1,20 @@
 """Device, precision and parallelism."""
 
-from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer import ranks
 from trainer.config.schema import Train
 from trainer.errors import UserError
+from trainer.torch_private import BatchNorm, foreach_copy_
+from trainer.train.sharding import shard
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -28,10 +29,12 @@ class Runtime:
                 f"train.batch_size is {settings.batch_size}; "
                 f"use a multiple of the {ranks.WORLD_SIZE} ranks"
             )
+        if self.parallel:
+            ranks.join()
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
-        self._statistics: list[_BatchNorm] = []
+        self._statistics: list[BatchNorm] = []
         self._replicated: DistributedDataParallel | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -42,7 +45,7 @@ class Runtime:
         """Move the model to the device, sharded under FSDP. Comes before the optimizer."""
         self._statistics = batch_norms(model)
         if self.parallel == "fsdp":
-            _shard(model, self.device)
+            shard(model, self.device)
             return model
         return model.to(self.device)
 
@@ -52,7 +55,9 @@ class Runtime:
         if self.parallel == "ddp":
             # Looking for unused parameters also fixes the order in which gradients are summed,
             # which DDP would else change after a process's first step and so at every resume.
-            self._replicated = DistributedDataParallel(_Showing(model), find_unused_parameters=True)
+            self._replicated = DistributedDataParallel(
+                _ExposingTensors(model), find_unused_parameters=True
+            )
             forward = partial(_first_output, self._replicated)
         return torch.compile(forward) if self.settings.compile else forward
 
@@ -64,23 +69,22 @@ class Runtime:
         if self.parallel and self._statistics:
             own: list[Any] = [s for n in self._statistics for s in (n.running_mean, n.running_var)]
             means = self.mean(torch.cat(own))
-            torch._foreach_copy_(own, means.split([len(statistic) for statistic in own]))
+            foreach_copy_(own, means.split([len(statistic) for statistic in own]))
 
     def mean(self, values: Tensor) -> Tensor:
         if not self.parallel:
             return values
-        ranks.join().all_reduce(values)
+        dist.all_reduce(values)
         return values / ranks.WORLD_SIZE
 
     def highest(self, value: int) -> int:
         if not self.parallel:
             return value
-        dist = ranks.join()
         dist.all_reduce(shared := torch.tensor(value), dist.ReduceOp.MAX)
         return int(shared)
 
 
-class _Showing(nn.Module):
+class _ExposingTensors(nn.Module):
     """Also returns the tensors inside distributions, whose parameters DDP would take for unused."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -124,24 +128,5 @@ def find_device(name: str, key: str) -> torch.device:
     return device
 
 
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
-
-
-def _shard(model: nn.Module, device: torch.device) -> None:
-    """One unit for each block of a ModuleList, such as a transformer's layers, and the root."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    ranks.join()
-    mesh = init_device_mesh(device.type, (ranks.WORLD_SIZE,))
-    for parameter in model.parameters():  # FSDP2 refuses channels_last
-        parameter.data = parameter.data.contiguous()
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    blocks = [block for m in model.modules() if isinstance(m, nn.ModuleList) for block in m]
-    for block in reversed(blocks):
-        parameters = list(block.parameters())
-        unshared = parameters and all(uses[id(p)] == 1 for p in parameters)
-        if unshared and not isinstance(block, nn.ModuleList | nn.ModuleDict):
-            fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
+    return [m for m in model.modules() if isinstance(m, BatchNorm) and m.track_running_stats]

@@ -7,29 +7,30 @@ import torch
 from torch import nn
 
 import ema
-from ema.engine.sharding import reshard
+from ema.schedules import Schedule
 from tasks import Task, randomness
 from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.train.runtime import Runtime
+from trainer.train.sharding import reshard
 
 RAW = "raw"
 
 
 @dataclass
-class Tally:
+class Progress:
     step: int = 0
     """Optimizer steps taken. A skipped step is not one."""
     skipped: int = 0
     failures_in_a_row: int = 0
-    unlogged: list[list[float]] = field(default_factory=list)
+    pending_metrics: list[list[float]] = field(default_factory=list)
     """The loss and gradient norm of each step since the last training row."""
     best: dict[str, Any] | None = None
     """The step, name, value and file of the best weights on validation so far."""
 
 
 @dataclass
-class Training:
+class TrainState:
     config: Config
     runtime: Runtime
     task: Task
@@ -38,9 +39,11 @@ class Training:
     """The model, in its DDP and compile wrappers."""
     optimizer: torch.optim.Optimizer
     lr_schedule: torch.optim.lr_scheduler.LRScheduler
+    schedules: dict[str, Schedule]
+    """Each average's decay schedule, by its name."""
     averages: ema.Average | None
     recorder: ema.posthoc.Recorder | None
-    tally: Tally = field(default_factory=Tally)
+    progress: Progress = field(default_factory=Progress)
 
     @property
     def names(self) -> list[str]:
@@ -48,10 +51,10 @@ class Training:
         return [RAW, *(self.averages.names if self.averages else [])]
 
     @property
-    def followers(self) -> dict[str, Any]:
+    def averagers(self) -> dict[str, Any]:
         """What takes in the weights after each step."""
         present = {"ema": self.averages, "recorder": self.recorder}
-        return {name: follower for name, follower in present.items() if follower is not None}
+        return {name: averager for name, averager in present.items() if averager is not None}
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank, or sharded over them."""
@@ -61,13 +64,15 @@ class Training:
             "state": {names[index]: slots for index, slots in saved["state"].items()},
             "param_groups": saved["param_groups"],
         }
+        tally = asdict(self.progress)
+        tally["unlogged"] = tally.pop("pending_metrics")
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizer,
             "lr_schedule": self.lr_schedule.state_dict(),
             "scaler": self.runtime.scaler.state_dict(),
-            "tally": asdict(self.tally),
-            **{name: follower.state_dict() for name, follower in self.followers.items()},
+            "tally": tally,
+            **{name: averager.state_dict() for name, averager in self.averagers.items()},
         }
 
     def rank_state(self) -> dict[str, Any]:
@@ -89,14 +94,15 @@ class Training:
             self.optimizer.load_state_dict(shared["optimizer"] | {"state": slots} | travelling)
             self.lr_schedule.load_state_dict(shared["lr_schedule"])
             self.runtime.scaler.load_state_dict(shared["scaler"])
-            for name, follower in self.followers.items():
-                follower.load_state_dict(shared[name])
+            for name, averager in self.averagers.items():
+                averager.load_state_dict(shared[name])
             self.task.load_state_dict(own["task"])
-        self.tally = Tally(**shared["tally"])
+        tally = dict(shared["tally"])
+        self.progress = Progress(pending_metrics=tally.pop("unlogged"), **tally)
         if "random" in own:
             randomness.set_states(own["random"], self.runtime.device)
         else:
-            seed = randomness.derive(self.config.seed, self.tally.step, self.task.context.rank)
+            seed = randomness.derive(self.config.seed, self.progress.step, self.task.context.rank)
             randomness.seed_all(seed, self.runtime.device)
 
     def _parameter_names(self) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.cli import SHORT, finish, start
-from trainer.cli import overrides
+from trainer.cli import folders
 from trainer.store.run import Run
 
 
@@ -28,4 +28,4 @@ def test_no_value_moves_a_run_out_of_outputs(cli):
         len(run.path.relative_to(Path("outputs").resolve()).parts) for run in Run.find(Path())
     )
     assert depths == [1, 1, 2]
-    assert overrides.slug("..") == overrides.slug("/") == "default"
+    assert folders.slug("..") == folders.slug("/") == "default"

@@ -8,7 +8,7 @@ from hydra import compose, initialize_config_dir
 from trainer.config.instantiate import locate
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
-from trainer.train import build
+from trainer.train.averaging import build_schedules
 
 NEEDS = {
     "task=dataset": "task.data._target_=torch.utils.data.TensorDataset",
@@ -28,7 +28,7 @@ def test_every_config_file_composes(choice):
     for section in (config.task, config.model, config.optimizer, config.lr_schedule):
         assert callable(locate(choice, section["_target_"]))
     if config.ema.strategy:
-        assert all(0 <= schedule(5) <= 1 for schedule in build.schedules(config).values())
+        assert all(0 <= schedule(5) <= 1 for schedule in build_schedules(config).values())
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tests.helpers import assert_same, train_step
 from trainer import ranks
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
-from trainer.train import build, loop
+from trainer.train import build, step
 from trainer.train.evaluate import Evaluator
 
 
@@ -69,9 +69,9 @@ def the_trainer_agrees_across_ranks(mode):
         line = f"ema=warmup train.parallel={mode} train.device=cpu"
         config = from_hydra(compose("config", line.split()), {"ema": "warmup"})
     run = build.build(config, Path(), fresh=True)
-    batches, guard = run.task.batches(), loop.BufferGuard(run.model)
+    batches, guard = run.task.batches(), step.BufferGuard(run.model)
     for _ in range(3):
-        assert loop.take_step(run, batches, guard)
+        assert step.take_step(run, batches, guard)
         run.averages.update()
     assert_same(*ranks.gather(run.averages.weights()["1.running_var"]))
     for count in (1, 5):  # rank 1 has no sample, or one fewer

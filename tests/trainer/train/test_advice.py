@@ -3,13 +3,14 @@ from hydra import compose, initialize_config_dir
 
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
-from trainer.train import advice, build
+from trainer.train import advice
+from trainer.train.averaging import build_schedules
 
 
 def describe(line, capsys):
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         config = from_hydra(compose("config", line.split()), {"ema": "chosen"})
-    advice.describe(config, build.schedules(config), "rollout" in line, "ema.decay" in line)
+    advice.describe(config, build_schedules(config), "rollout" in line, "ema.decay" in line)
     return capsys.readouterr()
 
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from tests.cli import SHORT, board, state
 from tests.helpers import assert_same
 from trainer.analysis.weights import Weights
-from trainer.cli import job
 from trainer.store.metrics import curves
 from trainer.store.run import Run
+from trainer.train import lifecycle
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 
@@ -80,7 +80,9 @@ def test_a_list_of_decays_gives_the_curves_of_a_sweep(cli):
 def test_the_job_returns_the_selected_metric_and_raw_is_a_candidate(cli):
     run = cli.train("run", "model=mlp +ema=constant ema.decay=0.999")
     assert run.summary()["selected"] == "raw"
-    assert job.execute(run, run.config(), None) == run.summary()["metrics"]["raw"]["val"]["loss"]
+    assert (
+        lifecycle.execute(run, run.config(), None) == run.summary()["metrics"]["raw"]["val"]["loss"]
+    )
 
 
 def test_accumulation_is_a_bigger_batch(cli):

@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
+from ema.schedules import Schedule
 from trainer import ranks
 from trainer.config.schema import Config, flatten
 from trainer.store.run import Run, to_json
@@ -18,13 +19,13 @@ from trainer.store.run import Run, to_json
 _EVENTS = "events.out.tfevents."
 
 
-class Board:
+class EventWriter:
     """One TensorBoard run. It writes at once, so that a checkpoint knows how long the file is."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
         self.file = (folder / f"{_EVENTS}{time.time():.6f}.ema-trainer").open("ab", buffering=0)
-        self._records = RecordWriter(_Whole(self.file))
+        self._records = RecordWriter(_FullWrites(self.file))
         self._write(file_version="brain.Event:2")
         # Makes a TensorBoard that is already open forget what it read from this step on.
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
@@ -46,7 +47,7 @@ class Board:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-class _Whole:
+class _FullWrites:
     """An unbuffered file takes only part of a write when the disk fills; the rest then raises."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -57,12 +58,12 @@ class _Whole:
             content = content[self._file.write(content) :]
 
 
-class Logs:
+class Loggers:
     """On ranks other than 0 it writes nothing."""
 
     def __init__(self, run: Run, names: list[str], step: int, lengths: Mapping[str, int]) -> None:
         self._run = run
-        self._boards: dict[str, Board] = {}
+        self._writers: dict[str, EventWriter] = {}
         self._rows: IO[bytes] | None = None
         if not ranks.IS_MAIN:
             return
@@ -72,11 +73,9 @@ class Logs:
             elif file.stat().st_size > length:
                 os.truncate(file, length)
         self._rows = (run.path / "metrics.jsonl").open("ab", buffering=0)
-        self._boards = {name: Board(run.path / name, step) for name in names}
+        self._writers = {name: EventWriter(run.path / name, step) for name in names}
 
-    def describe(
-        self, config: Config, choices: Mapping[str, str], decays: Mapping[str, float]
-    ) -> None:
+    def describe(self, config: Config, schedules: Mapping[str, Schedule]) -> None:
         """One row of the HParams table for each of the weights."""
         settings = {
             key: value if isinstance(value, int | float | str) else str(value)
@@ -84,26 +83,29 @@ class Logs:
             if value not in (None, []) and not key.endswith("_target_")
         }
         settings.pop("ema.decay", None)
-        for name, board in self._boards.items():
-            own = {"ema.decay": decays[name]} if name in decays else {}
+        for name, writer in self._writers.items():
+            own = {}
+            if (schedule := schedules.get(name)) is not None:  # its cap, or else its last decay
+                own["ema.decay"] = getattr(schedule, "decay", schedule(config.train.steps))
+            choices = self._run.origin()["choices"]
             # The page shows the first five names that differ, in alphabetical order.
-            board.hparams({"ema.weights": name, **choices, **settings, **own})
+            writer.hparams({"ema.weights": name, **choices, **settings, **own})
 
     def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
         if self._rows:
             line = to_json({"step": step, "weights": weights, "split": split, **values})
-            _Whole(self._rows).write(f"{line}\n".encode())
-            self._boards[weights].scalars(step, split, values)
+            _FullWrites(self._rows).write(f"{line}\n".encode())
+            self._writers[weights].scalars(step, split, values)
 
     def pictures(self, step: int, weights: str, pictures: Mapping[str, Tensor]) -> None:
         for tag, picture in pictures.items() if self._rows else ():
-            self._boards[weights].image(step, tag, picture)
+            self._writers[weights].image(step, tag, picture)
 
     def lengths(self) -> dict[str, int]:
         """Each file's length, all of which is safely on disk."""
         for opened in self._opened():
             os.fsync(opened.fileno())
-        files = self._files(list(self._boards)) if self._rows else []
+        files = self._files(list(self._writers)) if self._rows else []
         return {file.relative_to(self._run.path).as_posix(): file.stat().st_size for file in files}
 
     def close(self) -> None:
@@ -111,7 +113,9 @@ class Logs:
             opened.close()
 
     def _opened(self) -> list[IO[bytes]]:
-        return [self._rows, *(board.file for board in self._boards.values())] if self._rows else []
+        return (
+            [self._rows, *(writer.file for writer in self._writers.values())] if self._rows else []
+        )
 
     def _files(self, names: list[str]) -> list[Path]:
         events = [file for name in names for file in (self._run.path / name).glob(f"{_EVENTS}*")]

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
-from ema.engine.naming import plain_state
-from ema.engine.sharding import is_sharded, whole
 from ema.files import atomic_write
 from trainer import console, ranks
 from trainer.errors import UserError
 from trainer.store.run import Run
+from trainer.torch_private import copy_module_versions, pytree
 
 VERSION = 1
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
@@ -40,7 +39,7 @@ class Checkpoints:
         try:
             ranks.on_main(lambda: _begin(partial, skeleton))
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
-            with _engine():
+            with _quiet_dcp():
                 planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
                 dcp.save(
                     tensors, checkpoint_id=partial, planner=planner, no_dist=ranks.WORLD_SIZE == 1
@@ -74,13 +73,9 @@ class Checkpoints:
     def newest_is_damaged(self) -> bool:
         return any(map(_damage, ranks.on_main(self._newest_first)[:1]))
 
-    def save_best(self, model: torch.nn.Module, step: int) -> str:
-        """Write the weights that the model holds, and return their file's name."""
+    def save_best(self, state: dict[str, Any], step: int) -> str:
+        """Write a whole state dict, and return its file's name."""
         name = f"best-{step:010d}.pt"
-        state = {
-            key: whole(value.detach()).cpu() if isinstance(value, Tensor) else value
-            for key, value in plain_state(model).items()
-        }
 
         def write() -> None:
             self.folder.mkdir(exist_ok=True)
@@ -114,7 +109,7 @@ def load_shared(
     path: Path, parameters: Mapping[str, Tensor], sections: Collection[str] | None = None
 ) -> dict[str, Any]:
     """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
-    # Pickles, like the engine's own metadata: a run's folder is trusted like code.
+    # Pickles, like torch's own metadata: a run's folder is trusted like code.
     saved = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
     skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
@@ -124,15 +119,16 @@ def load_shared(
         for like in (parameters[part] for part in key.split("/") if part in parameters):
             if not is_lazy(like) and like.shape == shape:
                 return torch.empty_like(
-                    like, dtype=dtype, device=None if is_sharded(like) else "cpu"
+                    like, dtype=dtype, device=None if isinstance(like, DTensor) else "cpu"
                 )
         return torch.empty(shape, dtype=dtype)
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
-    with _engine():
+    with _quiet_dcp():
         dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
-    return _with_module_versions(state, saved)
+    copy_module_versions(saved["model"], state["model"])
+    return state
 
 
 def load_own(path: Path) -> dict[str, Any]:
@@ -164,14 +160,9 @@ def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
         tensors[key] = leaf.detach()
         return _PLACEHOLDER + key
 
-    return tensors, _with_module_versions(pytree.tree_map_with_path(take, state), state)
-
-
-def _with_module_versions(state: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
-    """Some modules load differently without the versions that a state dict carries."""
-    if hasattr(source["model"], "_metadata"):
-        state["model"]._metadata = source["model"]._metadata
-    return state
+    skeleton = pytree.tree_map_with_path(take, state)
+    copy_module_versions(state["model"], skeleton["model"])
+    return tensors, skeleton
 
 
 def _key(leaf: Any) -> str:
@@ -181,8 +172,8 @@ def _key(leaf: Any) -> str:
 
 
 @contextmanager
-def _engine() -> Iterator[None]:
-    """Quiets the engine about running in one process, and unwraps its errors."""
+def _quiet_dcp() -> Iterator[None]:
+    """Quiets torch about running in one process, and unwraps its errors."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:

@@ -1,0 +1,44 @@
+"""Every private part of Hydra that the trainer leans on, each with its reason.
+
+They are why pyproject.toml holds Hydra below 1.4.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig
+
+
+class FileSource(file_config_source.FileConfigSource):
+    """A plugin may add a scheme, but has no way to change how --config-dir's files are read."""
+
+    @classmethod
+    def install(cls) -> None:
+        SourcesRegistry.instance().types["file"] = cls
+
+    def file_name(self, config_path: str) -> str:
+        return self._normalize_file_name(config_path)
+
+    def header(self, text: str) -> dict[str, str | None]:
+        return self._get_header_dict(text)
+
+
+def sweep_jobs(overrides: list[Override]) -> list[list[str]]:
+    """Each job's overrides. A callback is told that a sweep starts, but not of its jobs."""
+    return BasicSweeper.split_arguments(overrides, max_batch_size=None)[0]
+
+
+@contextmanager
+def as_current(config: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:...}` resolve before the job starts. `set_config` would freeze the config."""
+    holder = HydraConfig.instance()
+    before, holder.cfg = holder.cfg, config  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        holder.cfg = before

@@ -1,0 +1,95 @@
+"""Who may write a run's folder: one process at a time, and only with the run's own settings."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer import ranks
+from trainer.config.schema import Config, flatten
+from trainer.errors import UserError
+from trainer.store.run import VERSION, Run
+
+# These change how a run is carried out, and not what it is.
+FREE_KEYS = (
+    *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
+    *("train.device", "train.parallel", "train.compile", "train.max_skips"),
+)
+_OWN_FILES = ("run.json", "config.yaml", "summary.json", ".lock")
+_RESULTS = ("metrics.jsonl", "checkpoints", "snapshots", "raw")
+_PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
+
+
+@contextmanager
+def claimed(run: Run, config: Config, origin: dict[str, Any] | None, keep: bool) -> Iterator[bool]:
+    """Hold the folder against other writers. Yields whether this very run has finished.
+
+    Unless `keep` is set, nothing stays of a new run whose settings turn out to be wrong.
+    """
+    with ExitStack() as held:
+        finished = ranks.on_main(lambda: _claim(run, held, config, origin))
+        try:
+            yield finished
+        except (UserError, OSError):
+            if ranks.IS_MAIN and origin is not None and not keep and not _started(run):
+                for name in _OWN_FILES:
+                    (run.path / name).unlink(missing_ok=True)
+            raise
+
+
+def _claim(run: Run, held: ExitStack, config: Config, origin: dict[str, Any] | None) -> bool:
+    try:
+        # The wait outlasts the loader workers of a killed run, which inherit its lock.
+        held.enter_context(FileLock(run.path / ".lock", timeout=6))
+    except Timeout:
+        raise UserError(
+            f"another process is writing {run}; stop it, or use another folder"
+        ) from None
+    if not (run.path / "run.json").exists():
+        for name in (*_RESULTS, "config.yaml", "summary.json"):
+            if (run.path / name).exists():
+                raise UserError(f"{run} is no run but holds {name}; use another folder")
+    if origin is not None and not _started(run):
+        run.write_json("run.json", {"version": VERSION, **origin, "packages": _versions()})
+        run.save_config(config)
+        (run.path / "summary.json").unlink(missing_ok=True)
+        return False
+    before, finished = run.config(), run.summary().get("status") == "finished"
+    _refuse_changes(run, before, config, resuming=origin is None)
+    if finished and origin is not None and config.train.steps != before.train.steps:
+        raise UserError(
+            f"{run} has finished with train.steps={before.train.steps}; use another folder, "
+            f"or: {run.command('resume')} train.steps={config.train.steps}"
+        )
+    return finished and config.train.steps == before.train.steps
+
+
+def _started(run: Run) -> bool:
+    return any((run.path / name).exists() for name in _RESULTS)
+
+
+def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> None:
+    old, new = flatten(before.plain()), flatten(after.plain())
+    # Only `resume` may point to data that has moved; a new command means other data.
+    free = {*FREE_KEYS} - ({"task.root"} if not resuming else set())
+    if after.train.steps > before.train.steps:
+        free.add("train.steps")
+    changes = [
+        f"{key} from {old.get(key)} to {new.get(key)}"
+        for key in old | new
+        if key not in free and old.get(key) != new.get(key)
+    ]
+    if changes:
+        fix = "keep the setting, or start a new run" if resuming else "use another folder"
+        raise UserError(f"this would change {', '.join(changes[:4])} in the run {run}; {fix}")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,100 @@
+"""From the `ema` settings to schedules, averages and the snapshot recorder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import ema
+from ema.schedules import Schedule, by_name
+from trainer.config.instantiate import instantiate
+from trainer.config.schema import Config, Ema
+from trainer.errors import UserError, blaming
+from trainer.train import advice
+from trainer.train.runtime import find_device
+
+_COMMON_OPTIONS = ("every", "start", "dtype", "include", "exclude", "check_finite")
+_WITHOUT_DECAY = ("ema.Uniform", "ema.Linear", "ema.Cosine")
+
+
+def decay_schedule(settings: Ema, decay: float) -> Schedule:
+    """The run's kind of schedule with this decay; a constant if that kind takes no decay."""
+    schedule = settings.schedule
+    if schedule is None or (settings.decay is None and schedule["_target_"] in _WITHOUT_DECAY):
+        return ema.Constant(decay)
+    return instantiate("ema.schedule", schedule, decay)
+
+
+def build_schedules(config: Config) -> dict[str, Schedule]:
+    """The run's averages by name: for `ema.decay`, then `ema.sigma_rel`, then `ema.half_life`."""
+    settings, samples = config.ema, config.train.batch_size * config.train.accumulate
+    makers = {
+        "decay": lambda value: decay_schedule(settings, value),
+        "sigma_rel": ema.Power,
+        "half_life": lambda value: ema.HalfLife(value / samples),
+    }
+    named: dict[str, Schedule] = {}
+    for key, make in makers.items():
+        if (given := getattr(settings, key)) is None:
+            continue
+
+        def one(value: Any, key: str = key, make: Any = make) -> Schedule:
+            return instantiate(f"ema.{key}", value) if isinstance(value, dict) else make(value)
+
+        with blaming(f"ema.{key}"):
+            if isinstance(given, dict) and "_target_" not in given:
+                if twice := named.keys() & given.keys():
+                    raise ValueError(f"two averages are named {twice.pop()}; rename one")
+                named |= by_name({name: one(value) for name, value in given.items()})
+            else:
+                named |= by_name(
+                    [one(value) for value in (given if isinstance(given, list) else [given])]
+                )
+    if not named and settings.schedule is None:
+        raise UserError("ema.decay has no value; set one, such as ema.decay=0.999")
+    return named or by_name(instantiate("ema.schedule", settings.schedule))
+
+
+def build_averages(
+    settings: Ema,
+    schedules: dict[str, Schedule],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    device: torch.device,
+) -> ema.Average:
+    strategy = str(settings.strategy)
+    with blaming("ema"):
+        abilities = ema.capabilities(strategy)
+    options = {name: getattr(settings, name) for name in _COMMON_OPTIONS} | settings.options
+    options["device"] = _own_device(settings)
+    if settings.sync_every:
+        options["sync_every"] = settings.sync_every
+    if settings.buffers == "copy" and not abilities.trainable_only:  # else they are copied anyway
+        options["buffers"] = "copy"
+    if abilities.options is not None and (odd := sorted(options.keys() - abilities.options)):
+        fix = "use +ema=rollout" if odd == ["sync_every"] else "drop it"
+        raise UserError(f"ema.{odd[0]} is no option of {strategy}; {fix}")
+    # Every strategy tracks at least what is trained.
+    everything = abilities.trainable_only is False
+    tracked = [p for p in model.parameters() if everything or p.requires_grad]
+    advice.check_memory(settings, tracked, len(schedules), options["device"] or device)
+    with blaming("ema"):
+        return ema.create(strategy, model, optimizer, decay=schedules, **options)
+
+
+def build_recorder(
+    settings: Ema, model: nn.Module, averages: ema.Average, folder: Path
+) -> ema.posthoc.Recorder:
+    return ema.posthoc.Recorder(
+        model,
+        folder / "snapshots",
+        settings.snapshot_every or 0,
+        dtype=getattr(torch, settings.snapshot_dtype),
+        like=averages,
+        device=_own_device(settings),
+    )
+
+
+def _own_device(settings: Ema) -> torch.device | None:
+    return find_device(settings.device, "ema.device") if settings.device else None

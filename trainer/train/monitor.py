@@ -1,0 +1,107 @@
+"""What the loop records as it goes: checkpoints, training rows and evaluations."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+import ema
+from trainer import console, ranks
+from trainer.errors import UserError
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.loggers import Loggers
+from trainer.store.metrics import cost, select
+from trainer.train.evaluate import Evaluator
+from trainer.train.sharding import local, whole
+from trainer.train.state import RAW, TrainState
+
+
+class Monitor:
+    def __init__(self, state: TrainState, checkpoints: Checkpoints, loggers: Loggers) -> None:
+        self.state, self.checkpoints, self.loggers = state, checkpoints, loggers
+        self.evaluator = Evaluator(state.task, state.runtime)
+        self.saved_step = state.progress.step
+        self.bar = console.ProgressBar(state.config.train.steps, self.saved_step)
+        self.metrics: dict[str, dict[str, dict[str, float]]] = {}
+        """The latest evaluation, by weights and split."""
+
+    def checkpoint(self) -> None:
+        state = self.state
+        if state.progress.step == self.saved_step:
+            return
+        shared = state.shared_state()
+        finite = all(local(p).isfinite().all() for p in state.model.parameters())
+        if state.runtime.highest(int(not finite)):
+            raise UserError(
+                f"the weights are not finite at step {state.progress.step}; lower optimizer.lr"
+            )
+        shared["logs"] = ranks.on_main(self.loggers.lengths)
+        self.checkpoints.save(shared, state.rank_state(), state.config.checkpoint.keep)
+        self.saved_step = state.progress.step
+        self.write_summary("running")
+
+    def log_training(self) -> None:
+        state, progress = self.state, self.state.progress
+        loss, norm = map(statistics.fmean, zip(*progress.pending_metrics, strict=True))
+        progress.pending_metrics.clear()
+        lr = float(state.optimizer.param_groups[0]["lr"])
+        figures = {"loss": loss, "grad_norm": norm, "lr": lr, "skipped": progress.skipped}
+        self.loggers.row(progress.step, RAW, "train", figures | state.task.diagnostics())
+
+    def evaluate(self, final: bool) -> None:
+        state, step = self.state, self.state.progress.step
+        for name in state.names:
+            with self._holding(name):
+                splits = ("val", "test") if final else ("val",)
+                self.metrics[name] = {split: self.evaluator.score(split) for split in splits}
+                self.loggers.pictures(step, name, self.evaluator.pictures())
+            for split, values in self.metrics[name].items():
+                self.loggers.row(step, name, split, values)
+            if state.averages and name != RAW:
+                decay, distance = state.averages.decays[name], state.averages.distance(name)
+                self.loggers.row(step, name, "ema", {"decay": decay, "distance": distance})
+        self._keep_best()
+        scores = self._scores()
+        shown = dict.fromkeys([RAW, self.leader(), *state.names][:3]) if len(scores) > 3 else scores
+        listed = "  ".join(f"{name} {console.number(scores[name])}" for name in shown)
+        self.bar.note(f"val {state.task.metric}: {listed}")
+
+    def leader(self) -> str:
+        return select(self._scores(), self.state.task.direction)
+
+    def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
+        task, progress = self.state.task, self.state.progress
+        summary = {"status": status, "step": self.saved_step, **more}
+        summary |= {"metric": task.metric, "direction": task.direction}
+        summary |= {"best": progress.best, "skipped": progress.skipped}
+        ranks.on_main(lambda: self.checkpoints.run.write_json("summary.json", summary))
+        return summary
+
+    @contextmanager
+    def _holding(self, name: str) -> Iterator[None]:
+        averages, settings = self.state.averages, self.state.config.ema
+        with averages.applied(name) if averages and name != RAW else nullcontext():
+            if name != RAW and settings.buffers == "recompute":
+                self.evaluator.recompute_statistics(settings.recompute_batches)
+            yield
+
+    def _scores(self) -> dict[str, float]:
+        return {
+            name: splits["val"][self.state.task.metric] for name, splits in self.metrics.items()
+        }
+
+    def _keep_best(self) -> None:
+        state = self.state
+        progress, direction = state.progress, state.task.direction
+        value = self._scores()[name := self.leader()]
+        if cost(value, direction) < cost(progress.best and progress.best["value"], direction):
+            with self._holding(name):
+                weights = {
+                    key: whole(value).cpu() if isinstance(value, Tensor) else value
+                    for key, value in ema.unwrapped_state_dict(state.model).items()
+                }
+                file = self.checkpoints.save_best(weights, progress.step)
+            progress.best = {"step": progress.step, "weights": name, "value": value, "file": file}
+            self.write_summary("running")
