@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tabulate import tabulate
 from tqdm import tqdm
 
 from trainer import ranks
@@ -38,15 +39,9 @@ def number(value: float | None) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        pads = (
-            [str.ljust] * text_columns + [str.rjust] * (len(cells) - text_columns - 1) + [str.ljust]
-        )
-        return "  ".join(pad(c, w) for pad, c, w in zip(pads, cells, widths, strict=True)).rstrip()
-
-    return "\n".join(map(line, [header, *rows]))
+    """The first `text_columns` and the last column, which has notes, are aligned to the left."""
+    sides = ["left"] * text_columns + ["right"] * (len(header) - text_columns - 1) + ["left"]
+    return tabulate(rows, header, "plain", colalign=sides, disable_numparse=True)
 
 
 def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None = None) -> str:

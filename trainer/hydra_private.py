@@ -3,12 +3,15 @@
 They are why pyproject.toml holds Hydra below 1.4.
 """
 
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import _locate, get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
@@ -42,3 +45,13 @@ def as_current(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         holder.cfg = before
+
+
+def locate(path: str) -> Any:
+    """The public `get_object` is this, but also logs each failure to the terminal."""
+    return _locate(path)
+
+
+def argument_parser() -> ArgumentParser:
+    """The parser of Hydra's flags, which `hydra.main` offers no way to see before it runs."""
+    return get_args_parser()

@@ -1,15 +1,11 @@
-"""The commands that work on existing runs. Each module has a `main(arguments)`."""
+"""The arguments that the commands on existing runs share."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from typing import Any
 
 from trainer.cli import overrides
-from trainer.config import schema as config
+from trainer.config import schema
 from trainer.errors import UserError
 from trainer.store.run import Run
 
@@ -26,33 +22,30 @@ def run_parser(name: str, description: str | None, settings: str) -> argparse.Ar
     return parser
 
 
-def changed_config(run: Run, changes: list[str]) -> config.Config:
+def changed_config(run: Run, changes: list[str]) -> schema.Config:
     """The run's settings, with `key=value` changes."""
     plain = run.config().plain()
-    for change in changes:
-        key, _, value = overrides.normalise(change).lstrip("+").partition("=")
+    for change in (overrides.parse(overrides.normalise(change)) for change in changes):
+        key, value = change.key_or_group, change.value()
+        if change.is_sweep_override():
+            raise UserError(f"{key} is {change.get_value_string()}; give one value")
         *parents, last = key.split(".")
-        section = plain
+        section: Any = plain
         for parent in parents:
             section = section.setdefault(parent, {}) if isinstance(section, dict) else None
-        if not isinstance(section, dict) or isinstance(section.get(last), dict):
+        if (
+            not isinstance(section, dict)
+            or isinstance(section.get(last), dict)
+            or change.is_delete()
+        ):
             raise UserError(f"{key} cannot change in an existing run; start a new one")
-        if value.startswith("'"):
-            section[last] = value[1:-1].replace(r"\'", "'")
-            continue
-        try:
-            parsed: dict = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]))  # type: ignore[assignment]
-        except (OmegaConfBaseException, YAMLError):
-            raise UserError(f"cannot read {change!r}; check its brackets and quotes") from None
-        section[last] = parsed["value"]
-    if any(change.startswith("task.root=") for change in changes):  # as seen from here
-        plain["task"]["root"] = str(Path(str(plain["task"]["root"])).expanduser().resolve())
-    return config.parse(plain)
+        if key == "task.root":  # as seen from here, and not from where the run began
+            value = value and str(Path(str(value)).expanduser().resolve())
+        section[last] = value
+    return schema.parse(plain)
 
 
-def for_scoring(run: Run, changes: list[str]) -> config.Config:
+def for_scoring(run: Run, changes: list[str]) -> schema.Config:
     """A run's settings for this machine, which may lack the device that it was trained on."""
-    settings = changed_config(run, changes)
-    if settings.train.device == "cpu" or any(c.startswith("train.device=") for c in changes):
-        return settings
-    return replace(settings, train=replace(settings.train, device="auto"))
+    anywhere = [] if run.config().train.device == "cpu" else ["train.device=auto"]
+    return changed_config(run, [*anywhere, *changes])

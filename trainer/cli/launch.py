@@ -2,12 +2,15 @@
 
 import os
 import sys
+from argparse import Namespace
+from itertools import pairwise
 from pathlib import Path
 
 import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer import hydra_private
 from trainer.cli import folders, job, overrides, sources
 from trainer.cli.preflight import Preflight, explain
 from trainer.config.paths import BUILT_IN, put_last
@@ -16,13 +19,13 @@ from trainer.store.run import Run
 
 
 def main(arguments: list[str]) -> None:
-    typed, flags = overrides.split(arguments)
-    sweeping = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in typed
-    settings = [overrides.normalise(override, sweeping) for override in typed]
-    if overrides.flag_value(flags, "--config-path", "-cp"):
+    options, flags = _parse(arguments)
+    sweeping = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
+    settings = [overrides.normalise(override, sweeping) for override in options.overrides]
+    if options.config_path:
         raise UserError("--config-path would drop the built-in configs; use --config-dir")
     os.environ.pop(sources.USER_FOLDER_VARIABLE, None)
-    if folder := overrides.flag_value(flags, "--config-dir", "-cd"):
+    if folder := options.config_dir:
         if not Path(folder).is_dir():
             raise UserError(f"--config-dir is {folder}, which is no folder")
         os.environ[sources.USER_FOLDER_VARIABLE] = str(Path(folder).resolve())
@@ -37,6 +40,16 @@ def main(arguments: list[str]) -> None:
         raise UserError(_failures(first)) from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error, settings)) from None
+
+
+def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
+    """Hydra's options, and the flags alone: it takes overrides only in one unbroken row."""
+    arguments = [  # --info may take a value, and an override is none
+        "--info=all" if argument in ("--info", "-i") and "=" in following else argument
+        for argument, following in pairwise([*arguments, ""])
+    ]
+    options = hydra_private.argument_parser().parse_intermixed_args(arguments)
+    return options, [argument for argument in arguments if argument not in options.overrides]
 
 
 def _failures(first: job.JobFailed) -> str:

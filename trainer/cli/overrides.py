@@ -3,39 +3,20 @@
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from trainer.errors import UserError
 
 MAX_LENGTH, MAX_DEPTH = 10_000, 16
 
-_VALUE_FLAGS = {
-    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
-    *("--config-dir", "-cd", "--info", "-i", "--experimental-rerun"),
-}
 # These groups have a default, so Hydra would refuse the plus that people expect to type.
 _GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
 _FRACTIONS = ("decay", "sigma_rel", "lr")
 
 
-def split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Overrides and flags apart, since Hydra takes overrides only in one unbroken row."""
-    overrides: list[str] = []
-    flags: list[str] = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        is_value = before in _VALUE_FLAGS and (
-            before not in ("--info", "-i") or "=" not in argument
-        )
-        (flags if argument.startswith("-") or is_value else overrides).append(argument)
-    return overrides, flags
-
-
-def flag_value(flags: list[str], *names: str) -> str | None:
-    for flag, following in zip(flags, [*flags[1:], None], strict=False):
-        name, equals, value = flag.partition("=")
-        if name in names:
-            return value if equals else following
-    return None
+def parse(override: str) -> Override:
+    return OverridesParser.create().parse_override(override)
 
 
 def normalise(override: str, sweeping: bool = False) -> str:
@@ -67,6 +48,7 @@ def normalise(override: str, sweeping: bool = False) -> str:
 
 
 def _depth(value: str) -> int:
+    """Counted first, because Hydra's parser would exhaust the stack on a deep value."""
     depth = deepest = 0
     for character in value:
         depth += (character in "[{(") - (character in "]})")
@@ -76,7 +58,7 @@ def _depth(value: str) -> int:
 
 def _parses(override: str) -> bool:
     try:
-        OverridesParser.create().parse_override(override)
+        parse(override)
     except HydraException:
         return False
     return True

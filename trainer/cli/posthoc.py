@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from dataclasses import replace
 
 from trainer import console
 from trainer.cli.arguments import for_scoring, run_parser
@@ -31,7 +30,8 @@ def main(arguments: list[str]) -> None:
     config = for_scoring(run, options.overrides)
     if options.schedule:
         schedule = {"_target_": f"ema.{_SCHEDULES[options.schedule]}"}
-        config = replace(config, ema=replace(config.ema, schedule=schedule))
+        settings = config.ema.model_copy(update={"schedule": schedule})
+        config = config.model_copy(update={"ema": settings})
 
     from trainer.analysis import search
 

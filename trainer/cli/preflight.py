@@ -69,13 +69,12 @@ def explain(error: Exception, overrides: list[str]) -> str:
     for override in overrides:
         key, _, value = override.partition("=")
         if message.startswith(f"Could not override '{key}'"):
-            known = schema.flatten(schema.defaults())
+            known = schema.flatten(schema.DEFAULTS)
             free = key.startswith(
                 ("task.", "model.", "optimizer.", "lr_schedule.", "ema.schedule.")
             )
-            names = [k for k in known if not k.startswith(("hydra", "defaults"))]
-            names = [k for k in names if k.split(".")[0] == key.split(".")[0]] or [
-                *dict.fromkeys(k.split(".")[0] for k in names),
+            names = [k for k in known if k.split(".")[0] == key.split(".")[0]] or [
+                *dict.fromkeys(k.split(".")[0] for k in known),
                 *("task", "model", "optimizer", "lr_schedule", "experiment", "sweep"),
             ]
             fix = f"see --cfg job, or add it with +{key}=..." if free else suggest(key, names)

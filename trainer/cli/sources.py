@@ -1,6 +1,6 @@
 """How Hydra reads config files here: as editors save them, within limits, and none hidden."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -46,11 +46,8 @@ def read_yaml(path: Path) -> str:
     """The file's text, without the BOM that would disable a first-line `# @package`."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes; keep data out of configs")
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
         _check_size(path, text)
         OmegaConf.create(text)
     except UnicodeDecodeError:

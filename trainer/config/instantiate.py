@@ -1,99 +1,134 @@
-"""Calling a `_target_`, with errors that name the setting."""
+"""Hydra's `instantiate`, with the task's facts and with errors that name the setting."""
 
 import inspect
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any, get_args
+from typing import Any
 
+import hydra
+from hydra.errors import InstantiationException
+from pydantic import TypeAdapter, ValidationError
+
+from trainer import hydra_private
+from trainer.config import values
 from trainer.errors import UserError, blaming, suggest
+
+_HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+# By annotation: the values that are checked before the call, and the kind that they must be.
+_DECLARED: dict[str, tuple[Any, Any]] = {
+    "int": (float | str, values.Whole),
+    "float": (str, values.Number),
+    "bool": (int | float | str, values.Flag),
+}
 
 
 def instantiate(
-    key: str, settings: Any, *arguments: Any, facts: Mapping[str, Any] | None = None
+    key: str, settings: dict[str, Any], *arguments: Any, facts: Mapping[str, Any] | None = None
 ) -> Any:
-    """Like Hydra's `instantiate`, on plain data, so that parameter groups stay as they are.
+    """Call the `_target_` of `settings`, first with `arguments` and then with its `_args_`.
 
-    A fact goes to a parameter of its name that the settings leave out or set to `auto`.
+    A fact goes to a parameter of its name that the settings leave out or set to `auto`. Lists and
+    dicts are plain ones, unless the settings have a `_convert_`.
     """
-    if isinstance(settings, list):
-        return [instantiate(f"{key}[{index}]", item) for index, item in enumerate(settings)]
-    if not isinstance(settings, dict):
-        return settings
-    options = {n: instantiate(f"{key}.{n}", v) for n, v in settings.items() if n != "_target_"}
-    if "_target_" not in settings:
-        return options
-    target = locate(f"{key}._target_", settings["_target_"])
-    arguments = (*arguments, *options.pop("_args_", ()))
-    options.pop("_convert_", None)
-    if options.pop("_partial_", False) and not arguments:
-        return partial(target, **options)
-    _fit(key, target, arguments, options, facts or {})
-    with blaming(key):
-        try:
-            return target(*arguments, **options)
-        except TypeError as error:
-            raise UserError(f"{key}: {error}; check the types of {settings}") from error
+    parameters = _parameters(locate(f"{key}._target_", settings["_target_"])) or {}
+    facts = {
+        name: fact
+        for name, fact in (facts or {}).items()
+        if settings.get(name, "auto" if name in parameters else None) == "auto"
+    }
+    # Facts and arguments stay out of the config, where OmegaConf would convert them.
+    node = {"_convert_": "all"} | _checked(key, settings | dict.fromkeys(facts), arguments)
+    deferred = node.get("_partial_", False)
+    with blaming(key), _unwrapping(key, settings):
+        # Given both, Hydra would drop `_args_` for `arguments`.
+        further = node.pop("_args_", []) if arguments and not deferred else []
+        further = hydra.utils.instantiate(further, _convert_=node["_convert_"])
+        built = hydra.utils.instantiate(node, _partial_=True)
+        if arguments or not deferred:
+            built = built(*arguments, *further, **facts)
+    if isinstance(built, partial):  # Hydra's subclass would give a schedule another default name
+        built, attributes = partial(built.func, *built.args, **built.keywords), vars(built)
+        vars(built).update(attributes)
+    return built
 
 
 def locate(key: str, path: str) -> Any:
     try:
-        return resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        top = path.partition(".")[0]
+        return hydra_private.locate(path.replace(":", "."))
+    except (ImportError, ValueError) as error:
+        cause, top = error.__cause__ or error, path.partition(".")[0]
         fix = "check the spelling, install its package, or start from the folder that holds it"
         if top in ("ema", "tasks", "trainer") and any(
             Path(p, f"{top}.py").exists() for p in sys.path
         ):
             fix = f"ema-trainer has a package named {top}, so rename your {top}.py"
-        raise UserError(f"{key} is {path}, which cannot be imported ({error}); {fix}") from error
+        raise UserError(f"{key} is {path}, which cannot be imported ({cause}); {fix}") from error
 
 
-def _fit(
-    key: str,
-    target: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
-    facts: Mapping[str, Any],
-) -> None:
+@contextmanager
+def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Hydra wraps the error of a nested target in one of its own."""
     try:
-        parameters = list(inspect.signature(target).parameters.values())
-    except ValueError:  # written in C
-        return
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if len(arguments) > len(named) and all(p.kind != p.VAR_POSITIONAL for p in parameters):
-        raise UserError(f"{key} is {target.__name__}, which takes no value such as {arguments[-1]}")
-    named = dict(list(named.items())[len(arguments) :])
-    for name, fact in facts.items():
-        if options.get(name, "auto" if name in named else None) == "auto":
-            options[name] = fact
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    for name, value in options.items():
-        if name in named:
-            options[name] = _as_declared(f"{key}.{name}", value, named[name])
-        elif not takes_any:
-            fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in named])
-            raise UserError(
-                f"{key}.{name} (set to {value!r}) is no setting of {target.__name__}; {fix}"
-            )
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in options:
+        try:
+            yield
+        except InstantiationException as error:
+            raise error.__cause__ or ValueError(" ".join(str(error).split())) from None
+    except TypeError as error:
+        raise UserError(f"{key}: {error}; check the types of {settings}") from error
+
+
+def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool = True) -> Any:
+    """A copy for Hydra, in which the settings of each target that it `builds` fit that target."""
+    if isinstance(node, str):
+        # The config is resolved already, and Hydra would resolve this text twice more.
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 4 + "\\" * 3 + "${", node)
+    if isinstance(node, list):
+        return [_checked(f"{key}[{index}]", item, (), builds) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    deeper = builds and node.get("_recursive_", True)
+    node = {name: _checked(f"{key}.{name}", value, (), deeper) for name, value in node.items()}
+    return _fitted(key, node, arguments) if builds and "_target_" in node else node
+
+
+def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[str, Any]:
+    node["_target_"] = path = str(node["_target_"]).replace(":", ".")
+    if (parameters := _parameters(locate(f"{key}._target_", path))) is None:
+        return node
+    target, kinds = path.rpartition(".")[2], {p.kind.name for p in parameters.values()}
+    named = [p for p in parameters.values() if not p.kind.name.startswith("VAR")]
+    given = [*arguments, *node.get("_args_", ())]
+    if len(given) > len(named) and "VAR_POSITIONAL" not in kinds:
+        raise UserError(f"{key} is {target}, which takes no value such as {given[-1]!r:.60}")
+    open_ = {p.name: p for p in named[len(given) :]}
+    for name, value in node.items():
+        if name in open_:
+            node[name] = _as_declared(f"{key}.{name}", value, open_[name].annotation)
+        elif name not in _HYDRAS_KEYS and "VAR_KEYWORD" not in kinds:
+            fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in open_])
+            raise UserError(f"{key}.{name} (set to {value!r}) is no setting of {target}; {fix}")
+    for name, parameter in open_.items() if arguments or not node.get("_partial_") else ():
+        if parameter.default is parameter.empty and name not in node:
             other = ", or choose a model that suits this task" if key == "model" else ""
-            raise UserError(f"{key}: {target.__name__} needs {name}; add +{key}.{name}=...{other}")
+            raise UserError(f"{key}: {target} needs {name}; add +{key}.{name}=...{other}")
+    return node
 
 
-def _as_declared(key: str, value: Any, parameter: inspect.Parameter) -> Any:
-    """`1e4` is a float in YAML, but people write counts that way."""
-    kinds = set(get_args(parameter.annotation) or [parameter.annotation]) - {type(None)}
-    is_count = kinds in ({int}, {"int"})
-    if is_count and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if is_count and isinstance(value, float | str):
-        raise UserError(f"{key} is {value!r}; use a whole number")
-    if kinds == {bool} and not isinstance(value, bool | None):
-        raise UserError(f"{key} is {value!r}; use true or false")
-    if float in kinds and str not in kinds and isinstance(value, str):
-        raise UserError(f"{key} is {value!r}; use a number, with a decimal point")
-    return value
+def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    try:
+        return inspect.signature(target).parameters
+    except (ValueError, TypeError):  # written in C, or not callable, which Hydra reports
+        return None
+
+
+def _as_declared(key: str, value: Any, annotation: Any) -> Any:
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    checked, kind = _DECLARED.get(re.sub(r"^Optional\[|\]$| \| None$", "", text), ((), None))
+    try:
+        return TypeAdapter(kind).validate_python(value) if isinstance(value, checked) else value
+    except ValidationError as error:
+        raise UserError(f"{key} is {value!r}; {values.fix_for(error.errors()[0])}") from None

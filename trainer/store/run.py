@@ -101,15 +101,10 @@ class Run:
         )
 
     def _write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.partial"
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        from ema.files import atomic_write  # imports torch, which only reading a run can do without
+
+        with atomic_write(self.path / name) as file:
+            file.write_text(text, encoding="utf-8")
 
 
 def to_json(content: Any, indent: int | None = None) -> str:

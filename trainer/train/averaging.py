@@ -51,9 +51,11 @@ def build_schedules(config: Config) -> dict[str, Schedule]:
                 named |= by_name(
                     [one(value) for value in (given if isinstance(given, list) else [given])]
                 )
-    if not named and settings.schedule is None:
+    if named:
+        return named
+    if settings.schedule is None:
         raise UserError("ema.decay has no value; set one, such as ema.decay=0.999")
-    return named or by_name(instantiate("ema.schedule", settings.schedule))
+    return by_name(instantiate("ema.schedule", settings.schedule))
 
 
 def build_averages(

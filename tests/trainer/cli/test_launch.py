@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import yaml
+
 from tests.cli import SHORT, finish, start
 from trainer.cli import folders
 from trainer.store.run import Run
@@ -29,3 +31,20 @@ def test_no_value_moves_a_run_out_of_outputs(cli):
     )
     assert depths == [1, 1, 2]
     assert folders.slug("..") == folders.slug("/") == "default"
+
+
+def test_flags_and_overrides_in_any_order(cli):
+    assert (
+        yaml.safe_load(cli("seed=3 --cfg job +ema=swa --package train train.steps=7"))["steps"] == 7
+    )
+    assert "ema/swa" in finish(start("--info +ema=swa"))
+
+
+def test_commands_read_overrides_as_a_launch_does(cli):
+    run = cli.train("run", "model=mlp")
+    cli("resume run train.steps=4e1 'task.root=été (2), fin' ++checkpoint.keep='int(1.0)'")
+    config = run.config()
+    assert (config.train.steps, config.checkpoint.keep) == (40, 1)
+    assert config.task["root"] == str(Path("été (2), fin").resolve())
+    assert "give one value" in cli.fails("resume run train.steps=50,60")
+    assert "cannot change" in cli.fails("resume run ~train.clip")

@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from hydra import compose, initialize_config_dir
 
+import ema
+from trainer.config import values
 from trainer.config.instantiate import locate
 from trainer.config.paths import BUILT_IN
-from trainer.config.schema import from_hydra
+from trainer.config.schema import DEFAULTS, from_hydra
 from trainer.train.averaging import build_schedules
 
 NEEDS = {
@@ -88,3 +91,21 @@ def test_bad_settings_end_with_one_line_and_leave_nothing(cli, line, parts):
 def test_averages_that_cannot_fit_are_refused(cli, monkeypatch):
     monkeypatch.setattr("trainer.train.advice._capacity", lambda device: 50_000)
     assert "3 averages need" in cli.fails("+ema=constant ema.decay=[0.5,0.9,0.99]")
+
+
+def test_a_saved_run_takes_the_default_of_each_key_that_it_lacks(cli):
+    clean = cli.train("clean", "model=mlp +ema=warmup train.steps=40")
+    run = cli.train("run", "model=mlp +ema=warmup")
+    saved = run.config().plain()
+    for section in ("train", "checkpoint", "ema"):
+        saved[section] = {k: v for k, v in saved[section].items() if v != DEFAULTS[section][k]}
+    del saved["seed"], saved["imports"]
+    assert "max_skips" not in saved["train"]
+    (run.path / "config.yaml").write_text(yaml.safe_dump(saved))
+    cli("resume run train.steps=40")
+    assert run.rows() == clean.rows() and run.config() == clean.config()
+
+
+def test_the_limits_are_the_librarys():
+    for limit in ("MAX_AVERAGES", "MAX_SIGMA_REL"):
+        assert getattr(values, limit) == getattr(ema.schedules, limit)

@@ -1,0 +1,114 @@
+"""The kinds of value that a setting takes, each with what to tell a user who gives another."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    Tag,
+    ValidationError,
+    WrapValidator,
+)
+from pydantic_core import ErrorDetails
+
+# As in ema.schedules, whose import would make every refusal wait for torch.
+MAX_AVERAGES, MAX_SIGMA_REL = 64, 0.2886
+RESERVED_NAMES = ("raw", "best", "selected", "checkpoints", "snapshots", "posthoc")
+
+
+def fix_for(problem: ErrorDetails) -> str:
+    details = problem.get("ctx", {})
+    match problem["type"]:
+        case "value_error":
+            return str(details["error"])
+        case "literal_error":
+            return "use one of " + details["expected"].replace(" or", ",").replace("'", "")
+        case "too_short" | "too_long":
+            return f"give 1 to {MAX_AVERAGES} values"
+        case "model_type" | "dict_type":
+            return "give keys and values"
+    return problem["msg"]
+
+
+def _else(fix: str | Callable[[Any], str]) -> WrapValidator:
+    def explain(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(fix(value) if callable(fix) else fix) from None
+
+    return WrapValidator(explain)
+
+
+def _decay_fix(value: Any) -> str:
+    if isinstance(value, int | float) and 50 <= value < 100:
+        return f"use a number from 0 to 1, not a percentage: {value / 100:.12g}"
+    if isinstance(value, str) and re.fullmatch(r"0,\d+", value):
+        return f"write a decimal point: {value.replace(',', '.')}"
+    return "use a number from 0 to 1, such as 0.999"
+
+
+def _with_target(settings: dict[str, Any]) -> dict[str, Any]:
+    if _shape(settings) != "target":
+        raise ValueError("give it a _target_, the import path of a class or function")
+    return settings
+
+
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]*(\.\d+)?", name) or name.lower() in RESERVED_NAMES:
+        raise ValueError(f"{name!r} cannot name an average's folder; choose another name")
+    return name
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, dict):
+        return "target" if isinstance(value.get("_target_"), str) else "named"
+    return "list" if isinstance(value, list) else "one"
+
+
+# `1e4` is a float in YAML, but people write counts that way.
+_integral = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+_as_list = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+Whole = Annotated[StrictInt, _integral, _else("use a whole number")]
+Count = Annotated[Whole, Field(ge=1, lt=2**63), _else("use a whole number, 1 or more")]
+Index = Annotated[Whole, Field(ge=0, lt=2**63), _else("use a whole number, 0 or more")]
+Number = Annotated[StrictInt | StrictFloat, _else("use a number, with a decimal point")]
+Positive = Annotated[Number, Field(gt=0, lt=math.inf), _else("use a number above 0")]
+Decay = Annotated[Number, Field(ge=0, le=1), _else(_decay_fix)]
+SigmaRel = Annotated[
+    Number, Field(gt=0, lt=MAX_SIGMA_REL), _else(f"use a number between 0 and {MAX_SIGMA_REL}")
+]
+Flag = Annotated[StrictBool, _else("use true or false")]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _else("give a name")]
+Texts = Annotated[list[str], _as_list, _else("give a string or a list of strings")]
+Device = Annotated[
+    str,
+    Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"),
+    _else("use auto, cpu, cuda, cuda:N or mps"),
+]
+Target = Annotated[dict[str, Any], AfterValidator(_with_target)]
+
+T = TypeVar("T")
+_Name = Annotated[str, BeforeValidator(str), AfterValidator(_folder_name)]
+_Entry = Annotated[
+    Annotated[Target, Tag("target")] | Annotated[T, Tag("one")],
+    Discriminator(lambda value: "target" if _shape(value) == "target" else "one"),
+]
+_few = Field(min_length=1, max_length=MAX_AVERAGES)
+Several = Annotated[
+    Annotated[T, Tag("one")]
+    | Annotated[Target, Tag("target")]
+    | Annotated[list[_Entry[T]], _few, Tag("list")]
+    | Annotated[dict[_Name, _Entry[T]], _few, Tag("named")],
+    Discriminator(_shape),
+]
+"""One value, a list, or values by name. In place of a value there may be a whole schedule."""
