@@ -1,8 +1,18 @@
 """Errors that end a run with one short message and no traceback."""
 
 import difflib
+import os
+import site
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+_NOT_THE_USERS = (
+    *(f"{Path(__file__).parents[1] / package}{os.sep}" for package in ("ema", "tasks", "trainer")),
+    *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<"),
+)
 
 
 class UserError(Exception):
@@ -23,7 +33,14 @@ def blaming(key: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise UserError(f"{key}: {error}") from error
+        raise UserError(f"{key}: {error}{users_line(error)}") from error
+
+
+def users_line(error: BaseException) -> str:
+    """The last line of the user's own code that an error came through, if any, for a message."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f" (in {own[-1].filename}, line {own[-1].lineno})" if own else ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

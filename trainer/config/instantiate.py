@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from trainer import hydra_private
 from trainer.config import values
-from trainer.errors import UserError, blaming, suggest
+from trainer.errors import UserError, blaming, describe, suggest, users_line
 
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 # By annotation: the values that are checked before the call, and the kind that they must be.
@@ -61,6 +62,8 @@ def locate(key: str, path: str) -> Any:
         return hydra_private.locate(path.replace(":", "."))
     except (ImportError, ValueError) as error:
         cause, top = error.__cause__ or error, path.partition(".")[0]
+        if line := users_line(cause):  # it was found, and failed
+            raise UserError(f"{key}: {describe(cause)}{line}") from error
         fix = "check the spelling, install its package, or start from the folder that holds it"
         if top in ("ema", "tasks", "trainer") and any(
             Path(p, f"{top}.py").exists() for p in sys.path
@@ -71,14 +74,16 @@ def locate(key: str, path: str) -> Any:
 
 @contextmanager
 def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
-    """Hydra wraps the error of a nested target in one of its own."""
+    """Takes a nested target's error out of Hydra's, and says where a TypeError came from."""
     try:
         try:
             yield
         except InstantiationException as error:
             raise error.__cause__ or ValueError(" ".join(str(error).split())) from None
     except TypeError as error:
-        raise UserError(f"{key}: {error}; check the types of {settings}") from error
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        elsewhere = f" (in {last.filename}, line {last.lineno}); check the types of {settings}"
+        raise UserError(f"{key}: {error}{users_line(error) or elsewhere}") from error
 
 
 def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool = True) -> Any:

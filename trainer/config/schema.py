@@ -114,12 +114,13 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
     if misplaced := plain.keys() & {"experiment", "sweep"}:
         raise UserError(f"the {misplaced.pop()} file needs the first line: # @package _global_")
     config = parse(plain)
-    if choices.get("ema") in (None, "none") or config.ema.strategy is None:
+    no_preset = choices.get("ema") in (None, "none")
+    if no_preset or config.ema.strategy is None:
+        fix = "no EMA preset is chosen; add +ema=warmup"
+        fix = fix if no_preset else "ema.strategy is null; name one, or use ema=none"
         for key, value in config.ema.plain().items():
             if value != DEFAULTS["ema"][key]:
-                raise UserError(
-                    f"ema.{key} is {value!r}, but no EMA preset is chosen; add +ema=warmup"
-                )
+                raise UserError(f"ema.{key} is {value!r}, but {fix}")
     return config
 
 

@@ -11,15 +11,14 @@ from filelock import FileLock, Timeout
 from trainer import ranks
 from trainer.config.schema import Config, flatten
 from trainer.errors import UserError
-from trainer.store.run import VERSION, Run
+from trainer.store.run import EVENTS, VERSION, Run
 
 # These change how a run is carried out, and not what it is.
 FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
     *("train.device", "train.parallel", "train.compile", "train.max_skips"),
 )
-_OWN_FILES = ("run.json", "config.yaml", "summary.json", ".lock")
-_RESULTS = ("metrics.jsonl", "checkpoints", "snapshots", "raw")
+_OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
 
 
@@ -35,8 +34,7 @@ def claimed(run: Run, config: Config, origin: dict[str, Any] | None, keep: bool)
             yield finished
         except (UserError, OSError):
             if ranks.IS_MAIN and origin is not None and not keep and not _started(run):
-                for name in _OWN_FILES:
-                    (run.path / name).unlink(missing_ok=True)
+                _clear(run, ".lock", "run.json", "config.yaml")
             raise
 
 
@@ -49,13 +47,13 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: dict[str, Any] | N
             f"another process is writing {run}; stop it, or use another folder"
         ) from None
     if not (run.path / "run.json").exists():
-        for name in (*_RESULTS, "config.yaml", "summary.json"):
+        for name in _OWN_NAMES:
             if (run.path / name).exists():
                 raise UserError(f"{run} is no run but holds {name}; use another folder")
     if origin is not None and not _started(run):
         run.write_json("run.json", {"version": VERSION, **origin, "packages": _versions()})
         run.save_config(config)
-        (run.path / "summary.json").unlink(missing_ok=True)
+        _clear(run)
         return False
     before, finished = run.config(), run.summary().get("status") == "finished"
     _refuse_changes(run, before, config, resuming=origin is None)
@@ -68,7 +66,19 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: dict[str, Any] | N
 
 
 def _started(run: Run) -> bool:
-    return any((run.path / name).exists() for name in _RESULTS)
+    """Whether anything was logged or saved."""
+    saved = any((run.path / name).exists() for name in ("checkpoints", "snapshots"))
+    return saved or any(file.stat().st_size for file in run.path.glob("metrics.jsonl"))
+
+
+def _clear(run: Run, *more: str) -> None:
+    """Remove what a run that never started has written."""
+    for name in ("summary.json", "metrics.jsonl", *more):
+        (run.path / name).unlink(missing_ok=True)
+    for events in list(run.path.glob(f"*/{EVENTS}*.ema-trainer")):
+        events.unlink()
+        with suppress(OSError):
+            events.parent.rmdir()
 
 
 def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> None:

@@ -14,9 +14,7 @@ from torch.utils.tensorboard import summary
 from ema.schedules import Schedule
 from trainer import ranks
 from trainer.config.schema import Config, flatten
-from trainer.store.run import Run, to_json
-
-_EVENTS = "events.out.tfevents."
+from trainer.store.run import EVENTS, Run, to_json
 
 
 class EventWriter:
@@ -24,7 +22,7 @@ class EventWriter:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
-        self.file = (folder / f"{_EVENTS}{time.time():.6f}.ema-trainer").open("ab", buffering=0)
+        self.file = (folder / f"{EVENTS}{time.time():.6f}.ema-trainer").open("ab", buffering=0)
         self._records = RecordWriter(_FullWrites(self.file))
         self._write(file_version="brain.Event:2")
         # Makes a TensorBoard that is already open forget what it read from this step on.
@@ -118,5 +116,5 @@ class Loggers:
         )
 
     def _files(self, names: list[str]) -> list[Path]:
-        events = [file for name in names for file in (self._run.path / name).glob(f"{_EVENTS}*")]
+        events = [file for name in names for file in (self._run.path / name).glob(f"{EVENTS}*")]
         return [*self._run.path.glob("metrics.jsonl"), *events]

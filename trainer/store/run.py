@@ -17,6 +17,7 @@ from trainer.config.schema import Config, parse
 from trainer.errors import UserError
 
 VERSION = 1
+EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start
 
 
 class Run:

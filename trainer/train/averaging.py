@@ -1,5 +1,6 @@
 """From the `ema` settings to schedules, averages and the snapshot recorder."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,36 +27,40 @@ def decay_schedule(settings: Ema, decay: float) -> Schedule:
     return instantiate("ema.schedule", schedule, decay)
 
 
-def build_schedules(config: Config) -> dict[str, Schedule]:
+def build_schedules(config: Config, fresh: bool = True) -> dict[str, Schedule]:
     """The run's averages by name: for `ema.decay`, then `ema.sigma_rel`, then `ema.half_life`."""
     settings, samples = config.ema, config.train.batch_size * config.train.accumulate
-    makers = {
+    makers: dict[str, Callable[[float], Schedule]] = {
         "decay": lambda value: decay_schedule(settings, value),
         "sigma_rel": ema.Power,
         "half_life": lambda value: ema.HalfLife(value / samples),
     }
     named: dict[str, Schedule] = {}
     for key, make in makers.items():
-        if (given := getattr(settings, key)) is None:
-            continue
-
-        def one(value: Any, key: str = key, make: Any = make) -> Schedule:
-            return instantiate(f"ema.{key}", value) if isinstance(value, dict) else make(value)
-
-        with blaming(f"ema.{key}"):
-            if isinstance(given, dict) and "_target_" not in given:
-                if twice := named.keys() & given.keys():
-                    raise ValueError(f"two averages are named {twice.pop()}; rename one")
-                named |= by_name({name: one(value) for name, value in given.items()})
-            else:
-                named |= by_name(
-                    [one(value) for value in (given if isinstance(given, list) else [given])]
-                )
+        if (given := getattr(settings, key)) is not None:
+            with blaming(f"ema.{key}"):
+                more = by_name(_each(f"ema.{key}", given, make))
+                # A saved run may have kept only the later of the two, and must go on that way.
+                if fresh and (twice := named.keys() & more.keys()):
+                    raise ValueError(f"two averages are named {min(twice)}; rename one")
+            named |= more
     if named:
         return named
     if settings.schedule is None:
         raise UserError("ema.decay has no value; set one, such as ema.decay=0.999")
-    return by_name(instantiate("ema.schedule", settings.schedule))
+    with blaming("ema.schedule"):
+        return by_name(instantiate("ema.schedule", settings.schedule))
+
+
+def _each(key: str, given: Any, make: Callable[[float], Schedule]) -> Any:
+    """The same value, list or dict, with schedules in it."""
+    if isinstance(given, list):
+        return [_each(key, value, make) for value in given]
+    if not isinstance(given, dict):
+        return make(given)
+    if "_target_" in given:
+        return instantiate(key, given)
+    return {name: _each(key, value, make) for name, value in given.items()}
 
 
 def build_averages(
@@ -81,8 +86,11 @@ def build_averages(
     everything = abilities.trainable_only is False
     tracked = [p for p in model.parameters() if everything or p.requires_grad]
     advice.check_memory(settings, tracked, len(schedules), options["device"] or device)
-    with blaming("ema"):
-        return ema.create(strategy, model, optimizer, decay=schedules, **options)
+    with blaming("ema", ValueError, TypeError, OSError, ImportError):
+        averages = ema.create(strategy, model, optimizer, decay=schedules, **options)
+    if not hasattr(averages, "applied"):
+        raise UserError(f"ema.strategy is {strategy}, which must give an ema.Average")
+    return averages
 
 
 def build_recorder(

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 import ema
@@ -62,22 +61,10 @@ def build(config: Config, folder: Path, fresh: bool) -> TrainState:
         _load_initial_weights(model, config)
     model = runtime.place(model)
     forward = runtime.wrap(model)
-    optimizer = instantiate(
-        "optimizer", config.optimizer, [p for p in model.parameters() if p.requires_grad]
-    )
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise UserError(
-            f"optimizer is {type(optimizer).__name__}, which needs a closure; use another"
-        )
-    lr_schedule = instantiate("lr_schedule", config.lr_schedule, optimizer)
-    if isinstance(lr_schedule, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise UserError(
-            "lr_schedule is ReduceLROnPlateau, which needs a metric; use one that counts steps"
-        )
+    optimizer, lr_schedule = _build_optimizer(config, model)
     schedules, averages, recorder = {}, None, None
     if config.ema.strategy:
-        schedules = build_schedules(config)
+        schedules = build_schedules(config, fresh)
         averages = build_averages(config.ema, schedules, model, optimizer, runtime.device)
         if config.ema.snapshot_every:
             recorder = build_recorder(config.ema, model, averages, folder)
@@ -89,6 +76,27 @@ def build(config: Config, folder: Path, fresh: bool) -> TrainState:
     return TrainState(
         config, runtime, task, model, forward, optimizer, lr_schedule, schedules, averages, recorder
     )
+
+
+def _build_optimizer(config: Config, model: nn.Module) -> tuple[Any, Any]:
+    """The optimizer and its schedule. They need torch's methods, but not its base classes."""
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    optimizer = instantiate("optimizer", config.optimizer, trainable)
+    _check_steps("optimizer", config.optimizer, optimizer, "one torch optimizer")
+    lr_schedule = instantiate("lr_schedule", config.lr_schedule, optimizer)
+    _check_steps("lr_schedule", config.lr_schedule, lr_schedule, "one torch scheduler")
+    return optimizer, lr_schedule
+
+
+def _check_steps(key: str, settings: dict[str, Any], built: Any, wanted: str) -> None:
+    kind = type(built).__name__
+    if not (hasattr(built, "step") and hasattr(built, "state_dict")):
+        raise UserError(
+            f"{key}._target_ is {settings['_target_']}, which gave a {kind}; it must give {wanted}"
+        )
+    for p in inspect.signature(built.step).parameters.values():
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            raise UserError(f"{key} is {kind}, whose step() needs {p.name}; use one that does not")
 
 
 def _load_initial_weights(model: nn.Module, config: Config) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
 from trainer import torch_private
+from trainer.errors import UserError, describe, users_line
 from trainer.train.sharding import whole
 from trainer.train.state import TrainState
 
@@ -26,10 +27,14 @@ def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -
     for index in range(1, settings.accumulate + 1):
         batch = next(batches)
         with runtime.accumulating(last=index == settings.accumulate):
-            with runtime.autocast():
-                loss = state.task.loss(state.forward, batch)
-            loss = loss / settings.accumulate if settings.accumulate > 1 else loss
-            scaler.scale(loss).backward()
+            try:
+                with runtime.autocast():
+                    loss = state.task.loss(state.forward, batch)
+                loss = loss / settings.accumulate if settings.accumulate > 1 else loss
+                scaler.scale(loss).backward()
+            except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+                _explain_mismatch(state, error)
+                raise
         losses.append(loss.detach().float())
 
     scaler.unscale_(state.optimizer)
@@ -51,6 +56,16 @@ def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -
     scaler.update()
     state.optimizer.zero_grad()
     return finite
+
+
+def _explain_mismatch(state: TrainState, error: Exception) -> None:
+    """A failure at the first step, outside the user's code, is a model that does not suit."""
+    if not (state.progress.step or users_line(error) or isinstance(error, torch.OutOfMemoryError)):
+        raise UserError(
+            f"the model {state.config.model['_target_']} fails on the first batch of the task "
+            f"{type(state.task).__name__} ({describe(error).splitlines()[0]}); "
+            "choose a model that suits this task and its data"
+        ) from error
 
 
 def gradient_norm(parameters: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Every config file, and settings that are refused."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from trainer.config.paths import BUILT_IN
 from trainer.config.schema import DEFAULTS, from_hydra
 from trainer.train.averaging import build_schedules
 
+OWN = "tests.user_code"
 NEEDS = {
     "task=dataset": "task.data._target_=torch.utils.data.TensorDataset",
     "model=custom": "model._target_=torch.nn.Linear",
@@ -77,6 +79,21 @@ def test_every_config_file_composes(choice):
         ("seed=" + "[" * 50, ["too big"]),
         ("resum", ["no command"]),
         ("sweep=joblib", ["needs -m"]),
+        ("model=unet", ["UNet fails on the first batch", "'times'", "suits this task"]),
+        ("model=residual_mlp +ema=posthoc", ["ResidualMLP fails on the first batch"]),
+        ("model=mlp +model.in_features=3", ["shapes cannot be multiplied", "suits this task"]),
+        (f"optimizer._target_={OWN}.two_optimizers", ["gave a list", "one torch optimizer"]),
+        ("lr_schedule._target_=builtins.repr ~lr_schedule.warmup", ["gave a str"]),
+        ("optimizer._target_=torch.optim.LBFGS ~optimizer.weight_decay", ["needs closure"]),
+        (
+            "lr_schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau ~lr_schedule.warmup",
+            ["ReduceLROnPlateau", "needs metrics"],
+        ),
+        (f"+ema=warmup imports=[{OWN}] ema.strategy=nothing", ["must give an ema.Average"]),
+        ("+ema=warmup +ema.options.rate=1", ["rate is no option of state_dict"]),
+        ("+ema=warmup 'ema.decay={power-0.1: 0.9}' ema.sigma_rel=0.1", ["named power-0.1"]),
+        ("+ema=warmup 'ema.sigma_rel={ema-0.999: 0.1}'", ["named ema-0.999"]),
+        ("+ema=warmup ema.strategy=null", ["ema.strategy is null"]),
         ("train.init_from=nothing.pt", ["train.init_from", "nothing.pt"]),
     ],
     ids=lambda value: value[:50] if isinstance(value, str) else "",
@@ -109,3 +126,26 @@ def test_a_saved_run_takes_the_default_of_each_key_that_it_lacks(cli):
 def test_the_limits_are_the_librarys():
     for limit in ("MAX_AVERAGES", "MAX_SIGMA_REL"):
         assert getattr(values, limit) == getattr(ema.schedules, limit)
+
+
+@pytest.mark.parametrize(
+    ("line", "source"),
+    [
+        (f"model._target_={OWN}.Buggy", '"64" + 1'),
+        (f"model._target_={OWN}.unpacks", "_, _ = (1,)"),
+        (f"model._target_={OWN}.wrapped +model.inner._target_={OWN}.Buggy", '"64" + 1'),
+        ("model._target_=unimportable.Net", "import nothing_like_it"),
+    ],
+)
+def test_a_bug_in_a_constructor_names_the_users_file_and_line(cli, line, source):
+    Path("unimportable.py").write_text("x = 1\nimport nothing_like_it\n")
+    message = cli.fails(f"model=custom {line}")
+    file, number = re.search(r"\(in (.*), line (\d+)\)$", message).groups()
+    assert source in Path(file).read_text().splitlines()[int(number) - 1]
+
+
+def test_a_bug_in_the_users_forward_keeps_its_traceback_and_frees_the_folder(cli):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        cli.train("run", f"model=custom model._target_={OWN}.BuggyForward +ema=swa")
+    assert cli.train("run", "model=mlp").summary()["status"] == "finished"
+    assert not Path("run/swa").exists()

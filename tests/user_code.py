@@ -1,0 +1,52 @@
+"""A user's own code, with the mistakes that people make."""
+
+import torch
+from torch import nn
+
+import ema
+from tasks.classification import Classification
+
+
+class Buggy(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+        self.width = "64" + 1
+
+
+def unpacks():
+    _, _ = (1,)
+
+
+def wrapped(inner):
+    return inner
+
+
+class BuggyForward(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 10)
+
+    def forward(self, inputs):
+        return super().forward(inputs)
+
+
+def two_optimizers(parameters, **_):
+    return [torch.optim.SGD(parameters, 0.1)]
+
+
+class Noting(Classification):
+    """Reports what `loss` last saw, and does not save it."""
+
+    def loss(self, model, batch):
+        self.label = float(batch[1][0]) + 1
+        return super().loss(model, batch)
+
+    def diagnostics(self):
+        return {"label": self.label}
+
+
+@ema.register("kernels")
+def kernels(model, **options):
+    return ema.ParameterListEMA(model, **options | {"include": ["0.weight", "4.weight"]})
+
+
+ema.register("nothing")(lambda model, **options: None)
