@@ -47,7 +47,7 @@ class Cli:
         return str(stop.value.code)
 
 
-def start(line, ranks=0, restarts=0, module="trainer", **options):
+def start(line, ranks=0, restarts=0, module="trainer", prefix=(), **options):
     """A real process, or several under torchrun, on loopback."""
     launcher = []
     if ranks:
@@ -57,7 +57,7 @@ def start(line, ranks=0, restarts=0, module="trainer", **options):
             f"-m torch.distributed.run --nproc-per-node {ranks} --max-restarts {restarts}".split()
         )
         launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
-    command = [sys.executable, *launcher, "-m", module, *shlex.split(line)]
+    command = [*prefix, sys.executable, *launcher, "-m", module, *shlex.split(line)]
     options |= {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
 

@@ -50,3 +50,18 @@ def kernels(model, **options):
 
 
 ema.register("nothing")(lambda model, **options: None)
+
+
+class Spoilt(ema.StateDictEMA):
+    """Its average of one tensor holds a NaN."""
+
+    def __init__(self, model, spoilt, **options):
+        tensor = model.state_dict()[spoilt]
+        super().__init__(model, **options)
+        kept = tensor.clone()
+        tensor.fill_(torch.nan)
+        self.sync()
+        tensor.copy_(kept)
+
+
+ema.register("spoilt")(Spoilt)

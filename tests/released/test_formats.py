@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tasks.models.vision import cnn
 from tests.cli import ROOT, state
 from trainer.store.run import Run
 
@@ -46,3 +47,8 @@ def test_a_newer_format_is_refused(cli, file):
     path = shutil.copytree(ROOT / "tests/fixtures/run-v1", Path("run")) / file
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     assert "version 99; upgrade" in cli.fails("resume run train.steps=30")
+
+
+def test_a_checkpoint_of_version_1_tells_its_buffers_from_its_parameters():
+    buffers = state(Run(ROOT / "tests/fixtures/run-v1"))["buffers"]
+    assert buffers == [name for name, _ in cnn((1, 8, 8), 10).named_buffers()]

@@ -48,8 +48,6 @@ def test_it_exports_and_is_read_by_posthoc_and_compare(cli, run):
 
 
 def test_it_resumes(cli, run):
-    if run.path.name == "own_code":
-        pytest.xfail("diagnostics() is called before loss()")
     assert "from step 8" in cli(f"resume {run} train.steps={LONGER}")
     assert_curves_of_the_longer_run(run, run.path.name)
 

@@ -69,11 +69,11 @@ def compare(runs: list[Run]) -> list[list[Result]]:
             v for k, v in record.settings.items() if k in _SAME_DATA or k.startswith("task.data.")
         ]
         tasks[repr(same)].append(record)
-    if not tasks:
+    if not (tables := list(filter(None, map(_table, tasks.values())))):
         raise UserError(
             "none of these runs has an evaluation yet; try again after train.eval_every steps"
         )
-    return [_table(records) for records in tasks.values()]
+    return tables
 
 
 def verdict(results: list[Result]) -> str:
@@ -92,14 +92,24 @@ def verdict(results: list[Result]) -> str:
 
 
 def _read(run: Run) -> _Record | None:
-    summary, rows = run.summary(), run.rows()
-    if not (val := curves(rows, "val", summary.get("metric", ""))):
+    try:
+        summary, rows = run.summary(), run.rows(note_damage=True)
+        settings, origin = flatten(run.config().plain()), run.origin()
+    except (UserError, OSError) as error:
+        summary, rows = {"error": error}, []
+    metric = summary.get("metric", "")
+    val, test = curves(rows, "val", metric), {}
+    for name, splits in summary["metrics"].items() if summary.get("status") == "finished" else ():
+        # From the summary, which is written whole, where the log may have lost its end.
+        last = {s: math.nan if m[metric] is None else m[metric] for s, m in splits.items()}
+        val.setdefault(name, {})[summary["step"]] = last["val"]
+        test[name] = {summary["step"]: last["test"]}
+    if not val:
         console.warn(f"{run} is left out: {summary.get('error', 'it has no evaluation yet')}")
         return None
     if summary["status"] == "failed":
         console.warn(f"{run} failed, and counts as unfinished: {summary['error']}")
-    test, decays = curves(rows, "test", summary["metric"]), curves(rows, "ema", "decay")
-    return _Record(run, flatten(run.config().plain()), run.origin(), summary, val, test, decays)
+    return _Record(run, settings, origin, summary, val, test, curves(rows, "ema", "decay"))
 
 
 def _table(records: list[_Record]) -> list[Result]:
@@ -120,7 +130,8 @@ def _table(records: list[_Record]) -> list[Result]:
         r for label, group in zip(labels, members, strict=True) for r in _results(label, group)
     ]
     candidates = [result for result in results if result.finished] or results
-    min(candidates, key=lambda result: cost(result.val_mean, result.direction)).selected = True
+    if candidates:
+        min(candidates, key=lambda result: cost(result.val_mean, result.direction)).selected = True
     return results
 
 
@@ -158,9 +169,8 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
     names = [name for name in first.val if all(name in record.val for record in group)]
     steps = sorted(set.intersection(*(set(record.val[name]) for record in group for name in names)))
     if not steps:
-        raise UserError(
-            f"{first.run} and its other seeds share no evaluated step; compare them apart"
-        )
+        console.warn(f"{first.run} and its other seeds are left out: they share no evaluated step")
+        return []
     step, results = steps[-1], []
 
     def scores(name: str, on_test: bool) -> Any:

@@ -1,19 +1,15 @@
 """Scoring a grid of rebuilt averages."""
 
-import shutil
 from typing import Any
-
-import numpy as np
-from matplotlib.axes import Axes
 
 import ema
 from ema.schedules import Schedule, encode
 from trainer import console
+from trainer.analysis import search_plot
 from trainer.analysis.weights import Weights
 from trainer.config.schema import Config
-from trainer.errors import UserError, blaming
+from trainer.errors import blaming
 from trainer.store import plots
-from trainer.store.loggers import EventWriter
 from trainer.store.metrics import select
 from trainer.store.run import Run
 from trainer.train.averaging import decay_schedule
@@ -24,8 +20,13 @@ _DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate
 
 def search(run: Run, config: Config, decays: list[float], widths: list[float]) -> None:
     weights = Weights(run, config)
-    raw = weights.rebuild(ema.Constant(0))
-    step, task = raw.step, weights.evaluator.task
+    step, task = weights.rebuild(ema.Constant(0)).step, weights.evaluator.task
+    raw_step, raw = weights.newest_raw()
+    if raw_step != step:
+        console.warn(
+            f"the last snapshot is of step {step}, so the averages end there; "
+            f"the raw weights are of step {raw_step}"
+        )
     if not decays and not widths:
         decays, widths = [d for d in _DECAYS if 1 / (1 - d) <= step], list(_WIDTHS)
     with blaming("--decay"):
@@ -36,9 +37,8 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     with blaming("--sigma-rel"):
         schedules |= {f"posthoc-power-{width:.12g}": ema.Power(width) for width in sorted(widths)}
 
-    rows: list[dict[str, Any]] = [
-        _row("raw", ema.Constant(0), raw) | weights.score(raw.weights, "val")
-    ]
+    exact = ema.posthoc.Rebuilt(raw, error=0.0, step=raw_step, mean_age=0.0)
+    rows = [_row("raw", ema.Constant(0), exact) | weights.score(raw, "val")]
     progress = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
@@ -50,19 +50,26 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     progress.close()
 
     eligible = {row["weights"]: row["val"][task.metric] for row in rows if row["reliable"]}
-    if not eligible:
-        raise UserError("none of these averages can be rebuilt; give longer ones")
     winner = select(eligible, task.direction)
-    state = raw.weights
+    state = raw
     if winner in schedules:
         state = weights.finished(weights.rebuild(schedules[winner], step).weights)
     test = weights.score(state, "test")["test"]
+    _print(rows, winner, test, raw_step if winner == "raw" else step)
     results = {"version": 1, "step": step, "metric": task.metric, "selected": winner, "test": test}
-    run.write_json("posthoc.json", results | {"results": rows})
-    _log(run, rows)
-    metrics = plots.panel_metrics(rows[0]["val"], task.metric, task.metric_baselines)
-    _draw(run, rows, metrics, winner)
-    _print(run, rows, winner, test, step)
+    try:
+        run.write_json("posthoc.json", results | {"results": rows})
+        search_plot.log(run, rows)
+        metrics = plots.panel_metrics(test, task.metric, task.metric_baselines)
+        search_plot.draw(run, rows, metrics, winner)
+    except OSError as error:
+        console.warn(f"the table is not saved in {run} ({error.strerror})")
+        if config.ema.schedule != run.config().ema.schedule:
+            return  # the winner's name would stand for the run's own schedule
+    else:
+        console.say(f"Plot:    {run}/posthoc.png")
+        winner = "posthoc" if winner == "raw" else winner
+    console.say(f"Export:  {run.command('export')} --weights {winner} -o model.safetensors")
 
 
 def _row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt) -> dict[str, Any]:
@@ -75,55 +82,7 @@ def _row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt) -> dict[st
     }
 
 
-def _families(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    prefixes = {"decay": "posthoc-ema-", "sigma_rel": "posthoc-power-"}
-    found = {k: [row for row in rows if row["weights"].startswith(p)] for k, p in prefixes.items()}
-    return {family: members for family, members in found.items() if members}
-
-
-def _log(run: Run, rows: list[dict[str, Any]]) -> None:
-    """One TensorBoard run for each family, with the averaging length in place of the step."""
-    shutil.rmtree(folder := run.path / "posthoc", ignore_errors=True)
-    folder.mkdir()
-    for family, members in _families(rows).items():
-        writer = EventWriter(folder / family, first_step=0)
-        for length, row in {round(r["length"]): r for r in members if r["reliable"]}.items():
-            writer.scalars(length, "posthoc", row["val"] | {"predicted_error": row["error"]})
-        writer.file.close()
-
-
-def _draw(run: Run, rows: list[dict[str, Any]], metrics: list[str], winner: str) -> None:
-    figure, axes = plots.panels(len(metrics), width=6.5)
-    figure.set_figheight(figure.get_figheight() * 1.25)
-    for panel, name in zip(axes, metrics, strict=True):
-        _draw_metric(panel, rows, name, winner)
-    axes[0].legend(frameon=False, fontsize="small")
-    plots.save(figure, run.path / "posthoc.png")
-
-
-def _draw_metric(panel: Axes, rows: list[dict[str, Any]], metric: str, winner: str) -> None:
-    points = {row["weights"]: (max(row["length"], 0.5), row["val"][metric]) for row in rows}
-    panel.axhline(points["raw"][1], label="raw", linestyle="--", **plots.RAW_STYLE)
-    for index, (family, members) in enumerate(_families(rows).items()):
-        colour, offset = f"C{index}", (0, -13 if index else 6)
-        sure = np.array([points[row["weights"]] for row in members if row["reliable"]])
-        panel.plot(*sure.reshape(-1, 2).T, "o-", color=colour, label=family)
-        for row in members:
-            value, point = row["weights"].split("-", 2)[2], points[row["weights"]]
-            panel.annotate(
-                value, point, offset, textcoords="offset points", ha="center", size=7, color=colour
-            )
-    if unsure := [points[row["weights"]] for row in rows if not row["reliable"]]:
-        panel.plot(*np.array(unsure).T, "x", color="0.3", label="cannot be rebuilt")
-    if winner != "raw":
-        panel.plot(*points[winner], "ko", markersize=12, fillstyle="none", label="selected")
-    panel.set(xscale="log", xlabel="averaging length: mean age in steps", title=f"val {metric}")
-    plots.zoom(panel, [y for _, y in points.values()], keep=[points["raw"][1], points[winner][1]])
-
-
-def _print(
-    run: Run, rows: list[dict[str, Any]], winner: str, test: dict[str, float], step: int
-) -> None:
+def _print(rows: list[dict[str, Any]], winner: str, test: dict[str, float], step: int) -> None:
     def note(row: dict[str, Any]) -> str:
         return (
             "<- selected" * (row["weights"] == winner) if row["reliable"] else "cannot be rebuilt"
@@ -142,5 +101,3 @@ def _print(
     ]
     scores = ", ".join(f"{name} {console.number(value)}" for name, value in test.items())
     console.say(f"\n{console.table(header, lines)}\n\n{winner} at step {step} on test: {scores}")
-    console.say(f"Plot:    {run}/posthoc.png")
-    console.say(f"Export:  {run.command('export')} --weights {winner} -o model.safetensors")

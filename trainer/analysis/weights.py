@@ -37,25 +37,25 @@ class Weights:
             return self._best()
         if name == "posthoc":
             name = self.run.read_json("posthoc.json").get("selected", name)
-        if name and name.startswith("posthoc"):
-            schedule, step = self._rebuilt_by_name(name)
-            rebuilt = self.rebuild(schedule, step)
-            if not rebuilt.reliable:
-                raise UserError(
-                    f"{name} cannot be rebuilt (predicted error "
-                    f"{rebuilt.error:.2g}); use a longer average"
-                )
-            return name, rebuilt.step, self.finished(rebuilt.weights)
+            if name == RAW:
+                return RAW, *self.newest_raw()
         name = self._selected() if name in (None, "selected") else str(name)
+        if name.startswith("posthoc") and name not in self.run.summary().get("metrics", ()):
+            return name, *self._rebuilt(name)
         saved = self._checkpoint
-        step, state = saved["tally"]["step"], ema.unwrapped_state_dict(saved["model"])
+        step, state = saved["progress"]["step"], ema.unwrapped_state_dict(saved["model"])
         if name == RAW:
             return name, step, state
         averages = saved.get("ema", {}).get("averages", {})
         if name not in averages:
             known = [RAW, *averages, "best", *["posthoc"] * bool(self.config.ema.snapshot_every)]
             raise UserError(f"--weights is {name}; this run has {', '.join(known)}")
-        return name, step, self.finished(_overlay(state, averages[name], saved["ema"]["aliases"]))
+        return name, step, self.finished(_overlay(state, name, saved))
+
+    def newest_raw(self) -> tuple[int, State]:
+        """The raw weights of the last snapshot, or the checkpoint's if that snapshot lacks them."""
+        rebuilt = self.rebuild(ema.Constant(0))
+        return (rebuilt.step, rebuilt.weights) if rebuilt.reliable else self.read(RAW)[1:]
 
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
@@ -106,7 +106,7 @@ class Weights:
     def _checkpoint(self) -> State:
         if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        return checkpoints.load_shared(latest, {}, sections=("model", "ema", "tally"))
+        return checkpoints.load_shared(latest, {}, sections=("model", "buffers", "ema", "progress"))
 
     def _selected(self) -> str:
         summary = self.run.summary()
@@ -114,20 +114,35 @@ class Weights:
             return summary["selected"]
         lines = curves(self.run.rows(), "val", summary.get("metric", ""))
         if not lines:
-            raise UserError(f"{self.run} has no evaluation to select by; give --weights NAME")
+            raise UserError(
+                f"{self.run} has no selected weights; give --weights NAME{_why(summary)}"
+            )
         name = select({name: line[max(line)] for name, line in lines.items()}, summary["direction"])
         console.warn(f"{self.run} has not finished; {name} led at its last evaluation")
         return name
 
     def _best(self) -> tuple[str, int, State]:
-        if not (best := self.run.summary().get("best")):
-            raise UserError(f"{self.run} has no evaluation yet; run {self.run.command('resume')}")
+        if not (best := (summary := self.run.summary()).get("best")):
+            raise UserError(f"{self.run} has no best weights{_why(summary)}")
         path = self.run.path / "checkpoints" / best["file"]
         try:
             state = torch.load(path, map_location="cpu", weights_only=False)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
             raise UserError(f"{path} is missing or damaged; use other --weights") from None
         return best["weights"], best["step"], state
+
+    def _rebuilt(self, name: str) -> tuple[int, State]:
+        rebuilt = self.rebuild(*self._rebuilt_by_name(name))
+        if not rebuilt.reliable:
+            raise UserError(
+                f"{name} cannot be rebuilt (predicted error {rebuilt.error:.2g}); "
+                "use a longer average"
+            )
+        for key, value in rebuilt.weights.items():
+            # A mask may hold infinities, or NaN for "not set"; then the raw weights do too.
+            if not value.isfinite().all() and self.read(RAW)[2][key].isfinite().all():
+                raise UserError(f"{key} is not finite in {name}; use other --weights")
+        return rebuilt.step, self.finished(rebuilt.weights)
 
     def _rebuilt_by_name(self, name: str) -> tuple[Schedule, int | None]:
         results = self.run.read_json("posthoc.json")
@@ -147,12 +162,19 @@ class Weights:
         return schedule, None
 
 
-def _overlay(state: State, average: State, aliases: dict[str, str]) -> State:
+def _why(summary: State) -> str:
+    return f" ({summary.get('error', 'it has no evaluation yet')})"
+
+
+def _overlay(state: State, name: str, saved: State) -> State:
+    average, aliases = saved["ema"]["averages"][name], saved["ema"]["aliases"]
     if lost := average.keys() - state.keys():
         raise UserError(
             f"the model's state dict renames {min(lost)}, so the average cannot be laid over it; "
             "use --weights best"
         )
+    finite = {key: value for key, value in average.items() if value.isfinite().all()}
     # As in the library, the live buffer stands in for one that held an infinity.
-    finite = {name: value for name, value in average.items() if value.isfinite().all()}
-    return {name: finite.get(aliases.get(name, name), value) for name, value in state.items()}
+    if broken := average.keys() - finite.keys() - set(saved["buffers"]):
+        raise UserError(f"{min(broken)} is not finite in {name}; use other --weights")
+    return {key: finite.get(aliases.get(key, key), value) for key, value in state.items()}

@@ -40,8 +40,13 @@ def main(arguments: list[str]) -> None:
         _write_csv(options.csv, records)
     if options.json:
         options.json.write_text(to_json(records, indent=2) + "\n", encoding="utf-8")
-    comparison_plot.draw(tables, plot)
-    console.say(f"Plot: {plot}")
+    try:
+        comparison_plot.draw(tables, plot)
+        console.say(f"Plot: {plot}")
+    except OSError as error:
+        if options.plot:
+            raise
+        console.warn(f"{plot} is not saved ({error.strerror}); choose another with --plot")
 
 
 def _table(results: list["Result"]) -> str:

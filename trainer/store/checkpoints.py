@@ -1,4 +1,4 @@
-"""Checkpoints, version 1: one format for one process, DDP and FSDP2. See docs/formats.md."""
+"""Checkpoints, version 2: one format for one process, DDP and FSDP2. See docs/formats.md."""
 
 import functools
 import json
@@ -19,10 +19,11 @@ from torch.nn.parameter import is_lazy
 from ema.files import atomic_write
 from trainer import console, ranks
 from trainer.errors import UserError
+from trainer.store.metrics import figures
 from trainer.store.run import Run
 from trainer.torch_private import copy_module_versions, pytree
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
 
 
@@ -32,10 +33,10 @@ class Checkpoints:
 
     def save(self, shared: dict[str, Any], own: dict[str, Any], keep: int) -> None:
         """Written aside and then renamed, so that a crash leaves no half checkpoint."""
-        tally, partial = shared["tally"], self.folder / ".partial"
+        progress, partial = shared["progress"], self.folder / ".partial"
         tensors, skeleton = _take_out_tensors(shared)
-        manifest = {"version": VERSION, "step": tally["step"], "world_size": ranks.WORLD_SIZE}
-        manifest["best"] = tally["best"] and tally["best"]["file"]
+        manifest = {"version": VERSION, "step": progress["step"], "world_size": ranks.WORLD_SIZE}
+        manifest["best"] = progress["best"] and progress["best"]["file"]
         try:
             ranks.on_main(lambda: _begin(partial, skeleton))
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
@@ -111,6 +112,8 @@ def load_shared(
     """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
     # Pickles, like torch's own metadata: a run's folder is trusted like code.
     saved = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
+    if _manifest(path)["version"] == 1:
+        saved = _from_version_1(saved, Run(path.parents[1]))
     skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
 
@@ -147,6 +150,19 @@ def save_file(content: Any, path: Path) -> None:
             torch.save(content, file)
         except RuntimeError as error:
             raise _os_error(error) or error from None
+
+
+def _from_version_1(saved: dict[str, Any], run: Run) -> dict[str, Any]:
+    progress = saved.pop("tally")
+    progress["pending_metrics"] = progress.pop("unlogged")
+    # It lacks the task's figures for its own step's row, so that row stays as it was logged.
+    for row in run.rows():
+        if (row["step"], row["split"]) == (progress["step"], "train"):
+            progress["diagnostics"] = figures(row)
+    # It does not list the buffers. What an optimizer with a state holds nothing for may be one.
+    trained, averaged = saved["optimizer"]["state"], saved.get("ema", {}).get("settings", {})
+    names = saved["model"] if trained and averaged.get("buffers") == "average" else []
+    return saved | {"progress": progress, "buffers": [n for n in names if n not in trained]}
 
 
 def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
@@ -230,9 +246,9 @@ def _manifest(path: Path) -> dict[str, Any]:
 
 def _damage(path: Path) -> str | None:
     manifest = _manifest(path)
-    if manifest.get("version", VERSION) != VERSION:
+    if manifest.get("version", VERSION) not in (1, VERSION):
         raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")
-    if not {"files", "world_size"} <= manifest.keys():
+    if not {"version", "files", "world_size"} <= manifest.keys():
         return f"{_MANIFEST} is unreadable"
     found = _checksums(path, list(manifest["files"]))
     bad = [name for name, value in manifest["files"].items() if found[name] != value]

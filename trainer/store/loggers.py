@@ -65,7 +65,8 @@ class Loggers:
         self._rows: IO[bytes] | None = None
         if not ranks.IS_MAIN:
             return
-        for file in self._files(names):
+        run.rewind_rows(step)
+        for file in self._event_files(names):
             if (length := lengths.get(file.relative_to(run.path).as_posix())) is None:
                 file.unlink()
             elif file.stat().st_size > length:
@@ -100,10 +101,10 @@ class Loggers:
             self._writers[weights].image(step, tag, picture)
 
     def lengths(self) -> dict[str, int]:
-        """Each file's length, all of which is safely on disk."""
+        """Puts all that was logged safely on disk, and returns each event file's length."""
         for opened in self._opened():
             os.fsync(opened.fileno())
-        files = self._files(list(self._writers)) if self._rows else []
+        files = self._event_files(list(self._writers))
         return {file.relative_to(self._run.path).as_posix(): file.stat().st_size for file in files}
 
     def close(self) -> None:
@@ -115,6 +116,5 @@ class Loggers:
             [self._rows, *(writer.file for writer in self._writers.values())] if self._rows else []
         )
 
-    def _files(self, names: list[str]) -> list[Path]:
-        events = [file for name in names for file in (self._run.path / name).glob(f"{EVENTS}*")]
-        return [*self._run.path.glob("metrics.jsonl"), *events]
+    def _event_files(self, names: list[str]) -> list[Path]:
+        return [file for name in names for file in (self._run.path / name).glob(f"{EVENTS}*")]

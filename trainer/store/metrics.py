@@ -1,11 +1,28 @@
 """Reading and ranking logged metrics."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 Curves = dict[str, dict[int, float]]
+_ROW_KEYS = {"step", "weights", "split"}
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """A line of metrics.jsonl; None if it is cut short or otherwise damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    if not isinstance(row, dict) or not row.keys() >= _ROW_KEYS:
+        return None
+    return {key: math.nan if value is None else value for key, value in row.items()}
+
+
+def figures(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in _ROW_KEYS}
 
 
 def curves(rows: Iterable[Mapping[str, Any]], split: str, metric: str) -> Curves:

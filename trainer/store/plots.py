@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator
 
 from trainer.errors import blaming
-from trainer.store.metrics import curves
+from trainer.store.metrics import curves, figures
 from trainer.store.run import Run
 
 RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
@@ -19,7 +19,7 @@ RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
 def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str) -> None:
     rows = run.rows()
     last = next(row for row in reversed(rows) if row["split"] == "val")
-    names = [name for name in last if name not in ("step", "weights", "split")]
+    names = list(figures(last))
     shown = panel_metrics(names, metric, baselines)
     wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}

@@ -5,16 +5,17 @@ import math
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainer import ranks
+from trainer import console, ranks
 from trainer.config.paths import put_last
 from trainer.config.schema import Config, parse
 from trainer.errors import UserError
+from trainer.store.metrics import parse_row
 
 VERSION = 1
 EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start
@@ -62,25 +63,38 @@ class Run:
             return parse(yaml.safe_load((self.path / "config.yaml").read_bytes()))
         except yaml.YAMLError:
             raise UserError(f"{self}/config.yaml is damaged; restore it from a backup") from None
+        except UserError as error:
+            raise UserError(f"{self}/config.yaml: {error}") from None
 
     def summary(self) -> dict[str, Any]:
-        return self.read_json("summary.json")
-
-    def rows(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl, less a last one that is still being written."""
-        file = self.path / "metrics.jsonl"
-        lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
+        """Empty before the run has begun. A damaged one is no loss: the checkpoint has it all."""
         try:
-            return [_from_json(json.loads(line)) for line in lines]
-        except ValueError:
-            raise UserError(f"{file} has a damaged line; delete that line") from None
+            return self.read_json("summary.json")
+        except UserError:
+            error = f"its summary.json is damaged; {self.command('resume')} writes it again"
+            return {"status": "damaged", "error": error}
+
+    def rows(self, note_damage: bool = False) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl."""
+        file = self.path / "metrics.jsonl"
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        rows = {n: parse_row(line) for n, line in enumerate(lines, start=1) if line.strip()}
+        if note_damage and (damaged := [number for number, row in rows.items() if row is None]):
+            more = f", and so are {len(damaged) - 1} more" * (len(damaged) > 1)
+            console.warn(f"line {damaged[0]} of {self}/metrics.jsonl is cut, and is dropped{more}")
+        return list(filter(None, rows.values()))
+
+    def rewind_rows(self, step: int) -> None:
+        """Keep only the rows from before this step."""
+        kept = [row for row in self.rows(note_damage=True) if row["step"] < step]
+        self._write("metrics.jsonl", "".join(f"{to_json(row)}\n" for row in kept))
 
     def read_json(self, name: str) -> dict[str, Any]:
         file = self.path / name
-        try:
-            return json.loads(file.read_bytes()) if file.exists() else {}
-        except ValueError:
-            raise UserError(f"{file} is damaged; restore it from a backup") from None
+        with suppress(ValueError):
+            if isinstance(content := json.loads(file.read_bytes()) if file.exists() else {}, dict):
+                return content
+        raise UserError(f"{file} is damaged; restore it from a backup")
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self._write(name, to_json(content, indent=2) + "\n")
@@ -119,7 +133,3 @@ def to_json(content: Any, indent: int | None = None) -> str:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(strict(content), indent=indent)
-
-
-def _from_json(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: math.nan if value is None else value for key, value in row.items()}

@@ -45,4 +45,6 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
         state.lr_schedule.step()
         for averager in state.averagers.values():
             averager.update()
+        if progress.step % settings.log_every == 0:
+            progress.diagnostics = dict(state.task.diagnostics())
         monitor.bar.reach(progress.step)

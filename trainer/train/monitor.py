@@ -45,10 +45,10 @@ class Monitor:
     def log_training(self) -> None:
         state, progress = self.state, self.state.progress
         loss, norm = map(statistics.fmean, zip(*progress.pending_metrics, strict=True))
-        progress.pending_metrics.clear()
         lr = float(state.optimizer.param_groups[0]["lr"])
         figures = {"loss": loss, "grad_norm": norm, "lr": lr, "skipped": progress.skipped}
-        self.loggers.row(progress.step, RAW, "train", figures | state.task.diagnostics())
+        self.loggers.row(progress.step, RAW, "train", figures | progress.diagnostics)
+        progress.pending_metrics, progress.diagnostics = [], {}
 
     def evaluate(self, final: bool) -> None:
         state, step = self.state, self.state.progress.step

@@ -25,6 +25,8 @@ class Progress:
     failures_in_a_row: int = 0
     pending_metrics: list[list[float]] = field(default_factory=list)
     """The loss and gradient norm of each step since the last training row."""
+    diagnostics: dict[str, float] = field(default_factory=dict)
+    """The task's figures for the next training row. After a resume it may not have them."""
     best: dict[str, Any] | None = None
     """The step, name, value and file of the best weights on validation so far."""
 
@@ -64,14 +66,13 @@ class TrainState:
             "state": {names[index]: slots for index, slots in saved["state"].items()},
             "param_groups": saved["param_groups"],
         }
-        tally = asdict(self.progress)
-        tally["unlogged"] = tally.pop("pending_metrics")
         return {
             "model": self.model.state_dict(),
+            "buffers": list(ema.unwrapped_state_dict(dict(self.model.named_buffers()))),
             "optimizer": optimizer,
             "lr_schedule": self.lr_schedule.state_dict(),
             "scaler": self.runtime.scaler.state_dict(),
-            "tally": tally,
+            "progress": asdict(self.progress),
             **{name: averager.state_dict() for name, averager in self.averagers.items()},
         }
 
@@ -97,8 +98,7 @@ class TrainState:
             for name, averager in self.averagers.items():
                 averager.load_state_dict(shared[name])
             self.task.load_state_dict(own["task"])
-        tally = dict(shared["tally"])
-        self.progress = Progress(pending_metrics=tally.pop("unlogged"), **tally)
+        self.progress = Progress(**shared["progress"])
         if "random" in own:
             randomness.set_states(own["random"], self.runtime.device)
         else:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,17 @@ def test_compare(cli):
         "'+ema=constant"
     )
     assert "holds no runs" in cli.fails("compare nothing")
+
+
+def test_damaged_runs_do_not_stop_it(cli):
+    cli(f"-m {SHORT} model=mlp +ema=warmup seed=0,1,2,3,4 hydra.sweep.dir=sweep")
+    runs = Run.find(Path("sweep"))
+    cli(f"compare {runs[3]} {runs[4]} --json expected.json")
+    for run, name in zip(runs, ["summary.json", "run.json", "config.yaml"], strict=False):
+        os.truncate(run.path / name, 40)
+    metrics = runs[3].path / "metrics.jsonl"
+    os.truncate(metrics, metrics.stat().st_size - 150)
+    output = cli("compare sweep --json found.json")
+    assert all(f"{run} is left out" in output for run in runs[:3])
+    assert f"{runs[3]}/metrics.jsonl is cut" in output
+    assert Path("found.json").read_text() == Path("expected.json").read_text()

@@ -1,12 +1,15 @@
 """The posthoc command."""
 
 import json
+import os
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import ema
-from tests.cli import board
+from tests.cli import board, finish, start
 from tests.helpers import assert_same
 
 
@@ -42,3 +45,46 @@ def test_posthoc(cli):
     assert "cannot be rebuilt" in cli.fails("export run --weights posthoc-ema-0.3 -o x.pt")
     assert "--decay: decay is 99.9" in cli.fails("posthoc run --decay 99.9")
     assert "posthoc-ema-0.99 " in cli("posthoc run")
+
+
+RECORDED = "model=mlp +ema=posthoc train.steps=60 ema.snapshot_every=20"
+
+
+def test_raw_is_a_candidate_without_the_last_snapshot(cli):
+    run = cli.train("run", RECORDED)
+    max(run.path.glob("snapshots/step-*")).unlink()
+    output = cli("posthoc run --decay 0.98")
+    assert "the averages end there" in output and "raw at step 60 on test" in output
+    results, live = run.read_json("posthoc.json"), run.summary()["metrics"]["raw"]
+    assert (results["selected"], results["test"]) == ("raw", live["test"])
+    assert json.loads(cli("evaluate run --weights posthoc --json"))["val"] == live["val"]
+
+
+def test_a_read_only_run_gives_its_tables(cli):
+    run = cli.train("run", RECORDED)
+    run.path.chmod(0o555)
+    # Root writes anywhere, unless it gives that right up.
+    bound = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    try:
+        searched = finish(start("posthoc run --sigma-rel 0.1", prefix=bound))
+        compared = finish(start("compare run", prefix=bound))
+    finally:
+        run.path.chmod(0o755)
+    assert "<- selected" in searched and "not saved in run (Permission denied)" in searched
+    assert "<- selected" in compared and "--plot" in compared
+
+
+def test_snapshots_follow_a_registered_strategy(cli):
+    run = cli.train("run", f"{RECORDED} model=cnn imports=[tests.user_code] ema.strategy=kernels")
+    for name in ("power-0.05", "posthoc-power-0.05"):
+        cli(f"export run --weights {name} -o {name}.pt")
+    live, rebuilt = torch.load("power-0.05.pt"), torch.load("posthoc-power-0.05.pt")
+    torch.testing.assert_close(rebuilt, live, atol=1e-5, rtol=0)
+
+    last = max(run.path.glob("snapshots/step-*"))
+    with safe_open(last, "pt") as file:
+        tensors, metadata = load_file(last), file.metadata()
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    tensors["live/8.weight"][0, 0] = torch.nan
+    save_file(tensors, last, metadata)
+    assert "8.weight is not finite" in cli.fails("export run --weights posthoc-power-0.05 -o x.pt")

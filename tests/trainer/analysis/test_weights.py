@@ -72,3 +72,14 @@ def test_starting_from_a_foreign_file(cli, choice):
     run = cli.train("run", f"model=mlp {line}")
     assert_same(state(run)["ema"]["averages"]["ema-1"], models[choice].state_dict())
     assert "found 6 parameters in order" in cli.fails(line)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd optimizer.momentum=0"])
+def test_an_average_that_is_not_finite(cli, optimizer):
+    line = f"optimizer={optimizer} +ema=constant imports=[tests.user_code] ema.strategy=spoilt"
+    cli.train("weight", f"{line} +ema.options.spoilt=0.weight")
+    message = cli.fails("export weight --weights ema-0.99 -o out.pt")
+    assert "0.weight is not finite in ema-0.99" in message and not Path("out.pt").exists()
+    run = cli.train("buffer", f"{line} +ema.options.spoilt=1.running_var")
+    cli("export buffer --weights ema-0.99 -o out.pt")
+    assert_same(torch.load("out.pt")["1.running_var"], state(run)["model"]["1.running_var"])

@@ -1,5 +1,6 @@
 """Exact resume, and faults that really happen."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.cli import FAULTY, SHORT, assert_same_run, finish, start, state, wait_for
+from tests.cli import FAULTY, SHORT, assert_same_run, board, finish, start, state, wait_for
 from tests.helpers import assert_same
 from trainer.store.run import Run
 
@@ -186,7 +187,7 @@ def test_several_in_a_row_stop_the_run(cli):
         Path(f"nan-{batch}").touch()
     message = cli.fails(f"{LINE} train.max_skips=3")
     assert "3 times in a row" in message and "step 10 is intact" in message
-    assert state(Run(Path("run")))["tally"]["step"] == 10
+    assert state(Run(Path("run")))["progress"]["step"] == 10
 
 
 def test_a_failing_job_does_not_end_a_sweep(cli):
@@ -205,3 +206,36 @@ def test_only_the_last_checkpoints_are_kept(clean):
         "20",
         "30",
     ]
+
+
+@pytest.mark.parametrize("steps", [20, 22])
+def test_a_row_keeps_the_figures_that_the_task_does_not_save(cli, steps):
+    line = "model=mlp task._target_=tests.user_code.Noting"
+    run = cli.train("run", f"{line} train.steps={steps}")
+    cli("resume run train.steps=30")
+    assert run.rows() == cli.train("straight", line).rows()
+    assert board("run/raw")["train/label"] == board("straight/raw")["train/label"]
+    assert all(row["label"] for row in run.rows() if row["split"] == "train")
+
+
+@pytest.mark.parametrize("lines", [3, -1])
+def test_a_cut_line_of_the_metrics_is_dropped(cli, clean, lines):
+    run = cli.train("run", f"{FAULTY} +ema=warmup train.steps=20")
+    file = run.path / "metrics.jsonl"
+    whole = file.read_text().splitlines(keepends=True)
+    file.write_text("".join(whole[:lines]) + whole[lines][:30])
+    assert "run/metrics.jsonl is cut, and is dropped" in cli("resume run train.steps=30")
+    after = [row for row in clean.rows() if row["step"] >= 20]
+    before = [row for row in clean.rows() if row["step"] < 20]
+    expected = before[: 3 if lines == 3 else None] + after
+    assert list(map(json.loads, file.read_text().splitlines())) == expected
+
+
+def test_metrics_that_an_editor_saved_again_and_a_damaged_summary(cli, clean):
+    run = Run(shutil.copytree("clean", Path("run")))
+    file = run.path / "metrics.jsonl"
+    file.write_bytes(file.read_text().rstrip().replace("\n", "\r\n").encode("utf-8-sig"))
+    os.truncate(run.path / "summary.json", 20)
+    assert "resume run writes it again" in cli.fails("export run -o model.pt")
+    assert "warning: line" not in cli("resume run")
+    assert_same_run(clean, run)
