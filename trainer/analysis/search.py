@@ -38,7 +38,7 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
         schedules |= {f"posthoc-power-{width:.12g}": ema.Power(width) for width in sorted(widths)}
 
     exact = ema.posthoc.Rebuilt(raw, error=0.0, step=raw_step, mean_age=0.0)
-    rows = [_row("raw", ema.Constant(0), exact) | weights.score(raw, "val")]
+    rows: list[dict[str, Any]] = [_row("raw", ema.Constant(0), exact) | weights.score(raw, "val")]
     progress = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)

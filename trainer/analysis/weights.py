@@ -139,8 +139,8 @@ class Weights:
                 "use a longer average"
             )
         for key, value in rebuilt.weights.items():
-            # A mask may hold infinities, or NaN for "not set"; then the raw weights do too.
-            if not value.isfinite().all() and self.read(RAW)[2][key].isfinite().all():
+            # A buffer may hold NaN for "not set", and then does so in the raw weights too.
+            if value.isnan().any() and not self.read(RAW)[2][key].isnan().any():
                 raise UserError(f"{key} is not finite in {name}; use other --weights")
         return rebuilt.step, self.finished(rebuilt.weights)
 

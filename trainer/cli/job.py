@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -44,7 +45,9 @@ def main(composed: DictConfig) -> float:
         config = from_hydra(composed, choices)
         if sweep:
             _check_search_direction(hydra.sweeper, config)
-        return lifecycle.execute(run, config, origin, sweep=sweep)
+        typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
+        chose_decay = typed or sources.FileConfigSource.saw_chosen_decay
+        return lifecycle.execute(run, config, origin, sweep=sweep, chose_decay=chose_decay)
     except (UserError, OSError) as error:
         if not sweep:
             with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import ClassVar
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -11,14 +12,22 @@ from omegaconf import OmegaConf
 
 from trainer import hydra_private
 from trainer.config.paths import BUILT_IN
+from trainer.config.schema import flatten
 from trainer.errors import UserError
 
 USER_FOLDER_VARIABLE = "EMA_TRAINER_CONFIG_DIR"
+# Their decay is a cap for runs of any length, which a short run need not reach.
+_CAPPED = {
+    BUILT_IN / f"ema/{name}.yaml" for name in ("warmup", "inverse_power", "ramp", "debiased")
+}
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
 
 
 # Hydra lets a source stay registered only if it has the name of its own.
 class FileConfigSource(hydra_private.FileSource):
+    saw_chosen_decay: ClassVar[bool] = False
+    """Whether a file of this launch sets a decay on purpose. The composed config cannot tell."""
+
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.is_config(config_path):
             return super().load_config(config_path)
@@ -29,8 +38,13 @@ class FileConfigSource(hydra_private.FileSource):
             if own.is_file() and own != path:
                 raise UserError(f"{own} is hidden by the built-in {name}; give it another name")
         text = read_yaml(path)
+        config = OmegaConf.create(text)
+        keys = flatten({"file": OmegaConf.to_container(config)})
+        decay = r"file\.(ema\.)?decay\b" if name.startswith("ema/") else r"file\.ema\.decay\b"
+        if path not in _CAPPED and any(re.match(decay, key) for key in keys):
+            FileConfigSource.saw_chosen_decay = True
         return ConfigResult(
-            config=OmegaConf.create(text),
+            config=config,
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
             # Hydra stops looking for `# @package` at a document marker.
@@ -39,6 +53,7 @@ class FileConfigSource(hydra_private.FileSource):
 
 
 def install() -> None:
+    FileConfigSource.saw_chosen_decay = False
     FileConfigSource.install()
 
 

@@ -113,6 +113,13 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
         raise UserError(f"{key}: {str(error).splitlines()[0]}") from None
     if misplaced := plain.keys() & {"experiment", "sweep"}:
         raise UserError(f"the {misplaced.pop()} file needs the first line: # @package _global_")
+    for group in ("task", "model"):
+        if (
+            isinstance(inner := plain.get(group), dict)
+            and "_target_" not in inner
+            and group in inner
+        ):
+            raise UserError(f"the {group} file needs the first line: # @package _global_")
     config = parse(plain)
     no_preset = choices.get("ema") in (None, "none")
     if no_preset or config.ema.strategy is None:

@@ -18,6 +18,7 @@ from trainer.config.schema import Config, Ema
 from trainer.errors import UserError
 from trainer.train.sharding import local
 
+_RAMPS = (ema.Warmup, ema.InversePower, ema.Ramp, ema.Debiased)
 _MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
 
 
@@ -48,7 +49,7 @@ def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chos
         if share > _MOST_INITIAL_SHARE:
             console.warn(
                 f"{name} will still be {share:.1%} initial weights after {updates:,} updates; "
-                "lower the decay, train longer, or use +ema=warmup"
+                + ", or ".join(_ways_to_forget(settings, schedule, updates, acting))
             )
         if not acting:
             for problem in _ramp_problems(schedule, updates, chosen or len(schedules) > 1):
@@ -67,8 +68,27 @@ def initial_share(schedule: Schedule, updates: int) -> float:
     return share
 
 
+def _ways_to_forget(settings: Ema, schedule: Schedule, updates: int, acting: bool) -> Iterator[str]:
+    """The changes that would really bring this average's share of the initial weights down."""
+    if isinstance(schedule, ema.HalfLife):
+        yield "shorten its half-life"
+    elif isinstance(schedule, (ema.Constant, *_RAMPS)):
+        rate = float(f"{1.05 * (1 - _MOST_INITIAL_SHARE ** (1 / updates)):.2g}")  # rounded up
+        yield f"lower its decay to {max(0, 1 - rate):.12g}"
+    else:
+        yield "give its schedule lower decays"
+    if schedule(updates) < 1:
+        yield "train longer"
+    from_preset = settings.schedule == {"_target_": "ema.Constant"} and "_target_" not in repr(
+        settings.decay
+    )
+    long_enough = initial_share(ema.Warmup(1), updates) <= _MOST_INITIAL_SHARE
+    if isinstance(schedule, ema.Constant) and from_preset and long_enough and not acting:
+        yield "warm it up with ema.schedule._target_=ema.Warmup"
+
+
 def _ramp_problems(schedule: Schedule, updates: int, cap_matters: bool) -> Iterator[str]:
-    if not isinstance(schedule, ema.Warmup | ema.InversePower | ema.Ramp | ema.Debiased):
+    if not isinstance(schedule, _RAMPS):
         return
     final, cap = schedule(updates), schedule.decay
     # Ramp and Debiased only approach their cap; with half its horizon they have felt it.
@@ -76,9 +96,10 @@ def _ramp_problems(schedule: Schedule, updates: int, cap_matters: bool) -> Itera
     if final >= goal or cap == 1:
         return
     if horizon(final) < _LEAST_RAMP_HORIZON:
+        lengths = vars(schedule).keys() & {"offset", "warmups", "inv_gamma"}
         yield (
             f"never gets going: its decay is only {final:.3g} at the end, so it is nearly the raw "
-            "weights; shorten the ramp or train longer"
+            f"weights; {''.join(f'lower ema.schedule.{key}, or ' for key in lengths)}train longer"
         )
     elif cap_matters:
         reached = bisect_left(range(10**15), goal - 1e-15, lo=updates, key=schedule)

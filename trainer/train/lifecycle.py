@@ -23,13 +23,19 @@ from trainer.train.state import TrainState
 
 
 def execute(
-    run: Run, config: Config, origin: dict[str, Any] | None, *, sweep: Path | None = None
+    run: Run,
+    config: Config,
+    origin: dict[str, Any] | None,
+    *,
+    sweep: Path | None = None,
+    chose_decay: bool = False,
 ) -> float:
     """Start a run or go on with it, and return the selected weights' validation metric.
 
     Args:
         origin: how it was launched, for run.json; None for the `resume` command.
         sweep: the folder of the sweep that it is a job of.
+        chose_decay: whether the user set `ema.decay`, and so expects it to matter.
     """
     with console.short_warnings(), claimed(run, config, origin, keep=bool(sweep)) as finished:
         checkpoints = Checkpoints(run)
@@ -43,7 +49,7 @@ def execute(
                 latest = checkpoints.latest(set_aside=True)
                 state = build(config, run.path, fresh=latest is None)
                 log_lengths = _restore(state, run, latest)
-                _announce(state, run)
+                _announce(state, run, chose_decay)
                 summary = _train(state, checkpoints, log_lengths)
         _report(run, summary)
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
@@ -62,16 +68,14 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
     return shared["logs"]
 
 
-def _announce(state: TrainState, run: Run) -> None:
+def _announce(state: TrainState, run: Run, chose_decay: bool) -> None:
     config, runtime = state.config, state.runtime
     where = f"{ranks.WORLD_SIZE} {runtime.device.type} ranks ({runtime.parallel})"
     where = where if runtime.parallel else str(runtime.device)
     console.say(f"Training for {config.train.steps:,} steps on {where}: {run}")
     if state.averages:
-        typed = ranks.on_main(run.origin)["overrides"]
-        chosen = any(override.lstrip("+").startswith("ema.decay=") for override in typed)
         with blaming("ema.schedule"):
-            advice.describe(config, state.schedules, state.averages.acts, chosen)
+            advice.describe(config, state.schedules, state.averages.acts, chose_decay)
     if state.recorder:
         remaining = config.train.steps - state.progress.step
         advice.describe_snapshots(state.recorder, state.model, remaining)

@@ -49,8 +49,46 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("a:\n\tb: 1", "mine", "line 2 is not valid YAML"),
         ("# @package _global_\nema:\n  decay: 0,999", "mine", "decimal point: 0.999"),
         ("train:\n  steps: 5", "mine", "@package _global_"),
+        (CLEAN.partition("\n")[2], "mine", "mine.yaml needs the first line: # @package _global_"),
+        (f"# a note\n{CLEAN}", "mine", "mine.yaml needs the first line: # @package _global_"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_config_files(cli, content, name, message):
     assert message in cli.fails(write_experiment(content.encode(), name))
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "message"),
+    [
+        ("w.yml", "--config-dir conf experiment=w", "w.yml to w.yaml"),
+        ("w.yml", "--config-dir conf experiment=w.yml", "w.yml to w.yaml"),
+        ("w.yaml.txt", "--config-dir conf -m experiment=w,fashion_unet", "w.yaml.txt to w.yaml"),
+        ("w.yaml", "experiment=w", "add --config-dir conf"),
+        ("wide.yml", "--config-dir conf experiment=w", "does not exist"),
+    ],
+)
+def test_a_file_that_hydra_cannot_see(cli, file, line, message):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment", file).write_text(CLEAN)
+    assert message in cli.fails(line)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("experiment/mine", f"{CLEAN}ema:\n  decay: 0.999\n"),
+        ("ema/mine", "defaults: [warmup, _self_]\ndecay: 0.999\n"),
+    ],
+    ids=["experiment", "preset"],
+)
+def test_a_decay_in_a_file_warns_as_on_the_command_line(cli, name, content):
+    def warnings(folder, line):
+        cli.train(folder, f"model=mlp train.steps=100 checkpoint.every=100 {line}")
+        return [line for line in cli.output.splitlines() if line.startswith("warning")]
+
+    (file := Path(f"conf/{name}.yaml")).parent.mkdir(parents=True)
+    file.write_text(content)
+    in_file = warnings("file", f"--config-dir conf {name.replace('/', '=')}")
+    assert in_file == warnings("typed", "+ema=warmup ema.decay=0.999")
+    assert "reaches its cap only" in in_file[0] and not warnings("preset", "+ema=warmup")

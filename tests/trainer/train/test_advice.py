@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hydra import compose, initialize_config_dir
 
@@ -45,3 +47,28 @@ def test_half_life_holds_across_batch_sizes(capsys):
         "ema=half_life ema.half_life=6400 train.batch_size=16 train.accumulate=4", capsys
     )
     assert said.out.startswith(f"half_life-100: final decay {0.5**0.01:.6g}")
+
+
+@pytest.mark.parametrize(
+    ("line", "warm_up"),
+    [
+        ("ema=constant ema.decay=0.999", True),
+        ("ema=posthoc ema.decay=1", True),
+        ("ema=constant train.steps=2", False),
+        ("ema=warmup train.steps=2", False),
+        ("ema=warmup ema.decay=0.9999 ema.schedule.offset=1", False),
+        ("ema=rollout ema.decay=0.9999", False),
+    ],
+)
+def test_the_advice_can_be_followed(capsys, line, warm_up):
+    said = describe(line, capsys).err
+    changes = ["ema.decay=" + re.search(r"lower its decay to ([\d.]+)", said)[1]]
+    changes += re.findall(r"warm it up with (\S+)", said)
+    assert len(changes) == 1 + warm_up and "+ema=warmup" not in said
+    for change in changes:
+        assert "initial weights" not in describe(f"{line} {change}", capsys).err
+
+
+def test_a_half_life_is_not_told_to_lower_a_decay(capsys):
+    said = describe("ema=warmup ema.half_life=1e6", capsys).err
+    assert "initial weights after 3,000 updates; shorten its half-life, or train longer\n" in said
