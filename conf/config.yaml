@@ -20,7 +20,7 @@ hydra:
     dir: outputs/${launch:}_${slug:${hydra.job.override_dirname}}
   sweep:
     dir: outputs/${launch:}_sweep
-    subdir: ${hydra.job.num}_${slug:${hydra.job.override_dirname}}
+    subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task},${hydra.job.override_dirname},${hydra.sweep.dir}}
   hydra_logging:
     root:
       level: WARNING

@@ -5,23 +5,57 @@ import re
 import secrets
 import time
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from trainer import ranks
+from trainer.errors import UserError
+from trainer.store.run import Run
 
 # In the environment, which a launcher's workers inherit.
-_LAUNCH = "EMA_TRAINER_LAUNCH"
+_LAUNCH, _SWEPT = "EMA_TRAINER_LAUNCH", "EMA_TRAINER_SWEPT"
+_LONGEST_VALUE = 24
 
 
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("launch", lambda: os.environ[_LAUNCH], replace=True)
     OmegaConf.register_new_resolver("slug", slug, replace=True)
+    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 
 def begin_launch() -> None:
     os.environ[_LAUNCH] = ranks.on_main(_launch_id)
+
+
+def begin_sweep(swept_keys: list[str]) -> None:
+    os.environ[_SWEPT] = ",".join(swept_keys)
+
+
+def job_folder(number: int, overrides: Sequence[str], all_in_one: str, sweep: str) -> str:
+    """A job's number and the values that vary in its sweep, such as `3_lr=0.1_seed=2`."""
+    swept = os.environ.get(_SWEPT, "").split(",")
+    ends = [key.rpartition(".")[2] for key in swept]
+    names = {
+        key: end if ends.count(end) == 1 else key for key, end in zip(swept, ends, strict=True)
+    }
+    values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    parts = [slug(f"{names[k]}={_shortened(v)}") for k, v in values.items() if k in names]
+    short, full = f"{number}_{'_'.join(parts)[:200]}", f"{number}_{slug(all_in_one)}"
+    # All overrides name a job that already has such a folder, or whose short name another holds.
+    with suppress(UserError):
+        if Run(Path(sweep, short)).read_json("run.json").get("overrides", overrides) != overrides:
+            return full
+    return short if parts and not Path(sweep, full).exists() else full
+
+
+def _shortened(value: str) -> str:
+    """Paths differ at their ends, and a search draws numbers with more digits than matter."""
+    if re.fullmatch(r"-?\d+\.\d{12,}(e-?\d+)?", value):
+        return f"{float(value):.6g}"
+    return value.replace(",", "_")[-_LONGEST_VALUE:]
 
 
 def _launch_id() -> str:

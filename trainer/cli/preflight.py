@@ -11,6 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from trainer import hydra_private
+from trainer.cli import folders
 from trainer.cli.explain import explain
 from trainer.config import schema
 from trainer.errors import UserError
@@ -37,6 +38,7 @@ class Preflight(Callback):
         overrides = OverridesParser.create().parse_overrides(
             [*listed, *config.hydra.overrides.task]
         )
+        folders.begin_sweep([o.key_or_group for o in overrides if o.is_sweep_override()])
         if any(override.is_interval_sweep() for override in overrides):
             return  # a search picks its own values
         for job in hydra_private.sweep_jobs(overrides):

@@ -16,6 +16,9 @@ from trainer import ranks
 from trainer.config.schema import Config, flatten
 from trainer.store.run import EVENTS, Run, to_json
 
+# Unsmoothed, because TensorBoard's smoothing would make the raw curve look like an average's.
+VALIDATION_CURVES = "http://localhost:6006/?tagFilter=%5Eval%2F&smoothing=0#timeseries"
+
 
 class EventWriter:
     """One TensorBoard run. It writes at once, so that a checkpoint knows how long the file is."""

@@ -13,7 +13,7 @@ from trainer.errors import Interrupted, UserError, blaming, describe
 from trainer.store import plots
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import claimed
-from trainer.store.loggers import Loggers
+from trainer.store.loggers import VALIDATION_CURVES, Loggers
 from trainer.store.run import Run
 from trainer.train import advice, loop
 from trainer.train.build import build
@@ -51,7 +51,7 @@ def execute(
                 log_lengths = _restore(state, run, latest)
                 _announce(state, run, chose_decay)
                 summary = _train(state, checkpoints, log_lengths)
-        _report(run, summary)
+        _report(run, summary, sweep)
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
 
 
@@ -107,12 +107,14 @@ def _train(
         return monitor.write_summary("finished", selected=selected, metrics=monitor.metrics)
 
 
-def _report(run: Run, summary: dict[str, Any]) -> None:
+def _report(run: Run, summary: dict[str, Any], sweep: Path | None) -> None:
     console.say(f"\n{console.metrics_table(summary['metrics'], summary['selected'])}\n")
     if summary["skipped"]:
         console.say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
     logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
-    console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(logs)}")
+    # From a sweep's own folder, TensorBoard names each run by what varies.
+    console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(str(sweep or logs))}")
+    console.say(f"         then open {VALIDATION_CURVES}")
     if (run.path / "snapshots").exists():
         console.say(f"Decays:  {run.command('posthoc')}")
 

@@ -48,3 +48,31 @@ def test_commands_read_overrides_as_a_launch_does(cli):
     assert config.task["root"] == str(Path("été (2), fin").resolve())
     assert "give one value" in cli.fails("resume run train.steps=50,60")
     assert "cannot change" in cli.fails("resume run ~train.clip")
+
+
+def test_a_jobs_folder_is_named_by_what_varies(cli):
+    def sweep(line):
+        before = set(Path("sweep").glob("*/"))
+        cli.output = cli(f"-m train.steps=1 model=mlp hydra.sweep.dir=sweep {line}")
+        return sorted(path.name for path in set(Path("sweep").glob("*/")) - before)
+
+    line = "optimizer.lr=0.1,0.01 +ema=constant ema.decay=[0.5,0.9],0.7"
+    assert sweep(line) == [
+        *("0_lr=0.1_decay=0.5_0.9", "1_lr=0.1_decay=0.7"),
+        *("2_lr=0.01_decay=0.5_0.9", "3_lr=0.01_decay=0.7"),
+    ]
+    assert "tensorboard --logdir sweep\n" in cli.output and "tagFilter=%5Eval%2F" in cli.output
+    assert sweep(line) == [] and cli.output.count("finished already") == 4
+    # Another sweep into the same folder, and one whose folders release 0.1.0 named.
+    assert sweep("seed=1,2") == ["0_seed=1", "1_seed=2"]
+    assert sweep("seed=1,3 +ema=swa") == ["0_ema=swa_model=mlp_seed=1_train.steps=1", "1_seed=3"]
+    Path("sweep/1_seed=2").rename("sweep/1_model=mlp_seed=2_train.steps=1")
+    assert sweep("seed=1,2") == [] and cli.output.count("finished already") == 2
+
+
+def test_long_values_keep_the_part_that_differs(monkeypatch):
+    monkeypatch.setenv("EMA_TRAINER_SWEPT", "task.root,optimizer.lr,recipe.lr")
+    overrides = [f"task.root=/{'long/' * 40}cats", "optimizer.lr=0.0012345678901234", "recipe.lr=1"]
+    assert folders.job_folder(7, overrides, "", "nowhere") == (
+        "7_root=long_long_long_long_cats_optimizer.lr=0.00123457_recipe.lr=1"
+    )
