@@ -43,7 +43,8 @@ class Result:
     """Half the width of the difference's 95% interval (paired t)."""
     within_noise: bool | None = None
     selected: bool = False
-    curve: dict[int, float] = field(default_factory=dict)
+    curve: dict[int, list[float]] = field(default_factory=dict)
+    """By step, each seed's validation metric."""
 
 
 @dataclass
@@ -183,7 +184,7 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         task = first.summary["metric"], first.summary["direction"]
         val = _mean_and_spread(scores(name, False))
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
-        result.curve = {s: float(np.mean([record.val[name][s] for record in group])) for s in steps}
+        result.curve = {s: [record.val[name][s] for record in group] for s in steps}
         if name != "raw":
             result.difference, spread = _mean_and_spread(
                 scores(name, finished) - scores("raw", finished)

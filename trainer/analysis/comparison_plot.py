@@ -1,73 +1,127 @@
-"""The picture of a comparison: overlaid curves, and the metric against the decay."""
+"""The picture of a comparison: overlaid curves, and the metric against the decay.
+
+A colour is one curve, in both panels. A family is the settings that differ only in their decay;
+where there are several, each has a hue, with a shade for each of its curves.
+"""
 
 import re
+import textwrap
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from trainer.analysis.comparison import Result
 from trainer.store import plots
+from trainer.store.metrics import cost
+
+_HUES = ("Blues", "Oranges", "Greens", "Purples")
+_CURVES_ALONE, _CURVES_IN_A_HUE = 9, 4
+
+Shown = list[tuple[Result, Any]]  # each with its colour
 
 
 def draw(tables: list[list[Result]], path: Path) -> None:
-    figure, axes = plots.panels(2 * len(tables), width=6.5, columns=2)
-    figure.set_figheight(4.5 * len(tables))
-    for results, left, right in zip(tables, axes[::2], axes[1::2], strict=True):
-        # Passive averages leave training alone, so many groups have the very same raw curve.
-        raws = {repr(r.curve): r for r in reversed(results) if r.weights == "raw"}
-        averages = [result for result in results if result.weights != "raw"]
-        _overlay(left, list(raws.values())[::-1], averages)
-        _against_decay(right, list(raws.values()), averages)
-    plots.save(figure, path)
+    plots.save(figure_of(tables), path)
 
 
-def _overlay(panel: Axes, raws: list[Result], averages: list[Result]) -> None:
-    for index, r in enumerate(raws + averages):
-        alone = len(raws) == 1 and index == 0
-        style = plots.RAW_STYLE if alone else {"linestyle": "--" if r.weights == "raw" else "-"}
-        label = "raw" if alone else f"{r.weights}  {r.settings}"
-        panel.plot(
-            list(r.curve),
-            list(r.curve.values()),
-            label=label,
-            marker="o" * (len(r.curve) == 1),
-            **style,
-        )
-    panel.set(title=f"val {raws[0].metric}, mean over seeds", xlabel="step")
-    plots.frame(panel, [list(result.curve.values()) for result in raws + averages])
-    panel.legend(frameon=False, fontsize="x-small")
+def figure_of(tables: list[list[Result]]) -> Figure:
+    figure = Figure(figsize=(15, 5.8 * len(tables)), layout="constrained")
+    for results, (left, right) in zip(
+        tables, figure.subplots(len(tables), 2, squeeze=False), strict=True
+    ):
+        families = defaultdict(list)
+        for result in results:
+            families[_family(result)].append(result)
+        best = sorted(families, key=lambda name: min(map(_rank, families[name])))[: len(_HUES)]
+        chosen = [members for name, members in families.items() if name in best]
+        shown = _colour(chosen)
+        _overlay(left, shown, results)
+        _against_decay(right, shown, chosen)
+        total = len(set(map(_identity, results)))
+        count = f"the best {len(shown)} of {total} curves" if len(shown) < total else None
+        legend: dict[str, Any] = {"frameon": False, "fontsize": "small", "alignment": "left"}
+        labels = [line.get_label() for line in left.lines]
+        right.legend(left.lines, labels, title=count, loc=2, bbox_to_anchor=(1, 1), **legend)
+    return figure
 
 
-def _against_decay(panel: Axes, raws: list[Result], averages: list[Result]) -> None:
-    lines: dict[str, dict[float, Result]] = defaultdict(dict)
-    for result in averages:
-        if result.decay is not None and result.decay < 1:
-            others = re.sub(r"ema\.(decay|sigma_rel|half_life)=\S+", "", result.settings).strip()
-            lines[others + " (unfinished)" * (not result.finished)][result.decay] = result
-    panel.set_xscale("log")
-    for label, line in lines.items():
-        decays = sorted(line)
-        means, spreads = [line[d].val_mean for d in decays], [line[d].val_std or 0 for d in decays]
-        panel.errorbar(
-            [1 / (1 - d) for d in decays],
-            means,
-            spreads,
-            marker="o",
-            capsize=3,
-            label=label or "EMA",
-        )
-    for index, raw in enumerate(raws):
-        panel.axhline(
-            raw.val_mean, linestyle="--", label=None if index else "raw", **plots.RAW_STYLE
-        )
-    decays = sorted({decay for line in lines.values() for decay in line})
-    panel.set(title=f"last val {raws[0].metric}", xlabel="decay")
-    panel.set_xticks(
-        [1 / (1 - d) for d in decays], [f"{d:.6g}" for d in decays], rotation=45 * (len(decays) > 6)
-    )
+def _family(result: Result) -> str:
+    others = re.sub(r"ema\.(decay|sigma_rel|half_life)=\S+", "", result.settings)
+    return " ".join([*others.split(), str(result.finished)])
+
+
+def _rank(result: Result) -> tuple[bool, float]:
+    return not result.finished, cost(result.val_mean, result.direction)
+
+
+def _identity(result: Result) -> str:
+    """Passive averages leave training alone, so many settings have the very same raw curve."""
+    return repr(result.curve if result.weights == "raw" else result)
+
+
+def _colour(families: list[list[Result]]) -> Shown:
+    """The best curves of each family, each average with its raw curve."""
+    shown: dict[str, tuple[Result, Any]] = {}
+    room = _CURVES_ALONE if len(families) == 1 else _CURVES_IN_A_HUE
+    for members, hue in zip(families, _HUES, strict=False):
+        raws = {result.settings: result for result in members if result.weights == "raw"}
+        picked: dict[str, Result] = {}
+        for result in sorted(members, key=_rank):
+            pair = {_identity(r): r for r in (raws.get(result.settings, result), result)}
+            picked |= pair if len(picked | pair) <= room else {}
+        curves = [result for identity, result in picked.items() if identity not in shown]
+        curves.sort(key=lambda result: (result.weights == "raw", result.decay or 0))
+        colours: list[Any] = [*colormaps[hue](np.linspace(1, 0.4, len(curves)))[::-1]]
+        if len(families) == 1:
+            colours = [*(f"C{n}" for n in (0, 1, 2, 3, 4, 5, 6, 9)[: len(curves) - 1]), "0.35"]
+        shown |= {_identity(r): (r, colour) for r, colour in zip(curves, colours, strict=True)}
+    return list(shown.values())
+
+
+def _overlay(panel: Axes, shown: Shown, results: list[Result]) -> None:
+    means = []
+    for result, colour in shown:
+        steps, seeds = list(result.curve), np.array(list(result.curve.values()))
+        means.append(seeds.mean(1))
+        style = "o" if len(steps) == 1 else "--" if result.weights == "raw" else "-"
+        panel.plot(steps, means[-1], style, color=colour, label=_label(result, results))
+        panel.fill_between(steps, seeds.min(1), seeds.max(1), color=colour, alpha=0.13, lw=0)
+    panel.set(title=f"val {results[0].metric}: mean and range over seeds", xlabel="step")
+    plots.frame(panel, means)
+
+
+def _label(result: Result, results: list[Result]) -> str:
+    """A curve that several settings share is named by what they have in common."""
+    sharing = [r.settings.split() for r in results if _identity(r) == _identity(result)]
+    common = [word for word in result.settings.split() if all(word in s for s in sharing)]
+    words = [result.weights, *common, *["(unfinished)"] * (not result.finished)]
+    label = textwrap.fill(" ".join(words), 52, max_lines=2, subsequent_indent="  ")
+    return label.replace("$", r"\$")  # or Matplotlib would read a formula
+
+
+def _against_decay(panel: Axes, shown: Shown, families: list[list[Result]]) -> None:
+    def place(result: Result) -> float:
+        return 1 / (1 - result.decay) if result.decay is not None and result.decay < 1 else 0
+
+    for members in families:  # in grey, since a colour is one curve
+        line = sorted((place(r), r.val_mean) for r in members if place(r))
+        panel.plot(*np.reshape(line, (-1, 2)).T, ".-", color="0.75", linewidth=1)
+    for result, colour in shown:
+        if result.weights == "raw":
+            panel.axhline(result.val_mean, linestyle="--", color=colour)
+        elif x := place(result):
+            seeds = result.curve[result.step]
+            panel.vlines(x, min(seeds), max(seeds), color=colour)
+            panel.plot(x, result.val_mean, "o", color=colour)
+    ticks = {place(r): f"{r.decay:.6g}" for members in families for r in members if place(r)}
+    places = sorted(ticks)[:: 1 + len(ticks) // 13]
+    panel.set_xlim(min(ticks, default=1) / 2, max(ticks, default=1) * 2)
+    panel.set(title=f"last val {families[0][0].metric}", xlabel="decay", xscale="log")
+    panel.set_xticks(places, [ticks[x] for x in places], rotation=45 * (len(places) > 6))
     panel.set_xticks([], minor=True)
-    if decays:
-        panel.set_xlim(0.5 / (1 - decays[0]), 2 / (1 - decays[-1]))
-    plots.frame(panel, [[result.val_mean for result in raws + averages]])
-    panel.legend(frameon=False, fontsize="x-small")
+    plots.frame(panel, [[result.val_mean for result, _ in shown]])

@@ -58,18 +58,14 @@ def zoom(panel: Axes, values: Sequence[float], keep: Sequence[float]) -> None:
             panel.set_ylim(near[0] - margin, near[-1] + margin)
 
 
-def panels(count: int, width: float = 5.0, columns: int = 0) -> tuple[Figure, list[Axes]]:
-    columns = columns or (count if count <= 3 else math.ceil(count / 2))
+def panels(count: int, width: float = 5.0) -> tuple[Figure, list[Axes]]:
+    columns = count if count <= 3 else math.ceil(count / 2)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(width * columns, 3.5 * rows))
     # Fixed margins: a layout engine draws everything twice, which is 3% of the default run.
     left, top = 0.13 / columns, 1 - 0.1 / rows
     figure.subplots_adjust(left, 0.15 / rows, 1 - left / 4, top, wspace=0.17, hspace=0.33)
-    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-    for panel in axes:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(alpha=0.25)
-    return figure, axes
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
 def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
@@ -84,5 +80,9 @@ def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+        panel.title.set_parse_math(False)
     with blaming(str(path), ValueError):
         figure.savefig(path, dpi=110)
