@@ -125,7 +125,7 @@ def _table(records: list[_Record]) -> list[Result]:
         if (twin := seeds.get(record.settings["seed"])) is not None:
             console.warn(f"{twin.run} is left out: {record.run} has the same settings and seed")
         seeds[record.settings["seed"]] = record
-    members = [list(seeds.values()) for seeds in groups.values()]
+    members = [[seeds[seed] for seed in sorted(seeds)] for seeds in groups.values()]
     labels = _labels([group[0] for group in members], differing)
     results = [
         r for label, group in zip(labels, members, strict=True) for r in _results(label, group)

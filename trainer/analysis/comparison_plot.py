@@ -99,6 +99,7 @@ def _label(result: Result, results: list[Result]) -> str:
     """A curve that several settings share is named by what they have in common."""
     sharing = [r.settings.split() for r in results if _identity(r) == _identity(result)]
     common = [word for word in result.settings.split() if all(word in s for s in sharing)]
+    common = [word for word in common if word != result.weights.replace("ema-", "ema.decay=")]
     words = [result.weights, *common, *["(unfinished)"] * (not result.finished)]
     label = textwrap.fill(" ".join(words), 52, max_lines=2, subsequent_indent="  ")
     return label.replace("$", r"\$")  # or Matplotlib would read a formula
@@ -108,13 +109,15 @@ def _against_decay(panel: Axes, shown: Shown, families: list[list[Result]]) -> N
     def place(result: Result) -> float:
         return 1 / (1 - result.decay) if result.decay is not None and result.decay < 1 else 0
 
+    # Side by side, so that one family's range does not hide another's.
+    shifts = {_family(f[0]): 1.06 ** (n - (len(families) - 1) / 2) for n, f in enumerate(families)}
     for members in families:  # in grey, since a colour is one curve
-        line = sorted((place(r), r.val_mean) for r in members if place(r))
+        line = sorted((place(r) * shifts[_family(r)], r.val_mean) for r in members if place(r))
         panel.plot(*np.reshape(line, (-1, 2)).T, ".-", color="0.75", linewidth=1)
     for result, colour in shown:
         if result.weights == "raw":
             panel.axhline(result.val_mean, linestyle="--", color=colour)
-        elif x := place(result):
+        elif x := place(result) * shifts[_family(result)]:
             seeds = result.curve[result.step]
             panel.vlines(x, min(seeds), max(seeds), color=colour)
             panel.plot(x, result.val_mean, "o", color=colour)

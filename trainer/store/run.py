@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,8 @@ class Run:
     @classmethod
     def find(cls, folder: Path) -> list["Run"]:
         """The runs in and under a folder."""
-        files = sorted(folder.rglob("run.json"))
+        padded = partial(re.sub, r"(?<![^/])\d+(?=_)", lambda job: job[0].zfill(9))  # 9 before 10
+        files = sorted(folder.rglob("run.json"), key=lambda file: padded(file.as_posix()))
         return [cls(file.parent) for file in files if (file.parent / "config.yaml").exists()]
 
     @classmethod

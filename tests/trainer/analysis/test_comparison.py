@@ -55,3 +55,11 @@ def test_damaged_runs_do_not_stop_it(cli):
     assert all(f"{run} is left out" in output for run in runs[:3])
     assert f"{runs[3]}/metrics.jsonl is cut" in output
     assert Path("found.json").read_text() == Path("expected.json").read_text()
+
+
+def test_jobs_are_found_in_their_order(tmp_path):
+    for name in ("10_a", "9_a", "2_b"):
+        (tmp_path / name).mkdir()
+        for file in ("run.json", "config.yaml"):
+            (tmp_path / name / file).touch()
+    assert [run.path.name for run in Run.find(tmp_path)] == ["2_b", "9_a", "10_a"]
