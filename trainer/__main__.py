@@ -18,7 +18,8 @@ def main() -> None:
         if arguments and arguments[0] in COMMANDS:
             if arguments[0] != "resume" and importlib.import_module("trainer.ranks").WORLD_SIZE > 1:
                 raise UserError(f"{arguments[0]} runs in one process; start it without torchrun")
-            importlib.import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
+            with importlib.import_module("trainer.console").short_warnings():
+                importlib.import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
         elif {"-h", "--help"} & set(arguments):
             print(page())
         else:

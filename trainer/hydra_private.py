@@ -3,32 +3,30 @@
 They are why pyproject.toml holds Hydra below 1.4.
 """
 
-from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from hydra._internal.core_plugins import file_config_source
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import _locate, get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
+locate = _locate  # the public get_object is this, but also logs each failure to the terminal
+argument_parser = get_args_parser  # hydra.main offers no way to see its flags before it runs
 
-class FileSource(file_config_source.FileConfigSource):
+
+class FileSource(FileConfigSource):
     """A plugin may add a scheme, but has no way to change how --config-dir's files are read."""
 
     @classmethod
     def install(cls) -> None:
         SourcesRegistry.instance().types["file"] = cls
 
-    def file_name(self, config_path: str) -> str:
-        return self._normalize_file_name(config_path)
-
-    def header(self, text: str) -> dict[str, str | None]:
-        return self._get_header_dict(text)
+    file_name = staticmethod(FileConfigSource._normalize_file_name)
+    header = staticmethod(FileConfigSource._get_header_dict)
 
 
 def sweep_jobs(overrides: list[Override]) -> list[list[str]]:
@@ -45,13 +43,3 @@ def as_current(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         holder.cfg = before
-
-
-def locate(path: str) -> Any:
-    """The public `get_object` is this, but also logs each failure to the terminal."""
-    return _locate(path)
-
-
-def argument_parser() -> ArgumentParser:
-    """The parser of Hydra's flags, which `hydra.main` offers no way to see before it runs."""
-    return get_args_parser()

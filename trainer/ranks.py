@@ -47,22 +47,15 @@ def leave() -> None:
             dist.destroy_process_group()
 
 
-def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
-    values = [value] * WORLD_SIZE
-    if WORLD_SIZE > 1:
-        join().all_gather_object(values, value)
-    return values
-
-
 def on_all(action: Callable[[], T]) -> list[T]:
     """Every rank's result. If one rank fails, all do, so that none waits for ever."""
-    outcome: Any
     try:
-        outcome = action()
+        own: Any = action()
     except (UserError, OSError) as error:
-        outcome = error
-    outcomes = gather(outcome)
+        own = error
+    outcomes = [own] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        join().all_gather_object(outcomes, own)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from trainer.store.run import Run
 
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
 # Scores are comparable only between runs that agree on these.
-_SAME_DATA = ("task._target_", "task.data", "task.root", "task.env", "task.tokenizer")
+_SAME_DATA = r"task\.(_target_|data|data\..+|root|env|tokenizer)"
+_NOTES = ("<- selected", "within noise", "unfinished")
 
 
 @dataclass
@@ -46,6 +48,9 @@ class Result:
     curve: dict[int, list[float]] = field(default_factory=dict)
     """By step, each seed's validation metric."""
 
+    def rank(self) -> tuple[bool, float]:
+        return not self.finished, cost(self.val_mean, self.direction)
+
 
 @dataclass
 class _Record:
@@ -66,15 +71,27 @@ def compare(runs: list[Run]) -> list[list[Result]]:
     """One table for each task and data set."""
     tasks = defaultdict(list)
     for record in filter(None, map(_read, runs)):
-        same = [
-            v for k, v in record.settings.items() if k in _SAME_DATA or k.startswith("task.data.")
-        ]
+        same = [v for k, v in record.settings.items() if re.fullmatch(_SAME_DATA, k)]
         tasks[repr(same)].append(record)
-    if not (tables := list(filter(None, map(_table, tasks.values())))):
-        raise UserError(
-            "none of these runs has an evaluation yet; try again after train.eval_every steps"
-        )
+    if not (tables := list(filter(None, map(_compare_alike, tasks.values())))):
+        raise UserError("none of these runs has an evaluation yet; wait for train.eval_every steps")
     return tables
+
+
+def table(results: list[Result]) -> str:
+    def spread(mean: float | None, deviation: float | None, sign: str = "") -> str:
+        text = "-" if mean is None else sign * (mean >= 0) + console.number(mean)
+        return text if deviation is None else f"{text} ± {console.number(deviation)}"
+
+    def cells(r: Result) -> list[str]:
+        notes = compress(_NOTES, (r.selected, r.within_noise, not r.finished))
+        scores = spread(r.val_mean, r.val_std), spread(r.test_mean, r.test_std)
+        last = spread(r.difference, r.margin, "+"), ", ".join(notes)
+        return [r.settings or "-", r.weights, str(r.step), str(r.seeds), *scores, *last]
+
+    metrics = (f"{split} {results[0].metric}" for split in ("val", "test"))
+    header = ["settings", "weights", "step", "seeds", *metrics, "minus raw (95%)", ""]
+    return console.table(header, list(map(cells, results)), text_columns=2)
 
 
 def verdict(results: list[Result]) -> str:
@@ -113,10 +130,8 @@ def _read(run: Run) -> _Record | None:
     return _Record(run, settings, origin, summary, val, test, curves(rows, "ema", "decay"))
 
 
-def _table(records: list[_Record]) -> list[Result]:
-    keys = dict.fromkeys(
-        key for record in records for key in record.settings if key not in _IGNORED
-    )
+def _compare_alike(records: list[_Record]) -> list[Result]:
+    keys = dict.fromkeys(key for r in records for key in r.settings if key not in _IGNORED)
     differing = [key for key in keys if len({repr(r.settings.get(key)) for r in records}) > 1]
     groups: dict[Any, dict[int, _Record]] = defaultdict(dict)
     for record in records:
@@ -127,12 +142,8 @@ def _table(records: list[_Record]) -> list[Result]:
         seeds[record.settings["seed"]] = record
     members = [[seeds[seed] for seed in sorted(seeds)] for seeds in groups.values()]
     labels = _labels([group[0] for group in members], differing)
-    results = [
-        r for label, group in zip(labels, members, strict=True) for r in _results(label, group)
-    ]
-    candidates = [result for result in results if result.finished] or results
-    if candidates:
-        min(candidates, key=lambda result: cost(result.val_mean, result.direction)).selected = True
+    if results := list(chain.from_iterable(map(_results, labels, members))):
+        min(results, key=Result.rank).selected = True
     return results
 
 
@@ -141,28 +152,19 @@ def _labels(records: list[_Record], differing: list[str]) -> list[str]:
     groups = dict.fromkeys(group for record in records for group in record.origin["choices"])
     presets = [g for g in groups if len({r.origin["choices"].get(g) for r in records}) > 1]
     chosen = [tuple(record.origin["choices"].get(group) for group in presets) for record in records]
-    typed = {
-        o.lstrip("+~").partition("=")[0] for record in records for o in record.origin["overrides"]
-    }
+    typed = {o.lstrip("+~").partition("=")[0] for r in records for o in r.origin["overrides"]}
 
     def own_cause(key: str) -> bool:
-        seen = {
-            (preset, repr(r.settings.get(key))) for preset, r in zip(chosen, records, strict=True)
-        }
+        seen = set(zip(chosen, (repr(r.settings.get(key)) for r in records), strict=True))
         return key in typed or len(seen) > len(set(chosen))
 
-    shown = [key for key in differing if own_cause(key)]
-    return [
-        " ".join(
-            [f"{'+' * (g == 'ema')}{g}={o}" for g, o in zip(presets, options, strict=True) if o]
-            + [
-                f"{k}={v}".replace(", ", ",")
-                for k in shown
-                if (v := record.settings.get(k)) is not None
-            ]
-        )
-        for options, record in zip(chosen, records, strict=True)
-    ]
+    def label(record: _Record) -> str:
+        pairs = [("+" * (g == "ema") + g, record.origin["choices"].get(g)) for g in presets]
+        pairs += [(key, record.settings.get(key)) for key in shown]
+        return " ".join(f"{k}={v}".replace(", ", ",") for k, v in pairs if v is not None)
+
+    shown = list(filter(own_cause, differing))
+    return list(map(label, records))
 
 
 def _results(label: str, group: list[_Record]) -> list[Result]:
@@ -186,13 +188,11 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
         result.curve = {s: [record.val[name][s] for record in group] for s in steps}
         if name != "raw":
-            result.difference, spread = _mean_and_spread(
-                scores(name, finished) - scores("raw", finished)
-            )
+            paired = scores(name, finished) - scores("raw", finished)
+            result.difference, spread = _mean_and_spread(paired)
             if spread is not None:
-                result.margin = (
-                    float(stats.t.ppf(0.975, len(group) - 1)) * spread / math.sqrt(len(group))
-                )
+                quantile = float(stats.t.ppf(0.975, len(group) - 1))
+                result.margin = quantile * spread / math.sqrt(len(group))
                 result.within_noise = abs(result.difference) <= result.margin
         results.append(result)
     return results

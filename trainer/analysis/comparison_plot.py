@@ -7,7 +7,6 @@ where there are several, each has a hue, with a shade for each of its curves.
 import re
 import textwrap
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from matplotlib.figure import Figure
 
 from trainer.analysis.comparison import Result
 from trainer.store import plots
-from trainer.store.metrics import cost
 
 _HUES = ("Blues", "Oranges", "Greens", "Purples")
 _CURVES_ALONE, _CURVES_IN_A_HUE = 9, 4
@@ -25,20 +23,15 @@ _CURVES_ALONE, _CURVES_IN_A_HUE = 9, 4
 Shown = list[tuple[Result, Any]]  # each with its colour
 
 
-def draw(tables: list[list[Result]], path: Path) -> None:
-    plots.save(figure_of(tables), path)
-
-
 def figure_of(tables: list[list[Result]]) -> Figure:
     figure = Figure(figsize=(15, 5.8 * len(tables)), layout="constrained")
-    for results, (left, right) in zip(
-        tables, figure.subplots(len(tables), 2, squeeze=False), strict=True
-    ):
+    rows = figure.subplots(len(tables), 2, squeeze=False)
+    for results, (left, right) in zip(tables, rows, strict=True):
         families = defaultdict(list)
         for result in results:
             families[_family(result)].append(result)
-        best = sorted(families, key=lambda name: min(map(_rank, families[name])))[: len(_HUES)]
-        chosen = [members for name, members in families.items() if name in best]
+        best = sorted(families, key=lambda name: min(map(Result.rank, families[name])))
+        chosen = [members for name, members in families.items() if name in best[: len(_HUES)]]
         shown = _colour(chosen)
         _overlay(left, shown, results)
         _against_decay(right, shown, chosen)
@@ -55,10 +48,6 @@ def _family(result: Result) -> str:
     return " ".join([*others.split(), str(result.finished)])
 
 
-def _rank(result: Result) -> tuple[bool, float]:
-    return not result.finished, cost(result.val_mean, result.direction)
-
-
 def _identity(result: Result) -> str:
     """Passive averages leave training alone, so many settings have the very same raw curve."""
     return repr(result.curve if result.weights == "raw" else result)
@@ -71,7 +60,7 @@ def _colour(families: list[list[Result]]) -> Shown:
     for members, hue in zip(families, _HUES, strict=False):
         raws = {result.settings: result for result in members if result.weights == "raw"}
         picked: dict[str, Result] = {}
-        for result in sorted(members, key=_rank):
+        for result in sorted(members, key=Result.rank):
             pair = {_identity(r): r for r in (raws.get(result.settings, result), result)}
             picked |= pair if len(picked | pair) <= room else {}
         curves = [result for identity, result in picked.items() if identity not in shown]

@@ -17,9 +17,7 @@ def write(state: dict[str, Any], path: Path, dtype: str | None, metadata: dict[s
     if path.suffix != ".safetensors":
         save_file(state, path)
     elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
-        raise UserError(
-            f"{others[0]} is no tensor, which safetensors cannot hold; export to a .pt file"
-        )
+        raise UserError(f"{others[0]} is no tensor, which safetensors cannot hold; use a .pt file")
     else:
         save_tensors(path, state, {"format": "pt", **metadata})
 

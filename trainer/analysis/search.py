@@ -12,7 +12,6 @@ from trainer.errors import blaming
 from trainer.store import plots
 from trainer.store.metrics import select
 from trainer.store.run import Run
-from trainer.train.averaging import decay_schedule
 
 _WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 _DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
@@ -23,30 +22,25 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     step, task = weights.rebuild(ema.Constant(0)).step, weights.evaluator.task
     raw_step, raw = weights.newest_raw()
     if raw_step != step:
-        console.warn(
-            f"the last snapshot is of step {step}, so the averages end there; "
-            f"the raw weights are of step {raw_step}"
-        )
+        problem = f"the last snapshot is of step {step}, so the averages end there"
+        console.warn(f"{problem}; the raw weights are of step {raw_step}")
     if not decays and not widths:
         decays, widths = [d for d in _DECAYS if 1 / (1 - d) <= step], list(_WIDTHS)
-    with blaming("--decay"):
-        grid = {f"posthoc-ema-{d:.12g}": ema.Constant(d) for d in sorted(decays)}
-    schedules: dict[str, Schedule] = {
-        n: decay_schedule(config.ema, c.decay) for n, c in grid.items()
-    }
-    with blaming("--sigma-rel"):
-        schedules |= {f"posthoc-power-{width:.12g}": ema.Power(width) for width in sorted(widths)}
+    schedules = {}
+    for flag, kind, values in (("--decay", "ema", decays), ("--sigma-rel", "power", widths)):
+        for name in (f"posthoc-{kind}-{value:.12g}" for value in sorted(values)):
+            with blaming(flag):
+                schedules[name] = weights.schedule_named(name)
 
     exact = ema.posthoc.Rebuilt(raw, error=0.0, step=raw_step, mean_age=0.0)
-    rows: list[dict[str, Any]] = [_row("raw", ema.Constant(0), exact) | weights.score(raw, "val")]
+    rows = [_row("raw", ema.Constant(0), exact, weights.score(raw, "val"))]
     progress = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
-        rows.append(
-            _row(name, schedule, rebuilt) | weights.score(weights.finished(rebuilt.weights), "val")
-        )
+        scores = weights.score(weights.finished(rebuilt.weights), "val")
+        rows.append(_row(name, schedule, rebuilt, scores))
         progress.reach(done)
-        progress.note(f"{name}: val {task.metric} {console.number(rows[-1]['val'][task.metric])}")
+        progress.note(f"{name}: val {task.metric} {console.number(scores['val'][task.metric])}")
     progress.close()
 
     eligible = {row["weights"]: row["val"][task.metric] for row in rows if row["reliable"]}
@@ -72,32 +66,19 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     console.say(f"Export:  {run.command('export')} --weights {winner} -o model.safetensors")
 
 
-def _row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt) -> dict[str, Any]:
-    return {
-        "weights": name,
-        "schedule": encode(schedule),
-        "length": rebuilt.mean_age,
-        "error": rebuilt.error,
-        "reliable": rebuilt.reliable,
-    }
+def _row(name: str, schedule: Schedule, rebuilt: Any, scores: dict[str, Any]) -> dict[str, Any]:
+    fit = {"length": rebuilt.mean_age, "error": rebuilt.error, "reliable": rebuilt.reliable}
+    return {"weights": name, "schedule": encode(schedule), **fit, **scores}
 
 
 def _print(rows: list[dict[str, Any]], winner: str, test: dict[str, float], step: int) -> None:
-    def note(row: dict[str, Any]) -> str:
-        return (
-            "<- selected" * (row["weights"] == winner) if row["reliable"] else "cannot be rebuilt"
-        )
+    def cells(row: dict[str, Any]) -> list[str]:
+        note = "<- selected" * (row["weights"] == winner)
+        note = note if row["reliable"] else "cannot be rebuilt"
+        fit = f"{row['length']:,.0f}", f"{row['error']:.4f}"
+        return [row["weights"], *fit, *map(console.number, row["val"].values()), note]
 
     header = ["weights", "length", "predicted error", *(f"val {name}" for name in test), ""]
-    lines = [
-        [
-            r["weights"],
-            f"{r['length']:,.0f}",
-            f"{r['error']:.4f}",
-            *map(console.number, r["val"].values()),
-            note(r),
-        ]
-        for r in rows
-    ]
     scores = ", ".join(f"{name} {console.number(value)}" for name, value in test.items())
-    console.say(f"\n{console.table(header, lines)}\n\n{winner} at step {step} on test: {scores}")
+    console.say(f"\n{console.table(header, list(map(cells, rows)))}\n")
+    console.say(f"{winner} at step {step} on test: {scores}")

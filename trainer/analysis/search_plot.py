@@ -10,6 +10,8 @@ from trainer.store import plots
 from trainer.store.loggers import EventWriter
 from trainer.store.run import Run
 
+_NOTE: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 7}
+
 
 def _families(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     prefixes = {"decay": "posthoc-ema-", "sigma_rel": "posthoc-power-"}
@@ -25,7 +27,6 @@ def log(run: Run, rows: list[dict[str, Any]]) -> None:
         writer = EventWriter(folder / family, first_step=0)
         for length, row in {round(r["length"]): r for r in members if r["reliable"]}.items():
             writer.scalars(length, "posthoc", row["val"] | {"predicted_error": row["error"]})
-        writer.file.close()
 
 
 def draw(run: Run, rows: list[dict[str, Any]], metrics: list[str], winner: str) -> None:
@@ -46,9 +47,7 @@ def _draw_metric(panel: Axes, rows: list[dict[str, Any]], metric: str, winner: s
         panel.plot(*sure.reshape(-1, 2).T, "o-", color=colour, label=family)
         for row in members:
             value, point = row["weights"].split("-", 2)[2], points[row["weights"]]
-            panel.annotate(
-                value, point, offset, textcoords="offset points", ha="center", size=7, color=colour
-            )
+            panel.annotate(value, point, offset, color=colour, **_NOTE)
     if unsure := [points[row["weights"]] for row in rows if not row["reliable"]]:
         panel.plot(*np.array(unsure).T, "x", color="0.3", label="cannot be rebuilt")
     if winner != "raw":

@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -60,10 +61,7 @@ class Weights:
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
             raise UserError(f"{self.run} recorded no snapshots; train with +ema=posthoc")
-        with (
-            blaming("posthoc"),
-            warnings.catch_warnings(action="ignore"),
-        ):  # callers read `reliable`
+        with blaming("posthoc"), warnings.catch_warnings(action="ignore"):  # `reliable` tells
             return ema.posthoc.reconstruct(self.run.path / "snapshots", schedule, step)
 
     def finished(self, averaged: State) -> State:
@@ -72,10 +70,8 @@ class Weights:
             return averaged
         self._load(averaged)
         self.evaluator.recompute_statistics(self.config.ema.recompute_batches)
-        buffers = dict(self.evaluator.model.named_buffers())
-        return {
-            k: buffers[k].to("cpu", copy=True) if k in buffers else v for k, v in averaged.items()
-        }
+        buffers = self.evaluator.model.named_buffers()
+        return averaged | {k: v.to("cpu", copy=True) for k, v in buffers if k in averaged}
 
     def score(self, state: State, *splits: str) -> dict[str, dict[str, float]]:
         self._load(state)
@@ -86,21 +82,17 @@ class Weights:
         with self.run.as_launched():
             runtime = Runtime(self.config.train)
             task, model = build.build_task(self.config, runtime)
-            build.set_up(task, runtime.place(model), self.config, runtime)
+            build.set_up(task, runtime.place(model), self.config, runtime.device, nullcontext)
         return Evaluator(task, runtime)
 
     def _load(self, state: State) -> None:
         model = self.evaluator.model
-        own = model.state_dict()
-        plain = ema.unwrapped_state_dict(own)
+        plain = ema.unwrapped_state_dict(own := model.state_dict())
         # Snapshots hold tensors only, so any other entry stays as the model has it.
         others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
         real_names = dict(zip(plain, own, strict=True))
-        try:
+        with blaming("the weights no longer fit the run's model", RuntimeError):
             model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})
-        except RuntimeError as error:
-            problem = [*str(error).splitlines(), ""][1].strip()
-            raise UserError(f"the weights no longer fit the run's model: {problem:.300}") from None
 
     @cached_property
     def _checkpoint(self) -> State:
@@ -109,14 +101,10 @@ class Weights:
         return checkpoints.load_shared(latest, {}, sections=("model", "buffers", "ema", "progress"))
 
     def _selected(self) -> str:
-        summary = self.run.summary()
-        if "selected" in summary:
+        if "selected" in (summary := self.run.summary()):
             return summary["selected"]
-        lines = curves(self.run.rows(), "val", summary.get("metric", ""))
-        if not lines:
-            raise UserError(
-                f"{self.run} has no selected weights; give --weights NAME{_why(summary)}"
-            )
+        if not (lines := curves(self.run.rows(), "val", summary.get("metric", ""))):
+            raise UserError(f"{self.run} has selected nothing{_why(summary)}; give --weights NAME")
         name = select({name: line[max(line)] for name, line in lines.items()}, summary["direction"])
         console.warn(f"{self.run} has not finished; {name} led at its last evaluation")
         return name
@@ -126,40 +114,33 @@ class Weights:
             raise UserError(f"{self.run} has no best weights{_why(summary)}")
         path = self.run.path / "checkpoints" / best["file"]
         try:
-            state = torch.load(path, map_location="cpu", weights_only=False)
+            state = checkpoints.load_file(path)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
             raise UserError(f"{path} is missing or damaged; use other --weights") from None
         return best["weights"], best["step"], state
 
     def _rebuilt(self, name: str) -> tuple[int, State]:
-        rebuilt = self.rebuild(*self._rebuilt_by_name(name))
+        searched = self.run.read_json("posthoc.json")
+        saved = {row["weights"]: row["schedule"] for row in searched.get("results", [])}.get(name)
+        with blaming("--weights"), self.run.as_launched():
+            schedule = decode(saved) if saved else self.schedule_named(name)
+        rebuilt = self.rebuild(schedule, searched["step"] if saved else None)
         if not rebuilt.reliable:
-            raise UserError(
-                f"{name} cannot be rebuilt (predicted error {rebuilt.error:.2g}); "
-                "use a longer average"
-            )
+            error = f"predicted error {rebuilt.error:.2g}"
+            raise UserError(f"{name} cannot be rebuilt ({error}); use a longer average")
         for key, value in rebuilt.weights.items():
             # A buffer may hold NaN for "not set", and then does so in the raw weights too.
             if value.isnan().any() and not self.read(RAW)[2][key].isnan().any():
                 raise UserError(f"{key} is not finite in {name}; use other --weights")
         return rebuilt.step, self.finished(rebuilt.weights)
 
-    def _rebuilt_by_name(self, name: str) -> tuple[Schedule, int | None]:
-        results = self.run.read_json("posthoc.json")
-        for row in results.get("results", []):
-            if row["weights"] == name and row["schedule"]:
-                return decode(row["schedule"]), results["step"]
-        if not (match := re.fullmatch(r"posthoc-(ema|power)-([\d.e-]+)", name)):
-            raise UserError(
-                f"--weights is {name}; run {self.run.command('posthoc')} first, "
-                "or name an average such as posthoc-ema-0.99 or posthoc-power-0.1"
-            )
-        with blaming("--weights"), self.run.as_launched():
-            value = float(match[2])
-            schedule = (
-                ema.Power(value) if match[1] == "power" else decay_schedule(self.config.ema, value)
-            )
-        return schedule, None
+    def schedule_named(self, name: str) -> Schedule:
+        if not (match := re.fullmatch(r"posthoc-(ema|power)-(.+)", name)):
+            fix = "or name an average such as posthoc-ema-0.99 or posthoc-power-0.1"
+            raise UserError(f"--weights is {name}; run {self.run.command('posthoc')} first, {fix}")
+        if match[1] == "power":
+            return ema.Power(float(match[2]))
+        return decay_schedule(self.config.ema, ema.Constant(float(match[2])).decay)
 
 
 def _why(summary: State) -> str:
@@ -169,10 +150,8 @@ def _why(summary: State) -> str:
 def _overlay(state: State, name: str, saved: State) -> State:
     average, aliases = saved["ema"]["averages"][name], saved["ema"]["aliases"]
     if lost := average.keys() - state.keys():
-        raise UserError(
-            f"the model's state dict renames {min(lost)}, so the average cannot be laid over it; "
-            "use --weights best"
-        )
+        problem = f"the model's state dict renames {min(lost)}"
+        raise UserError(f"{problem}, so the average cannot be laid over it; use --weights best")
     finite = {key: value for key, value in average.items() if value.isfinite().all()}
     # As in the library, the live buffer stands in for one that held an infinity.
     if broken := average.keys() - finite.keys() - set(saved["buffers"]):

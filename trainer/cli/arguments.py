@@ -1,6 +1,6 @@
 """The arguments that the commands on existing runs share."""
 
-import argparse
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ from trainer.config import schema
 from trainer.errors import UserError
 from trainer.store.run import Run
 
+MOVED = "such as task.root=FOLDER, if the data has moved"
 WEIGHTS_HELP = (
     "raw, an average's name, best (on validation, at any step), posthoc, or a rebuilt average "
     "such as posthoc-ema-0.99; by default the selected weights"
 )
 
 
-def run_parser(name: str, description: str | None, settings: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"python -m trainer {name}", description=description)
+def run_parser(name: str, description: str | None, settings: str = MOVED) -> ArgumentParser:
+    parser = ArgumentParser(f"python -m trainer {name}", description=description)
     parser.add_argument("run", help="a run's folder")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=settings)
     return parser
@@ -33,11 +34,8 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
         section: Any = plain
         for parent in parents:
             section = section.setdefault(parent, {}) if isinstance(section, dict) else None
-        if (
-            not isinstance(section, dict)
-            or isinstance(section.get(last), dict)
-            or change.is_delete()
-        ):
+        is_value = isinstance(section, dict) and not isinstance(section.get(last), dict)
+        if change.is_delete() or not is_value:
             raise UserError(f"{key} cannot change in an existing run; start a new one")
         if key == "task.root":  # as seen from here, and not from where the run began
             value = value and str(Path(str(value)).expanduser().resolve())

@@ -9,7 +9,7 @@ from trainer.store.run import Run, to_json
 
 
 def main(arguments: list[str]) -> None:
-    parser = run_parser("evaluate", __doc__, "such as task.root=FOLDER, if the data has moved")
+    parser = run_parser("evaluate", __doc__)
     parser.add_argument("--weights", metavar="NAME", help=f"{WEIGHTS_HELP}. Or a file of weights")
     parser.add_argument("--json", action="store_true", help="print JSON, with every digit")
     options = parser.parse_intermixed_args(arguments)
@@ -19,17 +19,12 @@ def main(arguments: list[str]) -> None:
     from trainer.analysis.weights import Weights
 
     weights, step = Weights(run, for_scoring(run, options.overrides)), None
-    with console.short_warnings():
-        if Path(name := options.weights or "").is_file():
-            with blaming("--weights"):
-                found = ema.read_checkpoint(name, weights.evaluator.model)
-            state = found.weights or found.raw or {}
-        else:
-            name, step, state = weights.read(options.weights)
-        metrics = weights.score(state, "val", "test")
-    if options.json:
-        console.say(to_json({"weights": name, "step": step, **metrics}))
+    if Path(name := options.weights or "").is_file():
+        with blaming("--weights"):
+            found = ema.read_checkpoint(name, weights.evaluator.model)
+        state = found.weights or found.raw or {}
     else:
-        console.say(
-            console.metrics_table({name if step is None else f"{name} at step {step}": metrics})
-        )
+        name, step, state = weights.read(options.weights)
+    metrics = weights.score(state, "val", "test")
+    table = console.metrics_table({name if step is None else f"{name} at step {step}": metrics})
+    console.say(to_json({"weights": name, "step": step, **metrics}) if options.json else table)

@@ -9,26 +9,20 @@ from trainer.store.run import Run
 
 
 def main(arguments: list[str]) -> None:
-    parser = run_parser("export", __doc__, "such as task.root=FOLDER, if the data has moved")
+    parser = run_parser("export", __doc__)
     parser.add_argument("--weights", metavar="NAME", help=WEIGHTS_HELP)
-    parser.add_argument(
-        "-o", "--output", required=True, type=Path, help="FILE.safetensors or FILE.pt"
-    )
+    parser.add_argument("-o", "--output", required=True, type=Path, help="a .safetensors or .pt")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     options = parser.parse_intermixed_args(arguments)
     run, output = Run.open(options.run), options.output.expanduser().resolve()
     if output.suffix not in (".safetensors", ".pt", ".pth"):
         raise UserError(f"-o is {options.output}; end it in .safetensors or .pt")
-    if (
-        output.parent.is_relative_to(run.path / "checkpoints")
-        or output.parent == run.path / "snapshots"
-    ):
+    if output.is_relative_to(run.path / "checkpoints") or output.parent == run.path / "snapshots":
         raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
 
     from trainer.analysis import export  # imports torch
     from trainer.analysis.weights import Weights
 
-    with console.short_warnings():
-        name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
+    name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
     export.write(state, output, options.dtype, {"weights": name, "step": str(step)})
     console.say(f"Wrote {name} at step {step} to {options.output}")

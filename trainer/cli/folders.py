@@ -8,39 +8,22 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-from omegaconf import OmegaConf
+from typing import Any
 
 from trainer import ranks
 from trainer.errors import UserError
 from trainer.store.run import Run
 
 # In the environment, which a launcher's workers inherit.
-_LAUNCH, _SWEPT = "EMA_TRAINER_LAUNCH", "EMA_TRAINER_SWEPT"
+LAUNCH, SWEPT = "EMA_TRAINER_LAUNCH", "EMA_TRAINER_SWEPT"
 _LONGEST_VALUE = 24
-
-
-def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("launch", lambda: os.environ[_LAUNCH], replace=True)
-    OmegaConf.register_new_resolver("slug", slug, replace=True)
-    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
-
-
-def begin_launch() -> None:
-    os.environ[_LAUNCH] = ranks.on_main(_launch_id)
-
-
-def begin_sweep(swept_keys: list[str]) -> None:
-    os.environ[_SWEPT] = ",".join(swept_keys)
 
 
 def job_folder(number: int, overrides: Sequence[str], all_in_one: str, sweep: str) -> str:
     """A job's number and the values that vary in its sweep, such as `3_lr=0.1_seed=2`."""
-    swept = os.environ.get(_SWEPT, "").split(",")
-    ends = [key.rpartition(".")[2] for key in swept]
-    names = {
-        key: end if ends.count(end) == 1 else key for key, end in zip(swept, ends, strict=True)
-    }
+    swept = os.environ.get(SWEPT, "").split(",")
+    ends = {key: key.rpartition(".")[2] for key in swept}
+    names = {key: end if [*ends.values()].count(end) == 1 else key for key, end in ends.items()}
     values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     parts = [slug(f"{names[k]}={_shortened(v)}") for k, v in values.items() if k in names]
     short, full = f"{number}_{'_'.join(parts)[:200]}", f"{number}_{slug(all_in_one)}"
@@ -58,7 +41,7 @@ def _shortened(value: str) -> str:
     return value.replace(",", "_")[-_LONGEST_VALUE:]
 
 
-def _launch_id() -> str:
+def launch_id() -> str:
     """Unique to this launch, but the same after torchrun restarts the ranks, which then resume."""
     fresh = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
     # torchrun keeps <its folder>/attempt_N/<rank>/error.json for as long as it runs.
@@ -78,8 +61,9 @@ def slug(overrides: str) -> str:
     ('ema=warmup_task.root=e', 'default')
     """
     plain = unicodedata.normalize("NFKD", str(overrides)).encode("ascii", "ignore").decode()
-    kept = [
-        part for part in plain.split(",") if not part.lstrip("+").startswith(("hydra", "sweep="))
-    ]
+    kept = [part for part in plain.split(",") if not re.match(r"\+*(hydra|sweep=)", part)]
     words = re.sub(r"[^\w.=-]+|\.{2,}", "_", "_".join(kept))
     return re.sub(r"_*=_*", "=", re.sub(r"_+", "_", words))[:80].strip("_.-") or "default"
+
+
+RESOLVERS: Any = {"launch": lambda: os.environ[LAUNCH], "slug": slug, "job_folder": job_folder}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from trainer.cli import folders, sources
 from trainer.config.instantiate import locate
@@ -19,7 +19,8 @@ from trainer.errors import UserError, describe
 from trainer.store.run import Run
 
 # On import, because a launcher's worker names the job's folder before it calls `main`.
-folders.register_resolvers()
+for name, resolver in folders.RESOLVERS.items():
+    OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 
 class JobFailed(Exception):
@@ -47,19 +48,17 @@ def main(composed: DictConfig) -> float:
             _check_search_direction(hydra.sweeper, config)
         typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
         chose_decay = typed or sources.FileConfigSource.saw_chosen_decay
-        return lifecycle.execute(run, config, origin, sweep=sweep, chose_decay=chose_decay)
-    except (UserError, OSError) as error:
-        if not sweep:
-            with contextlib.suppress(OSError):
-                run.path.rmdir()  # Hydra made it, and it is empty if the settings were refused
-            sys.exit(f"error: {error}")  # an exception would make Hydra add a line of its own
-        print(f"error: {run}: {error}", file=sys.stderr)
-        raise JobFailed(f"{run}: {error}") from None
+        return lifecycle.execute(run, config, origin, sweep, chose_decay)
     except Exception as error:
-        if not sweep:
+        message = str(error) if isinstance(error, UserError | OSError) else None
+        if sweep:
+            print(f"error: {run}: {message or traceback.format_exc()}", file=sys.stderr)
+            raise JobFailed(f"{run}: {describe(error)}") from None
+        if message is None:
             raise
-        traceback.print_exc()
-        raise JobFailed(f"{run}: {describe(error)}") from None
+        with contextlib.suppress(OSError):
+            run.path.rmdir()  # Hydra made it, and it is empty if the settings were refused
+        sys.exit(f"error: {message}")  # an exception would make Hydra add a line of its own
 
 
 def _check_search_direction(sweeper: DictConfig, config: Config) -> None:

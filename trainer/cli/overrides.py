@@ -1,6 +1,7 @@
 """The command line as people type it, turned into what Hydra accepts."""
 
 import re
+from itertools import accumulate
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -25,11 +26,11 @@ def normalise(override: str, sweeping: bool = False) -> str:
     ('ema=warmup', "task.root='Fotos (März)'")
     """
     key, equals, value = override.partition("=")
-    if len(override) > MAX_LENGTH or _depth(value) > MAX_DEPTH:
-        raise UserError(
-            f"{key[:40]} is too big; keep an override within {MAX_LENGTH} characters "
-            f"and {MAX_DEPTH} levels"
-        )
+    # Counted first, because Hydra's parser would exhaust the stack on a deep value.
+    depth = max(accumulate(((c in "[{(") - (c in "]})") for c in value), initial=0))
+    if len(override) > MAX_LENGTH or depth > MAX_DEPTH:
+        limits = f"{MAX_LENGTH} characters and {MAX_DEPTH} levels"
+        raise UserError(f"{key[:40]} is too big; keep an override within {limits}")
     if not equals:
         if key.startswith("~"):
             return override
@@ -47,15 +48,6 @@ def normalise(override: str, sweeping: bool = False) -> str:
     return f"{key}={value}"
 
 
-def _depth(value: str) -> int:
-    """Counted first, because Hydra's parser would exhaust the stack on a deep value."""
-    depth = deepest = 0
-    for character in value:
-        depth += (character in "[{(") - (character in "]})")
-        deepest = max(deepest, depth)
-    return deepest
-
-
 def _parses(override: str) -> bool:
     try:
         parse(override)
@@ -69,7 +61,5 @@ def _refuse_decimal_comma(key: str, value: str) -> None:
     fraction = r"(?<![\d.])0,(?!1(?!\d))\d+(?![\d.e])" if key.endswith(_FRACTIONS) else r"(?!)"
     if re.search(fraction, value) or re.fullmatch(r"\d+,0\d+", value):
         meant = re.sub(r"(?<![\d.])(\d+),(\d+)(?![\d.])", r"\1.\2", value)
-        raise UserError(
-            f"{key} is {value}, and a comma separates values; write a decimal point ({meant}), "
-            "and no thousands separator"
-        )
+        fix = f"write a decimal point ({meant}), and no thousands separator"
+        raise UserError(f"{key} is {value}, and a comma separates values; {fix}")

@@ -1,56 +1,39 @@
 """Rebuild other averages from a +ema=posthoc run, and find the best on validation."""
 
-import argparse
 import re
 
-from trainer import console
 from trainer.cli.arguments import for_scoring, run_parser
+from trainer.errors import UserError
 from trainer.store.run import Run
 
-_SCHEDULES = {
-    "constant": "Constant",
-    "warmup": "Warmup",
-    "debiased": "Debiased",
-    "ramp": "Ramp",
-    "inverse_power": "InversePower",
-}
+_SCHEDULES = ("constant", "warmup", "debiased", "ramp", "inverse_power")
 
 
 def main(arguments: list[str]) -> None:
-    parser = run_parser("posthoc", __doc__, "such as task.root=FOLDER, if the data has moved")
+    parser = run_parser("posthoc", __doc__)
     for flag in ("--decay", "--sigma-rel"):
-        parser.add_argument(
-            flag, nargs="+", action="extend", type=_numbers, default=[], metavar="X"
-        )
-    parser.add_argument(
-        "--schedule", choices=_SCHEDULES, help="for decays; by default the run's own"
-    )
+        parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="X")
+    parser.add_argument("--schedule", choices=_SCHEDULES, help="for decays; else the run's own")
     options = parser.parse_intermixed_args(arguments)
+    decays = [number for text in options.decay for number in _numbers(text)]
+    widths = [number for text in options.sigma_rel for number in _numbers(text)]
     run = Run.open(options.run)
     config = for_scoring(run, options.overrides)
     if options.schedule:
-        schedule = {"_target_": f"ema.{_SCHEDULES[options.schedule]}"}
+        schedule = {"_target_": f"ema.{options.schedule.title().replace('_', '')}"}
         settings = config.ema.model_copy(update={"schedule": schedule})
         config = config.model_copy(update={"ema": settings})
 
     from trainer.analysis import search
 
-    decays, widths = (
-        [x for part in given for x in part] for given in (options.decay, options.sigma_rel)
-    )
-    with console.short_warnings():
-        search.search(run, config, decays, widths)
+    search.search(run, config, decays, widths)
 
 
 def _numbers(text: str) -> list[float]:
     """Values may also be joined by commas, as in a sweep."""
     if re.fullmatch(r"0,\d+", text):
-        raise argparse.ArgumentTypeError(
-            f"write {text} with a decimal point: {text.replace(',', '.')}"
-        )
+        raise UserError(f"write {text} with a decimal point: {text.replace(',', '.')}")
     try:
         return [float(part) for part in text.strip("[]").split(",") if part]
     except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text} is no number; give values such as 0.99 0.999"
-        ) from None
+        raise UserError(f"{text} is no number; give values such as 0.99 0.999") from None

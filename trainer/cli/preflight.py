@@ -1,11 +1,11 @@
 """Checking the settings of every job before the first one starts."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra import compose
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from trainer import hydra_private
 from trainer.cli import folders
 from trainer.cli.explain import explain
+from trainer.cli.overrides import parse
 from trainer.config import schema
 from trainer.errors import UserError
 
@@ -32,13 +33,11 @@ class Preflight(Callback):
 
     def on_multirun_start(self, config: DictConfig, **hydra: Any) -> None:
         Preflight.sweep_folder = Path(config.hydra.sweep.dir)
-        listed = [
-            f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()
-        ]
-        overrides = OverridesParser.create().parse_overrides(
-            [*listed, *config.hydra.overrides.task]
-        )
-        folders.begin_sweep([o.key_or_group for o in overrides if o.is_sweep_override()])
+        params = config.hydra.sweeper.get("params") or {}
+        typed = [*(f"{key}={value}" for key, value in params.items()), *config.hydra.overrides.task]
+        overrides = list(map(parse, typed))
+        swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
+        os.environ[folders.SWEPT] = ",".join(swept)
         if any(override.is_interval_sweep() for override in overrides):
             return  # a search picks its own values
         for job in hydra_private.sweep_jobs(overrides):

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 
 from trainer import hydra_private
 from trainer.config.paths import BUILT_IN
@@ -17,9 +17,7 @@ from trainer.errors import UserError
 
 USER_FOLDER_VARIABLE = "EMA_TRAINER_CONFIG_DIR"
 # Their decay is a cap for runs of any length, which a short run need not reach.
-_CAPPED = {
-    BUILT_IN / f"ema/{name}.yaml" for name in ("warmup", "inverse_power", "ramp", "debiased")
-}
+_CAPPED = [BUILT_IN / f"ema/{n}.yaml" for n in ("warmup", "inverse_power", "ramp", "debiased")]
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
 
 
@@ -37,41 +35,30 @@ class FileConfigSource(hydra_private.FileSource):
             own = Path(users, name).resolve()
             if own.is_file() and own != path:
                 raise UserError(f"{own} is hidden by the built-in {name}; give it another name")
-        text = read_yaml(path)
-        config = OmegaConf.create(text)
+        text, config = read_yaml(path)
         keys = flatten({"file": OmegaConf.to_container(config)})
         decay = r"file\.(ema\.)?decay\b" if name.startswith("ema/") else r"file\.ema\.decay\b"
         if path not in _CAPPED and any(re.match(decay, key) for key in keys):
             FileConfigSource.saw_chosen_decay = True
-        return ConfigResult(
-            config=config,
-            path=f"{self.scheme()}://{self.path}",
-            provider=self.provider,
-            # Hydra stops looking for `# @package` at a document marker.
-            header=self.header(re.sub(r"(?m)^---\s*$", "", text)),
-        )
+        # Hydra stops looking for `# @package` at a document marker.
+        header = self.header(re.sub(r"(?m)^---\s*$", "", text))
+        return ConfigResult(self.provider, self.full_path(), config, header)
 
 
-def install() -> None:
-    FileConfigSource.saw_chosen_decay = False
-    FileConfigSource.install()
-
-
-def read_yaml(path: Path) -> str:
+def read_yaml(path: Path) -> tuple[str, Container]:
     """The file's text, without the BOM that would disable a first-line `# @package`."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes; keep data out of configs")
     try:
         text = path.read_text(json.detect_encoding(path.read_bytes()))
         _check_size(path, text)
-        OmegaConf.create(text)
+        return text, OmegaConf.create(text)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8; save it as UTF-8") from None
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         line = f", line {mark.line + 1}" if mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {problem}") from None
-    return text
 
 
 def _check_size(path: Path, text: str) -> None:
@@ -89,7 +76,5 @@ def _check_size(path: Path, text: str) -> None:
         if isinstance(event, yaml.NodeEvent):
             count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if count > MAX_VALUES or len(unclosed) > MAX_DEPTH:
-            raise UserError(
-                f"{path} is too big; keep a config within "
-                f"{MAX_VALUES:,} values and {MAX_DEPTH} levels"
-            )
+            limits = f"{MAX_VALUES:,} values and {MAX_DEPTH} levels"
+            raise UserError(f"{path} is too big; keep a config within {limits}")

@@ -97,6 +97,7 @@ class Config(Section, frozen=True):
     recipe: Recipe = pydantic.Field(Recipe(), exclude=True)  # saved as the optimizer's settings
 
 
+_KEYS = Config.model_fields
 DEFAULTS = Config.model_construct().plain() | {"recipe": Recipe().plain()}
 ConfigStore.instance().store("ema_trainer_defaults", DEFAULTS)  # conf/config.yaml starts from it
 
@@ -111,14 +112,9 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
     except (OmegaConfBaseException, RecursionError) as error:
         key = getattr(error, "full_key", "a setting")
         raise UserError(f"{key}: {str(error).splitlines()[0]}") from None
-    if misplaced := plain.keys() & {"experiment", "sweep"}:
-        raise UserError(f"the {misplaced.pop()} file needs the first line: # @package _global_")
-    for group in ("task", "model"):
-        if (
-            isinstance(inner := plain.get(group), dict)
-            and "_target_" not in inner
-            and group in inner
-        ):
+    for group in ("experiment", "sweep", "task", "model"):
+        keys = plain[group] if isinstance(plain.get(group), dict) else None
+        if keys is not None and "_target_" not in keys and (group in keys or group not in _KEYS):
             raise UserError(f"the {group} file needs the first line: # @package _global_")
     config = parse(plain)
     no_preset = choices.get("ema") in (None, "none")
@@ -144,7 +140,7 @@ def parse(plain: Any) -> Config:
     if problem["type"] == "missing":
         raise UserError(f"{key} is missing; set it, and keep `config` in your defaults")
     if problem["type"] == "extra_forbidden":
-        known = DEFAULTS[path[0]] if path[1:] else Config.model_fields
+        known = DEFAULTS[path[0]] if path[1:] else _KEYS
         fix = suggest(key, [".".join([*path[:-1], name]) for name in known])
         raise UserError(f"{key} (set to {value!r:.60}) is no setting; {fix}")
     whole = plain[path[0]][path[1]] if path[1:] else value

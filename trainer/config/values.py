@@ -5,18 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    StrictBool,
-    StrictFloat,
-    StrictInt,
-    Tag,
-    ValidationError,
-    WrapValidator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationError
+from pydantic.functional_validators import WrapValidator
+from pydantic.types import StrictBool, StrictFloat, StrictInt
 from pydantic_core import ErrorDetails
 
 # As in ema.schedules, whose import would make every refusal wait for torch.
@@ -84,17 +75,13 @@ Index = Annotated[Whole, Field(ge=0, lt=2**63), _else("use a whole number, 0 or 
 Number = Annotated[StrictInt | StrictFloat, _else("use a number, with a decimal point")]
 Positive = Annotated[Number, Field(gt=0, lt=math.inf), _else("use a number above 0")]
 Decay = Annotated[Number, Field(ge=0, le=1), _else(_decay_fix)]
-SigmaRel = Annotated[
-    Number, Field(gt=0, lt=MAX_SIGMA_REL), _else(f"use a number between 0 and {MAX_SIGMA_REL}")
-]
+_narrow = _else(f"use a number between 0 and {MAX_SIGMA_REL}")
+SigmaRel = Annotated[Positive, Field(lt=MAX_SIGMA_REL), _narrow]
 Flag = Annotated[StrictBool, _else("use true or false")]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _else("give a name")]
 Texts = Annotated[list[str], _as_list, _else("give a string or a list of strings")]
-Device = Annotated[
-    str,
-    Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"),
-    _else("use auto, cpu, cuda, cuda:N or mps"),
-]
+_devices = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+Device = Annotated[str, _devices, _else("use auto, cpu, cuda, cuda:N or mps")]
 Target = Annotated[dict[str, Any], AfterValidator(_with_target)]
 
 T = TypeVar("T")

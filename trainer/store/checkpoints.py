@@ -25,6 +25,7 @@ from trainer.torch_private import copy_module_versions, pytree
 
 VERSION = 2
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
+_ALONE = ranks.WORLD_SIZE == 1
 
 
 class Checkpoints:
@@ -42,10 +43,9 @@ class Checkpoints:
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
             with _quiet_dcp():
                 planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-                dcp.save(
-                    tensors, checkpoint_id=partial, planner=planner, no_dist=ranks.WORLD_SIZE == 1
-                )
-            manifest["files"] = _checksums(partial, ranks.on_main(lambda: _file_names(partial)))
+                dcp.save(tensors, checkpoint_id=partial, planner=planner, no_dist=_ALONE)
+            names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))
+            manifest["files"] = _checksums(partial, names)
             ranks.on_main(lambda: self._publish(partial, manifest, keep))
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
@@ -56,35 +56,24 @@ class Checkpoints:
         candidates = ranks.on_main(self._newest_first)
         for index, path in enumerate(candidates):
             if not (damage := _damage(path)):
-                if set_aside:
-                    ranks.on_main(functools.partial(_set_aside, candidates[:index]))
-                return path
-            if path != candidates[-1]:
-                console.warn(
-                    f"{path.name} is damaged ({damage}); falling "
-                    f"back to {candidates[index + 1].name}"
+                ranks.on_main(
+                    functools.partial(_set_aside, candidates[:index] if set_aside else [])
                 )
-        if candidates:
-            raise UserError(
-                f"no checkpoint of {self.run} is whole ({damage}); "
-                "restore one, or delete its checkpoints folder to start over"
-            )
+                return path
+            if path == candidates[-1]:
+                fix = "restore one, or delete its checkpoints folder to start over"
+                raise UserError(f"no checkpoint of {self.run} is whole ({damage}); {fix}")
+            older = candidates[index + 1].name
+            console.warn(f"{path.name} is damaged ({damage}); falling back to {older}")
         return None
 
     def newest_is_damaged(self) -> bool:
         return any(map(_damage, ranks.on_main(self._newest_first)[:1]))
 
-    def save_best(self, state: dict[str, Any], step: int) -> str:
-        """Write a whole state dict, and return its file's name."""
-        name = f"best-{step:010d}.pt"
-
-        def write() -> None:
-            self.folder.mkdir(exist_ok=True)
-            save_file(state, self.folder / name)
-            self._drop_bests(but=name)
-
-        ranks.on_main(write)
-        return name
+    def save_best(self, state: dict[str, Any], name: str) -> None:
+        self.folder.mkdir(exist_ok=True)
+        save_file(state, self.folder / name)
+        self._drop_bests(but=name)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"), reverse=True)
@@ -110,8 +99,7 @@ def load_shared(
     path: Path, parameters: Mapping[str, Tensor], sections: Collection[str] | None = None
 ) -> dict[str, Any]:
     """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
-    # Pickles, like torch's own metadata: a run's folder is trusted like code.
-    saved = torch.load(path / "state.pt", map_location="cpu", weights_only=False)
+    saved = load_file(path / "state.pt")
     if _manifest(path)["version"] == 1:
         saved = _from_version_1(saved, Run(path.parents[1]))
     skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
@@ -121,14 +109,13 @@ def load_shared(
         shape, dtype = stored[key].size, stored[key].properties.dtype
         for like in (parameters[part] for part in key.split("/") if part in parameters):
             if not is_lazy(like) and like.shape == shape:
-                return torch.empty_like(
-                    like, dtype=dtype, device=None if isinstance(like, DTensor) else "cpu"
-                )
+                device = None if isinstance(like, DTensor) else "cpu"
+                return torch.empty_like(like, dtype=dtype, device=device)
         return torch.empty(shape, dtype=dtype)
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _quiet_dcp():
-        dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
+        dcp.load(tensors, checkpoint_id=path, no_dist=_ALONE)
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
     copy_module_versions(saved["model"], state["model"])
     return state
@@ -137,10 +124,13 @@ def load_shared(
 def load_own(path: Path) -> dict[str, Any]:
     """This rank's state. At another world size it is rank 0's, without its random states."""
     same = _manifest(path)["world_size"] == ranks.WORLD_SIZE
-    own = torch.load(
-        path / f"rank-{ranks.RANK if same else 0}.pt", map_location="cpu", weights_only=False
-    )
+    own = load_file(path / f"rank-{ranks.RANK if same else 0}.pt")
     return own if same else {"task": own["task"]}
+
+
+def load_file(path: Path) -> Any:
+    """A pickle, like torch's own metadata: a run's folder is trusted like code."""
+    return torch.load(path, map_location="cpu", weights_only=False)
 
 
 def save_file(content: Any, path: Path) -> None:
@@ -218,21 +208,15 @@ def _set_aside(paths: list[Path]) -> None:
         path.rename(aside)
 
 
-def _file_names(folder: Path) -> list[str]:
-    return sorted(file.name for file in folder.iterdir())
-
-
-def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
-    def checksum(path: Path) -> int | None:
-        if not path.is_file():
-            return None
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    def checksum(path: Path) -> int:
         value = 0
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):
                 value = zlib.crc32(chunk, value)
         return value
 
-    own = names[ranks.RANK :: ranks.WORLD_SIZE]
+    own = [name for name in names[ranks.RANK :: ranks.WORLD_SIZE] if (folder / name).is_file()]
     parts = ranks.on_all(lambda: {name: checksum(folder / name) for name in own})
     return {name: value for part in parts for name, value in part.items()}
 
@@ -251,5 +235,5 @@ def _damage(path: Path) -> str | None:
     if not {"version", "files", "world_size"} <= manifest.keys():
         return f"{_MANIFEST} is unreadable"
     found = _checksums(path, list(manifest["files"]))
-    bad = [name for name, value in manifest["files"].items() if found[name] != value]
+    bad = [name for name, value in manifest["files"].items() if found.get(name) != value]
     return f"{bad[0]} is missing or fails its checksum" if bad else None

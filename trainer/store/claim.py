@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from trainer import ranks
 from trainer.config.schema import Config, flatten
-from trainer.errors import UserError
+from trainer.errors import UserError, describe
 from trainer.store.run import EVENTS, VERSION, Run
 
 # These change how a run is carried out, and not what it is.
@@ -21,35 +21,41 @@ FREE_KEYS = (
 _OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
 
+Origin = dict[str, Any] | None
+
 
 @contextmanager
-def claimed(run: Run, config: Config, origin: dict[str, Any] | None, keep: bool) -> Iterator[bool]:
+def claimed(run: Run, config: Config, origin: Origin, keep: bool) -> Iterator[bool]:
     """Hold the folder against other writers. Yields whether this very run has finished.
 
-    Unless `keep` is set, nothing stays of a new run whose settings turn out to be wrong.
+    A failure goes into the summary. Unless `keep` is set, nothing stays of a new run whose settings
+    turn out to be wrong.
     """
     with ExitStack() as held:
         finished = ranks.on_main(lambda: _claim(run, held, config, origin))
         try:
             yield finished
-        except (UserError, OSError):
-            if ranks.IS_MAIN and origin is not None and not keep and not _started(run):
-                _clear(run, ".lock", "run.json", "config.yaml")
+        except Exception as error:
+            refused = isinstance(error, UserError | OSError) and origin is not None and not keep
+            with suppress(OSError):
+                if ranks.IS_MAIN and refused and not _started(run):
+                    _clear(run, ".lock", "run.json", "config.yaml")
+                elif ranks.IS_MAIN and (summary := run.summary()).get("status") != "finished":
+                    failure = {"status": "failed", "error": describe(error)}
+                    run.write_json("summary.json", summary | failure)
             raise
 
 
-def _claim(run: Run, held: ExitStack, config: Config, origin: dict[str, Any] | None) -> bool:
+def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
     try:
         # The wait outlasts the loader workers of a killed run, which inherit its lock.
         held.enter_context(FileLock(run.path / ".lock", timeout=6))
     except Timeout:
-        raise UserError(
-            f"another process is writing {run}; stop it, or use another folder"
-        ) from None
-    if not (run.path / "run.json").exists():
-        for name in _OWN_NAMES:
-            if (run.path / name).exists():
-                raise UserError(f"{run} is no run but holds {name}; use another folder")
+        fix = "stop it, or use another folder"
+        raise UserError(f"another process is writing {run}; {fix}") from None
+    taken = [name for name in _OWN_NAMES if (run.path / name).exists()]
+    if taken and not (run.path / "run.json").exists():
+        raise UserError(f"{run} is no run but holds {taken[0]}; use another folder")
     if origin is not None and not _started(run):
         run.write_json("run.json", {"version": VERSION, **origin, "packages": _versions()})
         run.save_config(config)

@@ -1,19 +1,20 @@
-"""metrics.jsonl and TensorBoard events, which a resume rewinds to its checkpoint."""
+"""metrics.jsonl and TensorBoard events, which a resume rewinds to its checkpoint.
+
+Each write opens and closes its file, so that a checkpoint knows how long the file is.
+"""
 
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
-from ema.schedules import Schedule
 from trainer import ranks
-from trainer.config.schema import Config, flatten
 from trainer.store.run import EVENTS, Run, to_json
 
 # Unsmoothed, because TensorBoard's smoothing would make the raw curve look like an average's.
@@ -21,103 +22,70 @@ VALIDATION_CURVES = "http://localhost:6006/?tagFilter=%5Eval%2F&smoothing=0#time
 
 
 class EventWriter:
-    """One TensorBoard run. It writes at once, so that a checkpoint knows how long the file is."""
+    """One TensorBoard run. SummaryWriter writes from a thread, which hides a full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
-        self.file = (folder / f"{EVENTS}{time.time():.6f}.ema-trainer").open("ab", buffering=0)
-        self._records = RecordWriter(_FullWrites(self.file))
-        self._write(file_version="brain.Event:2")
+        self.path = folder / f"{EVENTS}{time.time():.6f}.ema-trainer"
+        self.write(file_version="brain.Event:2")
         # Makes a TensorBoard that is already open forget what it read from this step on.
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self.write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, prefix: str, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._write(step=step, summary=summary.scalar(f"{prefix}/{name}", value))
+            self.write(step=step, summary=summary.scalar(f"{prefix}/{name}", value))
 
-    def image(self, step: int, tag: str, picture: Tensor) -> None:
-        self._write(
-            step=step, summary=summary.image(tag, picture.float().nan_to_num(), dataformats="CHW")
-        )
-
-    def hparams(self, values: dict[str, Any]) -> None:
-        # Only the second summary: with the first, runs whose keys differ lose their columns.
-        self._write(summary=summary.hparams(values, {})[1])
-
-    def _write(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-
-class _FullWrites:
-    """An unbuffered file takes only part of a write when the disk fills; the rest then raises."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def write(self, content: bytes) -> None:
-        while content:
-            content = content[self._file.write(content) :]
+    def write(self, **fields: Any) -> None:
+        with self.path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class Loggers:
     """On ranks other than 0 it writes nothing."""
 
     def __init__(self, run: Run, names: list[str], step: int, lengths: Mapping[str, int]) -> None:
-        self._run = run
-        self._writers: dict[str, EventWriter] = {}
-        self._rows: IO[bytes] | None = None
-        if not ranks.IS_MAIN:
-            return
-        run.rewind_rows(step)
-        for file in self._event_files(names):
-            if (length := lengths.get(file.relative_to(run.path).as_posix())) is None:
+        self._folder, self._names = run.path, names if ranks.IS_MAIN else []
+        if ranks.IS_MAIN:
+            run.rewind_rows(step)
+        for name, file in self._event_files().items():
+            if name not in lengths:
                 file.unlink()
-            elif file.stat().st_size > length:
-                os.truncate(file, length)
-        self._rows = (run.path / "metrics.jsonl").open("ab", buffering=0)
-        self._writers = {name: EventWriter(run.path / name, step) for name in names}
+            elif file.stat().st_size > lengths[name]:
+                os.truncate(file, lengths[name])
+        self._writers = {name: EventWriter(run.path / name, step) for name in self._names}
 
-    def describe(self, config: Config, schedules: Mapping[str, Schedule]) -> None:
+    def hparams(self, settings: Mapping[str, Any], decays: Mapping[str, float]) -> None:
         """One row of the HParams table for each of the weights."""
-        settings = {
+        cells = {
             key: value if isinstance(value, int | float | str) else str(value)
-            for key, value in flatten(config.plain()).items()
-            if value not in (None, []) and not key.endswith("_target_")
+            for key, value in settings.items()
+            if value not in (None, []) and key != "ema.decay" and not key.endswith("_target_")
         }
-        settings.pop("ema.decay", None)
         for name, writer in self._writers.items():
-            own = {}
-            if (schedule := schedules.get(name)) is not None:  # its cap, or else its last decay
-                own["ema.decay"] = getattr(schedule, "decay", schedule(config.train.steps))
-            choices = self._run.origin()["choices"]
             # The page shows the first five names that differ, in alphabetical order.
-            writer.hparams({"ema.weights": name, **choices, **settings, **own})
+            own = {"ema.weights": name} | ({"ema.decay": decays[name]} if name in decays else {})
+            # Only the second summary: with the first, runs whose keys differ lose their columns.
+            writer.write(summary=summary.hparams(cells | own, {})[1])
 
     def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
-        if self._rows:
+        if ranks.IS_MAIN:
             line = to_json({"step": step, "weights": weights, "split": split, **values})
-            _FullWrites(self._rows).write(f"{line}\n".encode())
+            with (self._folder / "metrics.jsonl").open("ab") as file:
+                file.write(f"{line}\n".encode())
             self._writers[weights].scalars(step, split, values)
 
     def pictures(self, step: int, weights: str, pictures: Mapping[str, Tensor]) -> None:
-        for tag, picture in pictures.items() if self._rows else ():
-            self._writers[weights].image(step, tag, picture)
+        for tag, picture in pictures.items() if ranks.IS_MAIN else ():
+            image = summary.image(tag, picture.float().nan_to_num(), dataformats="CHW")
+            self._writers[weights].write(step=step, summary=image)
 
     def lengths(self) -> dict[str, int]:
         """Puts all that was logged safely on disk, and returns each event file's length."""
-        for opened in self._opened():
-            os.fsync(opened.fileno())
-        files = self._event_files(list(self._writers))
-        return {file.relative_to(self._run.path).as_posix(): file.stat().st_size for file in files}
+        for path in (self._folder / "metrics.jsonl", *self._event_files().values()):
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        return {name: file.stat().st_size for name, file in self._event_files().items()}
 
-    def close(self) -> None:
-        for opened in self._opened():
-            opened.close()
-
-    def _opened(self) -> list[IO[bytes]]:
-        return (
-            [self._rows, *(writer.file for writer in self._writers.values())] if self._rows else []
-        )
-
-    def _event_files(self, names: list[str]) -> list[Path]:
-        return [file for name in names for file in (self._run.path / name).glob(f"{EVENTS}*")]
+    def _event_files(self) -> dict[str, Path]:
+        files = (f for name in self._names for f in (self._folder / name).glob(f"{EVENTS}*"))
+        return {f"{file.parent.name}/{file.name}": file for file in files}

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator
+from matplotlib.ticker import LogLocator
 
 from trainer.errors import blaming
 from trainer.store.metrics import curves, figures
@@ -19,22 +19,17 @@ RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
 def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str) -> None:
     rows = run.rows()
     last = next(row for row in reversed(rows) if row["split"] == "val")
-    names = list(figures(last))
-    shown = panel_metrics(names, metric, baselines)
+    shown = panel_metrics(figures(last), metric, baselines)
     wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}
     figure, axes = panels(len(found))
-    colours = {name: f"C{index}" for index, name in enumerate(list(found["val", metric])[1:])}
+    styles = {name: {"color": f"C{n}"} for n, name in enumerate(list(found["val", metric])[1:])}
     for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
         for weights, line in lines.items():
-            style = (
-                {"color": colours[weights], "linewidth": 1.6} if weights in colours else RAW_STYLE
-            )
-            label = f"{weights} (selected)" if weights == selected else weights
-            panel.plot(
-                list(line), list(line.values()), label=label, marker="o" * (len(line) == 1), **style
-            )
-        if split == "val" and (baseline := baselines.get(name)) in names:
+            label = weights + " (selected)" * (weights == selected)
+            style = styles.get(weights, RAW_STYLE) | {"marker": "o" * (len(line) == 1)}
+            panel.plot(list(line), list(line.values()), label=label, **style)
+        if split == "val" and (baseline := baselines.get(name)) in last:
             panel.axhline(last[baseline], color="black", linestyle=":", label=baseline)
         title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
         panel.set(title=title, xlabel="step")
@@ -75,8 +70,8 @@ def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
         panel.set_yscale("log")
         wide = max(values) > 300 * min(values)
         panel.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
-        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        panel.yaxis.set_minor_formatter(FuncFormatter(lambda *_: ""))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("")
 
 
 def save(figure: Figure, path: Path) -> None:

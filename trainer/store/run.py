@@ -1,7 +1,6 @@
 """A run's folder, version 1. docs/formats.md describes it."""
 
 import json
-import math
 import os
 import re
 import shlex
@@ -53,11 +52,8 @@ class Run:
         raise UserError(f"{path} is no run; give a run's folder{inside}")
 
     def origin(self) -> dict[str, Any]:
-        origin = self.read_json("run.json")
-        if origin.get("version") != VERSION:
-            raise UserError(
-                f"{self} has format version {origin.get('version')}; upgrade ema-trainer"
-            )
+        if (version := (origin := self.read_json("run.json")).get("version")) != VERSION:
+            raise UserError(f"{self} has format version {version}; upgrade ema-trainer")
         return origin
 
     def config(self) -> Config:
@@ -102,10 +98,6 @@ class Run:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self._write(name, to_json(content, indent=2) + "\n")
 
-    def record_failure(self, error: str) -> None:
-        if (summary := self.summary()).get("status") != "finished":
-            self.write_json("summary.json", summary | {"status": "failed", "error": error})
-
     @contextmanager
     def as_launched(self) -> Iterator[None]:
         """Relative paths and the user's modules are found as they were when the run began."""
@@ -114,9 +106,8 @@ class Run:
             yield
 
     def save_config(self, config: Config) -> None:
-        self._write(
-            "config.yaml", yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
-        )
+        text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
+        self._write("config.yaml", text)
 
     def _write(self, name: str, text: str) -> None:
         from ema.files import atomic_write  # imports torch, which only reading a run can do without
@@ -127,12 +118,4 @@ class Run:
 
 def to_json(content: Any, indent: int | None = None) -> str:
     """Strict JSON, which has null where a number is not finite."""
-
-    def strict(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: strict(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [strict(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(strict(content), indent=indent)
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -13,47 +14,55 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule
-from trainer import console
+from trainer import console, ranks
 from trainer.config.schema import Config, Ema
-from trainer.errors import UserError
+from trainer.errors import UserError, blaming
+from trainer.store.run import Run
 from trainer.train.sharding import local
+from trainer.train.state import TrainState
 
 _RAMPS = (ema.Warmup, ema.InversePower, ema.Ramp, ema.Debiased)
+_CONSTANT = {"_target_": "ema.Constant"}
 _MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
+
+
+def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
+    steps, device, mode = state.config.train.steps, state.runtime.device, state.runtime.parallel
+    where = f"{ranks.WORLD_SIZE} {device.type} ranks ({mode})" if mode else device
+    console.say(f"Training for {steps:,} steps on {where}: {run}")
+    if state.averages:
+        with blaming("ema.schedule"):
+            describe(state.config, state.schedules, state.averages.acts, chose_decay)
+    if recorder := state.recorder:
+        count = math.ceil((steps - state.progress.step) / recorder.snapshot_every)
+        model = sum(p.numel() for p in state.model.parameters() if not nn.parameter.is_lazy(p))
+        needed = count * recorder.snapshot_bytes + 2 * 4 * model  # and the first and newest weights
+        console.say(f"posthoc: {count} snapshots will take about {size(needed)} of disk")
+        if needed > (free := shutil.disk_usage(run.path).free):
+            console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
 
 
 def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool) -> None:
     """`chosen`: the user picked the decays, and so expects them to matter."""
-    settings = config.ema
-    updates = config.train.steps - settings.start
-    if updates < settings.every:
-        key = "start" if updates < 1 else "every"
-        console.warn(
-            f"ema.{key} is {getattr(settings, key)}, so nothing is averaged "
-            f"in {config.train.steps} steps; lower it"
-        )
+    settings, steps = config.ema, config.train.steps
+    if (updates := steps - settings.start) < settings.every:
+        key, value = ("start", settings.start) if updates < 1 else ("every", settings.every)
+        console.warn(f"ema.{key} is {value}, so nothing is averaged in {steps} steps; lower it")
         return
     for index, (name, schedule) in enumerate(schedules.items()):
         acting = acts and index == 0
-        synced = acting and (settings.sync_every or math.inf) <= config.train.steps
+        synced = acting and (settings.sync_every or math.inf) <= steps
         final, share = schedule(updates), 0.0 if synced else initial_share(schedule, updates)
-        span = (
-            f"synced every {settings.sync_every}"
-            if synced and final == 1
-            else f"horizon {horizon(final):,.0f}"
-        )
-        role = " (acts)" if acting else ""
-        console.say(
-            f"{name}{role}: final decay {final:.6g}, {span} steps, initial weights {share:.2%}"
-        )
+        span = f"horizon {horizon(final):,.0f}"
+        span = f"synced every {settings.sync_every}" if synced and final == 1 else span
+        figures = f"final decay {final:.6g}, {span} steps, initial weights {share:.2%}"
+        console.say(f"{name}{' (acts)' * acting}: {figures}")
         if share > _MOST_INITIAL_SHARE:
-            console.warn(
-                f"{name} will still be {share:.1%} initial weights after {updates:,} updates; "
-                + ", or ".join(_ways_to_forget(settings, schedule, updates, acting))
-            )
-        if not acting:
-            for problem in _ramp_problems(schedule, updates, chosen or len(schedules) > 1):
-                console.warn(f"{name} {problem}")
+            problem = f"will still be {share:.1%} initial weights after {updates:,} updates"
+            fixes = _ways_to_forget(settings, schedule, updates, acting)
+            console.warn(f"{name} {problem}; {', or '.join(fixes)}")
+        if isinstance(schedule, _RAMPS) and not acting:
+            _check_ramp(name, schedule, updates, cap_matters=chosen or len(schedules) > 1)
 
 
 def horizon(decay: float) -> float:
@@ -79,39 +88,33 @@ def _ways_to_forget(settings: Ema, schedule: Schedule, updates: int, acting: boo
         yield "give its schedule lower decays"
     if schedule(updates) < 1:
         yield "train longer"
-    from_preset = settings.schedule == {"_target_": "ema.Constant"} and "_target_" not in repr(
-        settings.decay
-    )
+    from_preset = settings.schedule == _CONSTANT and "_target_" not in repr(settings.decay)
     long_enough = initial_share(ema.Warmup(1), updates) <= _MOST_INITIAL_SHARE
     if isinstance(schedule, ema.Constant) and from_preset and long_enough and not acting:
         yield "warm it up with ema.schedule._target_=ema.Warmup"
 
 
-def _ramp_problems(schedule: Schedule, updates: int, cap_matters: bool) -> Iterator[str]:
-    if not isinstance(schedule, _RAMPS):
-        return
+def _check_ramp(name: str, schedule: Any, updates: int, cap_matters: bool) -> None:
     final, cap = schedule(updates), schedule.decay
     # Ramp and Debiased only approach their cap; with half its horizon they have felt it.
     goal = cap if isinstance(schedule, ema.Warmup | ema.InversePower) else 1 - 2 * (1 - cap)
     if final >= goal or cap == 1:
         return
     if horizon(final) < _LEAST_RAMP_HORIZON:
-        lengths = vars(schedule).keys() & {"offset", "warmups", "inv_gamma"}
-        yield (
-            f"never gets going: its decay is only {final:.3g} at the end, so it is nearly the raw "
-            f"weights; {''.join(f'lower ema.schedule.{key}, or ' for key in lengths)}train longer"
+        keys = vars(schedule).keys() & {"offset", "warmups", "inv_gamma"}
+        console.warn(
+            f"{name} never gets going: its decay is only {final:.3g} at the end, so it is nearly "
+            f"the raw weights; {''.join(f'lower ema.schedule.{k}, or ' for k in keys)}train longer"
         )
     elif cap_matters:
         reached = bisect_left(range(10**15), goal - 1e-15, lo=updates, key=schedule)
-        yield (
-            f"{'reaches' if goal == cap else 'nears'} its cap only at step {reached:,}, so higher "
-            f"decays give the same curve; use decays below {final:.5g}, or train longer"
+        console.warn(
+            f"{name} {'reaches' if goal == cap else 'nears'} its cap only at step {reached:,}, so "
+            f"higher decays give the same curve; use decays below {final:.5g}, or train longer"
         )
 
 
-def check_memory(
-    settings: Ema, tracked: list[nn.Parameter], averages: int, device: torch.device
-) -> None:
+def check_memory(settings: Ema, tracked: list[Any], averages: int, device: torch.device) -> None:
     if settings.include or settings.exclude:
         return  # then it is not clear
     elements = sum(local(p).numel() for p in tracked if not nn.parameter.is_lazy(p))
@@ -131,16 +134,6 @@ def _capacity(device: torch.device) -> float:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)
-
-
-def describe_snapshots(recorder: ema.posthoc.Recorder, model: nn.Module, steps: int) -> None:
-    """`steps` are still to be trained."""
-    count = math.ceil(steps / recorder.snapshot_every)
-    whole = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-    needed = count * recorder.snapshot_bytes + 2 * 4 * whole  # and the first and newest weights
-    console.say(f"posthoc: {count} snapshots will take about {size(needed)} of disk")
-    if needed > (free := shutil.disk_usage(recorder.folder.parent).free):
-        console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
 
 
 def size(count: float) -> str:

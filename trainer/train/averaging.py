@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 import ema
 from ema.schedules import Schedule, by_name
@@ -14,6 +13,7 @@ from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.train import advice
 from trainer.train.runtime import find_device
+from trainer.train.state import TrainState
 
 _COMMON_OPTIONS = ("every", "start", "dtype", "include", "exclude", "check_finite")
 _WITHOUT_DECAY = ("ema.Uniform", "ema.Linear", "ema.Cosine")
@@ -44,12 +44,10 @@ def build_schedules(config: Config, fresh: bool = True) -> dict[str, Schedule]:
                 if fresh and (twice := named.keys() & more.keys()):
                     raise ValueError(f"two averages are named {min(twice)}; rename one")
             named |= more
-    if named:
-        return named
-    if settings.schedule is None:
+    if not named and settings.schedule is None:
         raise UserError("ema.decay has no value; set one, such as ema.decay=0.999")
     with blaming("ema.schedule"):
-        return by_name(instantiate("ema.schedule", settings.schedule))
+        return named or by_name(instantiate("ema.schedule", settings.schedule or {}))
 
 
 def _each(key: str, given: Any, make: Callable[[float], Schedule]) -> Any:
@@ -63,18 +61,15 @@ def _each(key: str, given: Any, make: Callable[[float], Schedule]) -> Any:
     return {name: _each(key, value, make) for name, value in given.items()}
 
 
-def build_averages(
-    settings: Ema,
-    schedules: dict[str, Schedule],
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    device: torch.device,
-) -> ema.Average:
+def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
+    settings, model = state.config.ema, state.model
+    state.schedules = build_schedules(state.config, fresh)
+    device = find_device(settings.device, "ema.device") if settings.device else None
     strategy = str(settings.strategy)
     with blaming("ema"):
         abilities = ema.capabilities(strategy)
     options = {name: getattr(settings, name) for name in _COMMON_OPTIONS} | settings.options
-    options["device"] = _own_device(settings)
+    options |= {"device": device, "decay": state.schedules}
     if settings.sync_every:
         options["sync_every"] = settings.sync_every
     if settings.buffers == "copy" and not abilities.trainable_only:  # else they are copied anyway
@@ -85,26 +80,13 @@ def build_averages(
     # Every strategy tracks at least what is trained.
     everything = abilities.trainable_only is False
     tracked = [p for p in model.parameters() if everything or p.requires_grad]
-    advice.check_memory(settings, tracked, len(schedules), options["device"] or device)
+    advice.check_memory(settings, tracked, len(state.schedules), device or state.runtime.device)
     with blaming("ema", ValueError, TypeError, OSError, ImportError):
-        averages = ema.create(strategy, model, optimizer, decay=schedules, **options)
-    if not hasattr(averages, "applied"):
+        state.averages = ema.create(strategy, model, state.optimizer, **options)
+    if not hasattr(state.averages, "applied"):
         raise UserError(f"ema.strategy is {strategy}, which must give an ema.Average")
-    return averages
-
-
-def build_recorder(
-    settings: Ema, model: nn.Module, averages: ema.Average, folder: Path
-) -> ema.posthoc.Recorder:
-    return ema.posthoc.Recorder(
-        model,
-        folder / "snapshots",
-        settings.snapshot_every or 0,
-        dtype=getattr(torch, settings.snapshot_dtype),
-        like=averages,
-        device=_own_device(settings),
-    )
-
-
-def _own_device(settings: Ema) -> torch.device | None:
-    return find_device(settings.device, "ema.device") if settings.device else None
+    if every := settings.snapshot_every:
+        dtype = getattr(torch, settings.snapshot_dtype)
+        state.recorder = ema.posthoc.Recorder(
+            model, folder / "snapshots", every, dtype=dtype, like=state.averages, device=device
+        )

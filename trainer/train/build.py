@@ -13,7 +13,7 @@ from trainer import console, ranks
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
-from trainer.train.averaging import build_averages, build_recorder, build_schedules
+from trainer.train.averaging import attach_averages
 from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
 
@@ -31,10 +31,8 @@ def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
         raise UserError(f"task._target_ is {config.task['_target_']}; subclass tasks.Task")
     if runtime.parallel and runtime.parallel not in task.parallel_modes:
         others = "".join(f"train.parallel={mode}, or " for mode in task.parallel_modes)
-        raise UserError(
-            f"{type(task).__name__} cannot run with train.parallel={runtime.parallel}; "
-            f"use {others}one process"
-        )
+        problem = f"{type(task).__name__} cannot run with train.parallel={runtime.parallel}"
+        raise UserError(f"{problem}; use {others}one process")
     with blaming("task"):
         facts = task.model_arguments()
     model = instantiate("model", config.model, facts=facts)
@@ -43,14 +41,10 @@ def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
     return task, model if model.training else model.train()
 
 
-def set_up(
-    task: Task, model: nn.Module, config: Config, runtime: Runtime, acting: Any = nullcontext
-) -> None:
-    context = Context(
-        runtime.device, config.seed, config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE, acting
-    )
+def set_up(task: Task, model: nn.Module, config: Config, device: Any, acting: Any) -> None:
+    batch, rank, world = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
     with blaming("task"):
-        task.setup(model, context)
+        task.setup(model, Context(device, config.seed, batch, rank, world, acting))
 
 
 def build(config: Config, folder: Path, fresh: bool) -> TrainState:
@@ -61,42 +55,31 @@ def build(config: Config, folder: Path, fresh: bool) -> TrainState:
         _load_initial_weights(model, config)
     model = runtime.place(model)
     forward = runtime.wrap(model)
-    optimizer, lr_schedule = _build_optimizer(config, model)
-    schedules, averages, recorder = {}, None, None
-    if config.ema.strategy:
-        schedules = build_schedules(config, fresh)
-        averages = build_averages(config.ema, schedules, model, optimizer, runtime.device)
-        if config.ema.snapshot_every:
-            recorder = build_recorder(config.ema, model, averages, folder)
-    acting = averages.applied if averages and averages.acts else nullcontext
-    set_up(task, model, config, runtime, acting)
-    if config.ema.buffers == "recompute":
-        _check_recompute(task, model)
-    randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
-    return TrainState(
-        config, runtime, task, model, forward, optimizer, lr_schedule, schedules, averages, recorder
-    )
-
-
-def _build_optimizer(config: Config, model: nn.Module) -> tuple[Any, Any]:
-    """The optimizer and its schedule. They need torch's methods, but not its base classes."""
     trainable = [p for p in model.parameters() if p.requires_grad]
-    optimizer = instantiate("optimizer", config.optimizer, trainable)
-    _check_steps("optimizer", config.optimizer, optimizer, "one torch optimizer")
-    lr_schedule = instantiate("lr_schedule", config.lr_schedule, optimizer)
-    _check_steps("lr_schedule", config.lr_schedule, lr_schedule, "one torch scheduler")
-    return optimizer, lr_schedule
+    optimizer = _build_stepper("optimizer", config.optimizer, trainable, "optimizer")
+    lr_schedule = _build_stepper("lr_schedule", config.lr_schedule, optimizer, "scheduler")
+    state = TrainState(config, runtime, task, model, forward, optimizer, lr_schedule)
+    if config.ema.strategy:
+        attach_averages(state, folder, fresh)
+    acting = state.averages.applied if state.averages and state.averages.acts else nullcontext
+    set_up(task, model, config, runtime.device, acting)
+    uncalibrated = type(task).calibration_batches is Task.calibration_batches
+    if config.ema.buffers == "recompute" and uncalibrated and batch_norms(model):
+        problem = f"ema.buffers is recompute, but {type(task).__name__} has no calibration_batches"
+        raise UserError(f"{problem}; add that method, or use average")
+    randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
+    return state
 
 
-def _check_steps(key: str, settings: dict[str, Any], built: Any, wanted: str) -> None:
-    kind = type(built).__name__
+def _build_stepper(key: str, settings: dict[str, Any], argument: Any, role: str) -> Any:
+    """An optimizer or a scheduler. It needs torch's methods, but not its base class."""
+    kind = type(built := instantiate(key, settings, argument)).__name__
     if not (hasattr(built, "step") and hasattr(built, "state_dict")):
-        raise UserError(
-            f"{key}._target_ is {settings['_target_']}, which gave a {kind}; it must give {wanted}"
-        )
+        raise UserError(f"{key}: {settings['_target_']} gave a {kind}; give one torch {role}")
     for p in inspect.signature(built.step).parameters.values():
         if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             raise UserError(f"{key} is {kind}, whose step() needs {p.name}; use one that does not")
+    return built
 
 
 def _load_initial_weights(model: nn.Module, config: Config) -> None:
@@ -104,17 +87,7 @@ def _load_initial_weights(model: nn.Module, config: Config) -> None:
         found = ema.read_checkpoint(Path(str(config.train.init_from)).expanduser(), model)
     wants_raw = config.train.init_weights == "raw" or found.weights is None
     if (weights := found.raw if wants_raw else found.weights) is None:
-        raise UserError(
-            "train.init_weights is raw, but the file has only averaged weights; use averaged"
-        )
+        raise UserError("train.init_weights is raw, but the file has only an average; use averaged")
     model.load_state_dict(weights)
     kind = "raw" if wants_raw else "averaged"
     console.say(f"Starting from the {kind} weights of {config.train.init_from} ({found.format})")
-
-
-def _check_recompute(task: Task, model: nn.Module) -> None:
-    if batch_norms(model) and type(task).calibration_batches is Task.calibration_batches:
-        raise UserError(
-            f"ema.buffers is recompute, but {type(task).__name__} has no calibration_batches; "
-            "add that method, or use average"
-        )

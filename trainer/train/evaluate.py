@@ -22,10 +22,8 @@ class Evaluator:
         with self._scoring(split):
             metrics = {name: float(v) for name, v in self.task.evaluate(self.model, split).items()}
         if self.task.metric not in metrics:
-            raise UserError(
-                f"the task's metric is {self.task.metric!r}, which evaluate() does not return; "
-                f"use one of {', '.join(metrics)}"
-            )
+            problem = f"the task's metric is {self.task.metric!r}, which evaluate() does not return"
+            raise UserError(f"{problem}; use one of {', '.join(metrics)}")
         return metrics
 
     def pictures(self) -> dict[str, Tensor]:
@@ -52,14 +50,11 @@ class Evaluator:
     @contextmanager
     def _scoring(self, purpose: str) -> Iterator[None]:
         modes: dict[nn.Module, bool] = {module: module.training for module in self.model.modules()}
-        seed = randomness.derive(self.task.context.seed, purpose, self.task.context.rank)
+        runtime, context = self.runtime, self.task.context
+        seed = randomness.derive(context.seed, purpose, context.rank)
         try:
             self.model.eval()
-            with (
-                torch.no_grad(),
-                randomness.seeded(seed, self.runtime.device),
-                self.runtime.autocast(),
-            ):
+            with torch.no_grad(), randomness.seeded(seed, runtime.device), runtime.autocast():
                 yield
         finally:
             reshard(self.model)

@@ -3,16 +3,16 @@
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainer import console, ranks
 from trainer.config.schema import Config
-from trainer.errors import Interrupted, UserError, blaming, describe
+from trainer.errors import Interrupted, UserError
 from trainer.store import plots
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
-from trainer.store.claim import claimed
+from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import VALIDATION_CURVES, Loggers
 from trainer.store.run import Run
 from trainer.train import advice, loop
@@ -23,12 +23,7 @@ from trainer.train.state import TrainState
 
 
 def execute(
-    run: Run,
-    config: Config,
-    origin: dict[str, Any] | None,
-    *,
-    sweep: Path | None = None,
-    chose_decay: bool = False,
+    run: Run, config: Config, origin: Origin, sweep: Path | None = None, chose_decay: bool = False
 ) -> float:
     """Start a run or go on with it, and return the selected weights' validation metric.
 
@@ -40,17 +35,15 @@ def execute(
     with console.short_warnings(), claimed(run, config, origin, keep=bool(sweep)) as finished:
         checkpoints = Checkpoints(run)
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
-            console.say(
-                f"{run} has finished already; to go on: {run.command('resume')} train.steps=N"
-            )
+            longer = f"{run.command('resume')} train.steps=N"
+            console.say(f"{run} has finished already; to go on: {longer}")
             summary = run.summary()
         else:
-            with _recording_failure(run):
-                latest = checkpoints.latest(set_aside=True)
-                state = build(config, run.path, fresh=latest is None)
-                log_lengths = _restore(state, run, latest)
-                _announce(state, run, chose_decay)
-                summary = _train(state, checkpoints, log_lengths)
+            latest = checkpoints.latest(set_aside=True)
+            state = build(config, run.path, fresh=latest is None)
+            log_lengths = _restore(state, run, latest)
+            advice.announce(state, run, chose_decay)
+            summary = _train(state, checkpoints, log_lengths)
         _report(run, summary, sweep)
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
 
@@ -68,37 +61,18 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
     return shared["logs"]
 
 
-def _announce(state: TrainState, run: Run, chose_decay: bool) -> None:
-    config, runtime = state.config, state.runtime
-    where = f"{ranks.WORLD_SIZE} {runtime.device.type} ranks ({runtime.parallel})"
-    where = where if runtime.parallel else str(runtime.device)
-    console.say(f"Training for {config.train.steps:,} steps on {where}: {run}")
-    if state.averages:
-        with blaming("ema.schedule"):
-            advice.describe(config, state.schedules, state.averages.acts, chose_decay)
-    if state.recorder:
-        remaining = config.train.steps - state.progress.step
-        advice.describe_snapshots(state.recorder, state.model, remaining)
-
-
-def _train(
-    state: TrainState, checkpoints: Checkpoints, log_lengths: dict[str, int]
-) -> dict[str, Any]:
+def _train(state: TrainState, checkpoints: Checkpoints, lengths: dict[str, int]) -> dict[str, Any]:
     """Returns the summary."""
-    run, config, task, step = checkpoints.run, state.config, state.task, state.progress.step
-    with ExitStack() as stack:
-        stops = stack.enter_context(StopRequests())
-        loggers = stack.enter_context(closing(Loggers(run, state.names, step, log_lengths)))
+    run, task = checkpoints.run, state.task
+    with StopRequests() as stops, ExitStack() as stack:
+        loggers = Loggers(run, state.names, state.progress.step, lengths)
         monitor = Monitor(state, checkpoints, loggers)
         stack.enter_context(_saying_what_is_kept(monitor, run))
         stack.callback(monitor.bar.close)
         batches = task.batches()
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
 
-        monitor.write_summary("running")
-        ranks.on_main(lambda: run.save_config(config))
-        if not step:
-            loggers.describe(config, state.schedules)
+        monitor.begin()
         loop.train(state, monitor, batches, stops)
         if state.recorder:
             state.recorder.snapshot()
@@ -120,17 +94,6 @@ def _report(run: Run, summary: dict[str, Any], sweep: Path | None) -> None:
 
 
 @contextmanager
-def _recording_failure(run: Run) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if ranks.IS_MAIN:
-            with suppress(OSError):
-                run.record_failure(describe(error))
-        raise
-
-
-@contextmanager
 def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
     try:
         yield
@@ -141,8 +104,6 @@ def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
         raise
     except (UserError, OSError) as error:
         step = monitor.saved_step
-        kept = (
-            f"The checkpoint of step {step} is intact." if step else "There is no checkpoint yet."
-        )
+        kept = f"The checkpoint of step {step} is intact" if step else "There is no checkpoint yet"
         then = f" Once that is fixed: {run.command('resume')}" if isinstance(error, OSError) else ""
-        raise UserError(f"{error}. {kept}{then}") from error
+        raise UserError(f"{error}. {kept}.{then}") from error

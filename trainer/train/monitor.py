@@ -9,10 +9,12 @@ from torch import Tensor
 
 import ema
 from trainer import console, ranks
+from trainer.config.schema import flatten
 from trainer.errors import UserError
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
+from trainer.torch_private import pytree
 from trainer.train.evaluate import Evaluator
 from trainer.train.sharding import local, whole
 from trainer.train.state import RAW, TrainState
@@ -27,19 +29,27 @@ class Monitor:
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
 
+    def begin(self) -> None:
+        config, run = self.state.config, self.checkpoints.run
+        self.write_summary("running")
+        ranks.on_main(lambda: run.save_config(config))
+        if ranks.IS_MAIN and not self.state.progress.step:
+            # Each average's cap or, if it has none, its last decay.
+            last, schedules = config.train.steps, self.state.schedules
+            decays = {name: getattr(s, "decay", s(last)) for name, s in schedules.items()}
+            self.loggers.hparams(run.origin()["choices"] | flatten(config.plain()), decays)
+
     def checkpoint(self) -> None:
-        state = self.state
-        if state.progress.step == self.saved_step:
+        state, step = self.state, self.state.progress.step
+        if step == self.saved_step:
             return
         shared = state.shared_state()
         finite = all(local(p).isfinite().all() for p in state.model.parameters())
         if state.runtime.highest(int(not finite)):
-            raise UserError(
-                f"the weights are not finite at step {state.progress.step}; lower optimizer.lr"
-            )
+            raise UserError(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
         self.checkpoints.save(shared, state.rank_state(), state.config.checkpoint.keep)
-        self.saved_step = state.progress.step
+        self.saved_step = step
         self.write_summary("running")
 
     def log_training(self) -> None:
@@ -88,20 +98,16 @@ class Monitor:
             yield
 
     def _scores(self) -> dict[str, float]:
-        return {
-            name: splits["val"][self.state.task.metric] for name, splits in self.metrics.items()
-        }
+        return {name: m["val"][self.state.task.metric] for name, m in self.metrics.items()}
 
     def _keep_best(self) -> None:
-        state = self.state
-        progress, direction = state.progress, state.task.direction
+        progress, direction = self.state.progress, self.state.task.direction
         value = self._scores()[name := self.leader()]
         if cost(value, direction) < cost(progress.best and progress.best["value"], direction):
             with self._holding(name):
-                weights = {
-                    key: whole(value).cpu() if isinstance(value, Tensor) else value
-                    for key, value in ema.unwrapped_state_dict(state.model).items()
-                }
-                file = self.checkpoints.save_best(weights, progress.step)
+                state = ema.unwrapped_state_dict(self.state.model)
+                state = pytree.tree_map_only(Tensor, lambda tensor: whole(tensor).cpu(), state)
+                file = f"best-{progress.step:010d}.pt"
+                ranks.on_main(lambda: self.checkpoints.save_best(state, file))
             progress.best = {"step": progress.step, "weights": name, "value": value, "file": file}
             self.write_summary("running")

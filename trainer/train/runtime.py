@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from trainer import ranks
 from trainer.config.schema import Train
@@ -25,17 +25,15 @@ class Runtime:
         self.device = find_device(settings.device, "train.device")
         self.parallel = settings.parallel if ranks.WORLD_SIZE > 1 else None
         if settings.batch_size % ranks.WORLD_SIZE:
-            raise UserError(
-                f"train.batch_size is {settings.batch_size}; "
-                f"use a multiple of the {ranks.WORLD_SIZE} ranks"
-            )
+            fix = f"use a multiple of the {ranks.WORLD_SIZE} ranks"
+            raise UserError(f"train.batch_size is {settings.batch_size}; {fix}")
         if self.parallel:
             ranks.join()
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
         self._statistics: list[BatchNorm] = []
-        self._replicated: DistributedDataParallel | None = None
+        self._replicated: DDP | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         half = _HALF.get(self.settings.precision)
@@ -55,9 +53,7 @@ class Runtime:
         if self.parallel == "ddp":
             # Looking for unused parameters also fixes the order in which gradients are summed,
             # which DDP would else change after a process's first step and so at every resume.
-            self._replicated = DistributedDataParallel(
-                _ExposingTensors(model), find_unused_parameters=True
-            )
+            self._replicated = DDP(_ExposingTensors(model), find_unused_parameters=True)
             forward = partial(_first_output, self._replicated)
         return torch.compile(forward) if self.settings.compile else forward
 
@@ -72,10 +68,9 @@ class Runtime:
             foreach_copy_(own, means.split([len(statistic) for statistic in own]))
 
     def mean(self, values: Tensor) -> Tensor:
-        if not self.parallel:
-            return values
-        dist.all_reduce(values)
-        return values / ranks.WORLD_SIZE
+        if self.parallel:
+            dist.all_reduce(values)
+        return values / ranks.WORLD_SIZE if self.parallel else values
 
     def highest(self, value: int) -> int:
         if not self.parallel:
@@ -101,9 +96,8 @@ def _tensors_in(value: Any) -> list[Tensor]:
         return [value]
     value = vars(value) if isinstance(value, Distribution) else value
     parts = list(value.values()) if isinstance(value, dict) else value
-    return (
-        [t for part in parts for t in _tensors_in(part)] if isinstance(parts, list | tuple) else []
-    )
+    parts = parts if isinstance(parts, list | tuple) else []
+    return [tensor for part in parts for tensor in _tensors_in(part)]
 
 
 def _first_output(module: nn.Module, *inputs: Any, **options: Any) -> Any:
@@ -111,16 +105,9 @@ def _first_output(module: nn.Module, *inputs: Any, **options: Any) -> Any:
 
 
 def find_device(name: str, key: str) -> torch.device:
-    present = {
-        "cuda": torch.cuda.device_count(),
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    if ranks.WORLD_SIZE > 1:
-        present["mps"] = 0  # it has no collectives
-    device = torch.device(
-        next(k for k, count in present.items() if count) if name == "auto" else name
-    )
+    mps = torch.backends.mps.is_available() and ranks.WORLD_SIZE == 1  # it has no collectives
+    present = {"cuda": torch.cuda.device_count(), "mps": int(mps), "cpu": 1}
+    device = torch.device(next(k for k in present if present[k]) if name == "auto" else name)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", ranks.LOCAL_RANK)
     if (device.index or 0) >= present[device.type]:

@@ -18,9 +18,8 @@ class StopRequests:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
             # submitit's notice of a time limit or pre-emption, if it is listening.
-            numbers += [
-                n for n in [getattr(signal, "SIGUSR2", None)] if n and callable(signal.getsignal(n))
-            ]
+            if (notice := getattr(signal, "SIGUSR2", None)) and callable(signal.getsignal(notice)):
+                numbers.append(notice)
             self._before = {number: signal.signal(number, self._hold) for number in numbers}
         return self
 

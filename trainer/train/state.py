@@ -41,10 +41,10 @@ class TrainState:
     """The model, in its DDP and compile wrappers."""
     optimizer: torch.optim.Optimizer
     lr_schedule: torch.optim.lr_scheduler.LRScheduler
-    schedules: dict[str, Schedule]
+    schedules: dict[str, Schedule] = field(default_factory=dict)
     """Each average's decay schedule, by its name."""
-    averages: ema.Average | None
-    recorder: ema.posthoc.Recorder | None
+    averages: ema.Average | None = None
+    recorder: ema.posthoc.Recorder | None = None
     progress: Progress = field(default_factory=Progress)
 
     @property
@@ -62,14 +62,11 @@ class TrainState:
         """What is the same on every rank, or sharded over them."""
         reshard(self.model)
         saved, names = self.optimizer.state_dict(), self._parameter_names()
-        optimizer = {
-            "state": {names[index]: slots for index, slots in saved["state"].items()},
-            "param_groups": saved["param_groups"],
-        }
+        by_name = {names[index]: slots for index, slots in saved["state"].items()}
         return {
             "model": self.model.state_dict(),
             "buffers": list(ema.unwrapped_state_dict(dict(self.model.named_buffers()))),
-            "optimizer": optimizer,
+            "optimizer": {"state": by_name, "param_groups": saved["param_groups"]},
             "lr_schedule": self.lr_schedule.state_dict(),
             "scaler": self.runtime.scaler.state_dict(),
             "progress": asdict(self.progress),
@@ -77,18 +74,14 @@ class TrainState:
         }
 
     def rank_state(self) -> dict[str, Any]:
-        return {
-            "task": self.task.state_dict(),
-            "random": randomness.get_states(self.runtime.device),
-        }
+        device = self.runtime.device
+        return {"task": self.task.state_dict(), "random": randomness.get_states(device)}
 
     def load(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
         index = {name: index for index, name in enumerate(self._parameter_names())}
+        with blaming("cannot resume: the model's code or data changed", RuntimeError):
+            self.model.load_state_dict(shared["model"])
         with blaming("cannot resume"):
-            try:
-                self.model.load_state_dict(shared["model"])
-            except RuntimeError as error:
-                raise ValueError(f"the model's code or data changed: {error}") from error
             slots = {index[name]: slots for name, slots in shared["optimizer"]["state"].items()}
             # The averages go along for a strategy that travels in the optimizer's state.
             travelling = {"ema": shared["ema"]} if "ema" in shared else {}

@@ -16,12 +16,8 @@ from trainer.train.state import TrainState
 
 def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -> bool:
     """One optimizer step. If anything in it is not finite, nothing changes and this is False."""
-    settings, runtime, scaler, progress = (
-        state.config.train,
-        state.runtime,
-        state.runtime.scaler,
-        state.progress,
-    )
+    settings, progress = state.config.train, state.progress
+    runtime, scaler = state.runtime, state.runtime.scaler
     guard.save()
     losses = []
     for index in range(1, settings.accumulate + 1):

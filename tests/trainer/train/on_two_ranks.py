@@ -73,12 +73,12 @@ def the_trainer_agrees_across_ranks(mode):
     for _ in range(3):
         assert step.take_step(run, batches, guard)
         run.averages.update()
-    assert_same(*ranks.gather(run.averages.weights()["1.running_var"]))
+    assert_same(*ranks.on_all(lambda: run.averages.weights()["1.running_var"]))
     for count in (1, 5):  # rank 1 has no sample, or one fewer
         assert run.task.mean_over(count, lambda indices: {"n": indices + 1}) == {
             "n": (count + 1) / 2
         }
-    assert_same(*ranks.gather(Evaluator(run.task, run.runtime).score("val")))
+    assert_same(*ranks.on_all(lambda: Evaluator(run.task, run.runtime).score("val")))
 
 
 if __name__ == "__main__":
