@@ -7,12 +7,41 @@ from torch.optim.lr_scheduler import LambdaLR
 
 
 def constant(optimizer: Optimizer, warmup: int = 0) -> LambdaLR:
+    """The optimizer's own rate, after a linear warm-up.
+
+    Args:
+        optimizer: what to schedule.
+        warmup: the steps over which the rate rises.
+
+    Returns:
+        A scheduler to step once for each optimizer step.
+
+    Example:
+        >>> import torch
+        >>> constant(torch.optim.SGD([torch.zeros(1)], lr=1.0), warmup=4).get_last_lr()
+        [0.25]
+    """
     _check_warmup(warmup)
     return LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / max(warmup, 1)))
 
 
 def cosine(optimizer: Optimizer, steps: int, warmup: int = 0, final: float = 0.0) -> LambdaLR:
-    """A linear warm-up, then half a cosine down to `final` times the rate, reached at `steps`."""
+    """A linear warm-up, then half a cosine down to a final rate.
+
+    Args:
+        optimizer: what to schedule.
+        steps: the step at which the final rate is reached. It stays there afterwards.
+        warmup: the steps over which the rate rises.
+        final: the final rate, as a share of the optimizer's.
+
+    Returns:
+        A scheduler to step once for each optimizer step.
+
+    Example:
+        >>> import torch
+        >>> cosine(torch.optim.SGD([torch.zeros(1)], lr=1.0), steps=100, warmup=10).get_last_lr()
+        [0.1]
+    """
     _check_warmup(warmup)
     if not 0 <= final <= 1:
         raise ValueError(f"final is {final}; use a share of the learning rate, from 0 to 1")
