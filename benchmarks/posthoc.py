@@ -61,8 +61,8 @@ def accuracy(root: str, folder: Path) -> bool:
         task.loss(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
-        for follower in (live, peer, *recorders):
-            follower.update()
+        for averager in (live, peer, *recorders):
+            averager.update()
 
     half = "float16 snapshots (predicted)"
     print_header("target", "error", "predicted", "ema-pytorch", "must reach", half)

@@ -116,7 +116,7 @@ def capabilities(name: str) -> Capabilities:
     options = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     # Ours hand their `**options` to Average. What a user's code does with them cannot be known.
     forwards = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    ours = factory.__module__ == "ema.strategies"
+    ours = inspect.isclass(factory) and factory.__init__.__module__ == "ema.strategies"
     if ours:
         shared = inspect.signature(Average).parameters.values()
         options |= {p.name for p in shared if p.kind == p.KEYWORD_ONLY}

@@ -28,6 +28,8 @@ class Faulty(Classification):
             )
         if self.asked("raise", self.position):
             raise RuntimeError("a bug in the task")
+        if self.asked("missing", self.position):
+            raise FileNotFoundError("a picture")
         poison = float("nan") if self.asked("nan", self.position) else 1
         loss = super().loss(model, (batch[0] * poison, batch[1]))
         if self.asked("gradient", self.position):

@@ -3,6 +3,7 @@
 import difflib
 import os
 import site
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -36,11 +37,16 @@ def blaming(key: str, *kinds: type[Exception]) -> Iterator[None]:
         raise UserError(f"{key}: {error}{users_line(error)}") from error
 
 
-def users_line(error: BaseException) -> str:
+def users_line(error: BaseException, others: tuple[str, ...] = _NOT_THE_USERS) -> str:
     """The last line of the user's own code that an error came through, if any, for a message."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    own = [frame for frame in frames if not frame.filename.startswith(others)]
     return f" (in {own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def last_line(error: BaseException) -> str:
+    """The same for any code but torch's: an installed package may be the user's too."""
+    return users_line(error, tuple(f"{path}{os.sep}" for path in sys.modules["torch"].__path__))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

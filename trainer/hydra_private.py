@@ -3,6 +3,7 @@
 They are why pyproject.toml holds Hydra below 1.4.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,3 +44,8 @@ def as_current(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         holder.cfg = before
+
+
+def literal(text: str) -> str:
+    """Escaped for `instantiate`, which resolves each string twice."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 4 + "\\" * 3 + "${", text)

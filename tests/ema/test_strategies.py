@@ -233,4 +233,4 @@ def test_what_a_users_strategy_can_do():
     ema.register("derived")(type("Derived", (ema.ParameterListEMA,), {}))
     assert ema.capabilities("open") == ema.Capabilities(None, None)
     assert ema.capabilities("closed") == ema.Capabilities({"decay", "mine"}, None)
-    assert ema.capabilities("derived").trainable_only
+    assert ema.capabilities("derived") == ema.capabilities("parameter_list")

@@ -58,12 +58,9 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
         search_plot.draw(run, rows, metrics, winner)
     except OSError as error:
         console.warn(f"the table is not saved in {run} ({error.strerror})")
-        if config.ema.schedule != run.config().ema.schedule:
-            return  # the winner's name would stand for the run's own schedule
-    else:
-        console.say(f"Plot:    {run}/posthoc.png")
-        winner = "posthoc" if winner == "raw" else winner
-    console.say(f"Export:  {run.command('export')} --weights {winner} -o model.safetensors")
+        return
+    console.say(f"Plot:    {run}/posthoc.png")
+    console.say(f"Export:  {run.command('export')} --weights posthoc -o model.safetensors")
 
 
 def _row(name: str, schedule: Schedule, rebuilt: Any, scores: dict[str, Any]) -> dict[str, Any]:

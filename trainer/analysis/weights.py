@@ -3,7 +3,7 @@
 import pickle
 import re
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -55,8 +55,10 @@ class Weights:
 
     def newest_raw(self) -> tuple[int, State]:
         """The raw weights of the last snapshot, or the checkpoint's if that snapshot lacks them."""
-        rebuilt = self.rebuild(ema.Constant(0))
-        return (rebuilt.step, rebuilt.weights) if rebuilt.reliable else self.read(RAW)[1:]
+        with suppress(UserError):
+            if (rebuilt := self.rebuild(ema.Constant(0))).reliable:
+                return rebuilt.step, rebuilt.weights
+        return self.read(RAW)[1:]
 
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
@@ -153,7 +155,8 @@ def _overlay(state: State, name: str, saved: State) -> State:
         problem = f"the model's state dict renames {min(lost)}"
         raise UserError(f"{problem}, so the average cannot be laid over it; use --weights best")
     finite = {key: value for key, value in average.items() if value.isfinite().all()}
-    # As in the library, the live buffer stands in for one that held an infinity.
-    if broken := average.keys() - finite.keys() - set(saved["buffers"]):
-        raise UserError(f"{min(broken)} is not finite in {name}; use other --weights")
+    for key in sorted(average.keys() - finite.keys()):
+        if key not in saved["buffers"]:
+            raise UserError(f"{key} is not finite in {name}; use other --weights")
+        console.warn(f"the buffer {key} is not finite in {name}, so the raw one stands in")
     return {key: finite.get(aliases.get(key, key), value) for key, value in state.items()}

@@ -9,6 +9,7 @@ from trainer.config import schema
 from trainer.errors import UserError
 from trainer.store.run import Run
 
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as in the saved YAML
 MOVED = "such as task.root=FOLDER, if the data has moved"
 WEIGHTS_HELP = (
     "raw, an average's name, best (on validation, at any step), posthoc, or a rebuilt average "
@@ -39,7 +40,7 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
             raise UserError(f"{key} cannot change in an existing run; start a new one")
         if key == "task.root":  # as seen from here, and not from where the run began
             value = value and str(Path(str(value)).expanduser().resolve())
-        section[last] = value
+        section[last] = _SWITCHES.get(str(value), value)
     return schema.parse(plain)
 
 

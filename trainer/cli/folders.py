@@ -26,12 +26,14 @@ def job_folder(number: int, overrides: Sequence[str], all_in_one: str, sweep: st
     names = {key: end if [*ends.values()].count(end) == 1 else key for key, end in ends.items()}
     values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     parts = [slug(f"{names[k]}={_shortened(v)}") for k, v in values.items() if k in names]
-    short, full = f"{number}_{'_'.join(parts)[:200]}", f"{number}_{slug(all_in_one)}"
-    # All overrides name a job that already has such a folder, or whose short name another holds.
-    with suppress(UserError):
-        if Run(Path(sweep, short)).read_json("run.json").get("overrides", overrides) != overrides:
-            return full
-    return short if parts and not Path(sweep, full).exists() else full
+    short = f"{number}_{'_'.join(parts)[:200]}"
+    # A job that ran before resumes, whatever varied then.
+    for run in (Run(file.parent) for file in Path(sweep).glob(f"{number}_*/run.json")):
+        with suppress(UserError):
+            if all(o.startswith("sweep=") for o in {*run.origin()["overrides"]} ^ {*overrides}):
+                return run.path.name
+    free = parts and not Path(sweep, short, "run.json").exists()
+    return short if free else f"{number}_{slug(all_in_one)}"
 
 
 def _shortened(value: str) -> str:

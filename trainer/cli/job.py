@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -47,7 +48,8 @@ def main(composed: DictConfig) -> float:
         if sweep:
             _check_search_direction(hydra.sweeper, config)
         typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
-        chose_decay = typed or sources.FileConfigSource.saw_chosen_decay
+        as_written: Any = OmegaConf.to_container(composed)
+        chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
         return lifecycle.execute(run, config, origin, sweep, chose_decay)
     except Exception as error:
         message = str(error) if isinstance(error, UserError | OSError) else None

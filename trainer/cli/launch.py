@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
     os.environ[folders.LAUNCH] = ranks.on_main(folders.launch_id)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here instead of being printed
     sources.FileConfigSource.install()
-    sources.FileConfigSource.saw_chosen_decay = False
+    sources.FileConfigSource.chosen_decays.clear()
     sys.argv[1:] = [*settings, *flags]
     try:
         hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()

@@ -3,8 +3,9 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -12,7 +13,6 @@ from omegaconf import Container, OmegaConf
 
 from trainer import hydra_private
 from trainer.config.paths import BUILT_IN
-from trainer.config.schema import flatten
 from trainer.errors import UserError
 
 USER_FOLDER_VARIABLE = "EMA_TRAINER_CONFIG_DIR"
@@ -23,8 +23,8 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
 
 # Hydra lets a source stay registered only if it has the name of its own.
 class FileConfigSource(hydra_private.FileSource):
-    saw_chosen_decay: ClassVar[bool] = False
-    """Whether a file of this launch sets a decay on purpose. The composed config cannot tell."""
+    chosen_decays: ClassVar[list[Any]] = []
+    """What this launch's files set `ema.decay` to. The composed config cannot tell who set it."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.is_config(config_path):
@@ -36,10 +36,10 @@ class FileConfigSource(hydra_private.FileSource):
             if own.is_file() and own != path:
                 raise UserError(f"{own} is hidden by the built-in {name}; give it another name")
         text, config = read_yaml(path)
-        keys = flatten({"file": OmegaConf.to_container(config)})
-        decay = r"file\.(ema\.)?decay\b" if name.startswith("ema/") else r"file\.ema\.decay\b"
-        if path not in _CAPPED and any(re.match(decay, key) for key in keys):
-            FileConfigSource.saw_chosen_decay = True
+        plain: Any = OmegaConf.to_container(config)
+        with suppress(LookupError, TypeError, AttributeError):
+            section = plain.get("ema", plain) if name.startswith("ema/") else plain["ema"]
+            self.chosen_decays.extend([] if path in _CAPPED else [section["decay"]])
         # Hydra stops looking for `# @package` at a document marker.
         header = self.header(re.sub(r"(?m)^---\s*$", "", text))
         return ConfigResult(self.provider, self.full_path(), config, header)

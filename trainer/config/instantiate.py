@@ -1,30 +1,26 @@
 """Hydra's `instantiate`, with the task's facts and with errors that name the setting."""
 
 import inspect
-import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import hydra
 from hydra.errors import InstantiationException
+from omegaconf import OmegaConf
 from pydantic import TypeAdapter, ValidationError
 
 from trainer import hydra_private
 from trainer.config import values
-from trainer.errors import UserError, blaming, describe, suggest, users_line
+from trainer.errors import UserError, blaming, describe, last_line, suggest, users_line
 
+_as_config = partial(OmegaConf.create, flags={"allow_objects": True})
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
-# By annotation: the values that are checked before the call, and the kind that they must be.
-_DECLARED: dict[str, tuple[Any, Any]] = {
-    "int": (float | str, values.Whole),
-    "float": (str, values.Number),
-    "bool": (int | float | str, values.Flag),
-}
 
 
 def instantiate(
@@ -35,11 +31,12 @@ def instantiate(
     A fact goes to a parameter of its name that the settings leave out or set to `auto`. Lists and
     dicts are plain ones, unless the settings have a `_convert_`.
     """
-    parameters = _parameters(locate(f"{key}._target_", settings["_target_"])) or {}
+    parameters = list(_parameters(locate(f"{key}._target_", settings["_target_"])) or ())
+    unfilled = parameters[len(arguments) + len(settings.get("_args_", ())) :]
     facts = {
         name: fact
         for name, fact in (facts or {}).items()
-        if settings.get(name, "auto" if name in parameters else None) == "auto"
+        if settings.get(name, "auto" if name in unfilled else None) == "auto"
     }
     # Facts and arguments stay out of the config, where OmegaConf would convert them.
     node = {"_convert_": "all"} | _checked(key, settings | dict.fromkeys(facts), arguments)
@@ -47,8 +44,8 @@ def instantiate(
     with blaming(key), _unwrapping(key, settings):
         # Given both, Hydra would drop `_args_` for `arguments`.
         further = node.pop("_args_", []) if arguments and not deferred else []
-        further = hydra.utils.instantiate(further, _convert_=node["_convert_"])
-        built = hydra.utils.instantiate(node, _partial_=True)
+        further = hydra.utils.instantiate(_as_config(further), _convert_=node["_convert_"])
+        built = hydra.utils.instantiate(_as_config(node), _partial_=True)
         if arguments or not deferred:
             built = built(*arguments, *further, **facts)
     if isinstance(built, partial):  # Hydra's subclass would give a schedule another default name
@@ -58,7 +55,9 @@ def instantiate(
 
 
 def locate(key: str, path: str) -> Any:
-    try:
+    with suppress(Exception):  # unlike Hydra, it finds a module that a function's name hides
+        return resolve_name(path)
+    try:  # and unlike it, Hydra tells why a submodule fails
         return hydra_private.locate(path.replace(":", "."))
     except (ImportError, ValueError) as error:
         cause, top = error.__cause__ or error, path.partition(".")[0]
@@ -81,16 +80,14 @@ def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
         except InstantiationException as error:
             raise error.__cause__ or ValueError(" ".join(str(error).split())) from None
     except TypeError as error:
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        elsewhere = f" (in {last.filename}, line {last.lineno}); check the types of {settings}"
+        elsewhere = f"{last_line(error)}; check the types of {settings}"
         raise UserError(f"{key}: {error}{users_line(error) or elsewhere}") from error
 
 
 def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool = True) -> Any:
     """A copy for Hydra, in which the settings of each target that it `builds` fit that target."""
     if isinstance(node, str):
-        # The config is resolved already, and Hydra would resolve this text twice more.
-        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 4 + "\\" * 3 + "${", node)
+        return hydra_private.literal(node)  # the config is resolved already
     if isinstance(node, list):
         return [_checked(f"{key}[{index}]", item, (), builds) for index, item in enumerate(node)]
     if not isinstance(node, dict):
@@ -101,8 +98,10 @@ def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool 
 
 
 def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[str, Any]:
-    node["_target_"] = path = str(node["_target_"]).replace(":", ".")
-    if (parameters := _parameters(locate(f"{key}._target_", path))) is None:
+    found = locate(f"{key}._target_", path := str(node["_target_"]))
+    # In a partial, or OmegaConf would take a dataclass for a config.
+    node["_target_"] = partial(found) if callable(found) else path
+    if (parameters := _parameters(found)) is None:
         return node
     target, kinds = path.rpartition(".")[2], {p.kind.name for p in parameters.values()}
     named = [p for p in parameters.values() if not p.kind.name.startswith("VAR")]
@@ -116,10 +115,10 @@ def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[
         elif name not in _HYDRAS_KEYS and "VAR_KEYWORD" not in kinds:
             fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in open_])
             raise UserError(f"{key}.{name} (set to {value!r}) is no setting of {target}; {fix}")
-    for name, parameter in open_.items() if arguments or not node.get("_partial_") else ():
-        if parameter.default is parameter.empty and name not in node:
-            other = ", or choose a model that suits this task" if key == "model" else ""
-            raise UserError(f"{key}: {target} needs {name}; add +{key}.{name}=...{other}")
+    missing = [name for name, p in open_.items() if p.default is p.empty and name not in node]
+    if missing and (arguments or not node.get("_partial_")):
+        other = ", or choose a model that suits this task" if key == "model" else ""
+        raise UserError(f"{key}: {target} needs {missing[0]}; add +{key}.{missing[0]}=...{other}")
     return node
 
 
@@ -131,9 +130,16 @@ def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] |
 
 
 def _as_declared(key: str, value: Any, annotation: Any) -> Any:
-    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    checked, kind = _DECLARED.get(re.sub(r"^Optional\[|\]$| \| None$", "", text), ((), None))
+    is_union = get_origin(annotation) in (Union, UnionType)
+    kinds = [k for k in (get_args(annotation) if is_union else [annotation]) if k is not NoneType]
+    kind: Any = Any
+    if kinds in ([int], ["int"]) and isinstance(value, float | str):
+        kind = values.Whole
+    elif kinds == [bool] and isinstance(value, int | float | str):
+        kind = values.Flag
+    elif float in kinds and str not in kinds and isinstance(value, str):
+        kind = values.Number
     try:
-        return TypeAdapter(kind).validate_python(value) if isinstance(value, checked) else value
+        return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         raise UserError(f"{key} is {value!r}; {values.fix_for(error.errors()[0])}") from None

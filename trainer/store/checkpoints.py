@@ -149,10 +149,11 @@ def _from_version_1(saved: dict[str, Any], run: Run) -> dict[str, Any]:
     for row in run.rows():
         if (row["step"], row["split"]) == (progress["step"], "train"):
             progress["diagnostics"] = figures(row)
-    # It does not list the buffers. What an optimizer with a state holds nothing for may be one.
+    # It does not list the buffers. Tell them from what was trained, by its state or its name.
     trained, averaged = saved["optimizer"]["state"], saved.get("ema", {}).get("settings", {})
-    names = saved["model"] if trained and averaged.get("buffers") == "average" else []
-    return saved | {"progress": progress, "buffers": [n for n in names if n not in trained]}
+    names = saved["model"] if averaged.get("buffers") == "average" else []
+    buffers = [n for n in names if n not in trained and not n.endswith(("weight", "bias"))]
+    return saved | {"progress": progress, "buffers": buffers}
 
 
 def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:

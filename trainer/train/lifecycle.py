@@ -103,7 +103,8 @@ def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
         console.say(f"Stopped after step {monitor.saved_step}. To go on: {run.command('resume')}")
         raise
     except (UserError, OSError) as error:
-        step = monitor.saved_step
-        kept = f"The checkpoint of step {step} is intact" if step else "There is no checkpoint yet"
-        then = f" Once that is fixed: {run.command('resume')}" if isinstance(error, OSError) else ""
-        raise UserError(f"{error}. {kept}.{then}") from error
+        kept = f"The checkpoint of step {monitor.saved_step} is intact."
+        if isinstance(error, OSError):
+            kept += f" Once that is fixed: {run.command('resume')}"
+        kept = kept if monitor.saved_step else "There is no checkpoint yet."
+        raise UserError(f"{error}. {kept}") from error

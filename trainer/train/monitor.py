@@ -105,9 +105,9 @@ class Monitor:
         value = self._scores()[name := self.leader()]
         if cost(value, direction) < cost(progress.best and progress.best["value"], direction):
             with self._holding(name):
-                state = ema.unwrapped_state_dict(self.state.model)
-                state = pytree.tree_map_only(Tensor, lambda tensor: whole(tensor).cpu(), state)
+                weights = ema.unwrapped_state_dict(self.state.model)
+                weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
                 file = f"best-{progress.step:010d}.pt"
-                ranks.on_main(lambda: self.checkpoints.save_best(state, file))
+                ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
             progress.best = {"step": progress.step, "weights": name, "value": value, "file": file}
             self.write_summary("running")

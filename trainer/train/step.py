@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
 from trainer import torch_private
-from trainer.errors import UserError, describe, users_line
+from trainer.errors import UserError, describe, last_line, users_line
 from trainer.train.sharding import whole
 from trainer.train.state import TrainState
+
+_MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)
 
 
 def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -> bool:
@@ -28,7 +30,7 @@ def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -
                     loss = state.task.loss(state.forward, batch)
                 loss = loss / settings.accumulate if settings.accumulate > 1 else loss
                 scaler.scale(loss).backward()
-            except (TypeError, ValueError, RuntimeError, LookupError, AttributeError) as error:
+            except Exception as error:
                 _explain_mismatch(state, error)
                 raise
         losses.append(loss.detach().float())
@@ -56,10 +58,11 @@ def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -
 
 def _explain_mismatch(state: TrainState, error: Exception) -> None:
     """A failure at the first step, outside the user's code, is a model that does not suit."""
-    if not (state.progress.step or users_line(error) or isinstance(error, torch.OutOfMemoryError)):
+    # Memory, the compiler and the ranks have errors of their own types.
+    if type(error) in _MISMATCHES and not state.progress.step and not users_line(error):
         raise UserError(
             f"the model {state.config.model['_target_']} fails on the first batch of the task "
-            f"{type(state.task).__name__} ({describe(error).splitlines()[0]}); "
+            f"{type(state.task).__name__}: {describe(error).splitlines()[0]}{last_line(error)}; "
             "choose a model that suits this task and its data"
         ) from error
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -58,6 +59,8 @@ def test_raw_is_a_candidate_without_the_last_snapshot(cli):
     results, live = run.read_json("posthoc.json"), run.summary()["metrics"]["raw"]
     assert (results["selected"], results["test"]) == ("raw", live["test"])
     assert json.loads(cli("evaluate run --weights posthoc --json"))["val"] == live["val"]
+    shutil.rmtree("run/snapshots")
+    assert "Wrote raw at step 60" in cli("export run --weights posthoc -o raw.pt")
 
 
 def test_a_read_only_run_gives_its_tables(cli):

@@ -42,7 +42,9 @@ def test_flags_and_overrides_in_any_order(cli):
 
 def test_commands_read_overrides_as_a_launch_does(cli):
     run = cli.train("run", "model=mlp")
-    cli("resume run train.steps=4e1 'task.root=été (2), fin' ++checkpoint.keep='int(1.0)'")
+    cli(
+        "resume run train.compile=no train.steps=4e1 'task.root=été (2), fin' ++checkpoint.keep='int(1.0)'"
+    )
     config = run.config()
     assert (config.train.steps, config.checkpoint.keep) == (40, 1)
     assert config.task["root"] == str(Path("été (2), fin").resolve())
@@ -68,6 +70,7 @@ def test_a_jobs_folder_is_named_by_what_varies(cli):
     assert sweep("seed=1,3 +ema=swa") == ["0_ema=swa_model=mlp_seed=1_train.steps=1", "1_seed=3"]
     Path("sweep/1_seed=2").rename("sweep/1_model=mlp_seed=2_train.steps=1")
     assert sweep("seed=1,2") == [] and cli.output.count("finished already") == 2
+    assert sweep("ema.decay=[0.5,0.9] +ema=constant optimizer.lr=0.1") == []
 
 
 def test_long_values_keep_the_part_that_differs(monkeypatch):

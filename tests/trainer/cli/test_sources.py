@@ -92,3 +92,4 @@ def test_a_decay_in_a_file_warns_as_on_the_command_line(cli, name, content):
     in_file = warnings("file", f"--config-dir conf {name.replace('/', '=')}")
     assert in_file == warnings("typed", "+ema=warmup ema.decay=0.999")
     assert "reaches its cap only" in in_file[0] and not warnings("preset", "+ema=warmup")
+    assert "its cap" not in cli("-m model=mlp train.steps=100 +ema=warmup,constant")

@@ -5,6 +5,7 @@ from typing import Optional
 
 import hydra
 import pytest
+import torch
 from omegaconf import DictConfig
 from torch import nn
 
@@ -24,7 +25,8 @@ def typed(
     activation: Callable[[], nn.Module] = nn.ReLU,
     width: int = 1,
     depth: Optional[int] = None,  # noqa: UP045
-    heads: "int | None" = None,
+    heads: None | int = None,  # noqa: RUF036
+    later: "bool" = True,
     rate: float = 0.1,
     bias: bool = True,
     masks: list[bool] = (),
@@ -71,13 +73,14 @@ def test_facts_fill_what_is_left_out_or_auto():
     facts = {"shape": (1, 2), "width": 5, "depth": 6, "unasked": 7}
     built = instantiate("model", TYPED | {"width": 3, "depth": "auto"}, facts=facts)
     assert (built["shape"], built["width"], built["depth"]) == ((1, 2), 3, 6)
+    assert instantiate("model", TYPED | {"_args_": [None, 2]}, facts=facts)["width"] == 2
     assert instantiate("model", SEEN | {"width": "auto"}, facts=facts) == ((), {"width": 5})
 
 
 def test_values_take_their_declared_types_at_any_depth():
     activation = {"_target_": "torch.nn.Tanh", "_partial_": True}
     counts = dict.fromkeys(("width", "depth", "heads"), 1e3)
-    inner = TYPED | counts | {"activation": activation, "masks": [True]}
+    inner = TYPED | counts | {"later": 0, "activation": activation, "masks": [True]}
     built = instantiate("model", SEEN | {"inner": inner})[1]["inner"]
     assert [repr(built[name]) for name in counts] == ["1000"] * 3
     assert isinstance(built["activation"](), nn.Tanh) and built["masks"] == [True]
@@ -92,8 +95,18 @@ def test_values_take_their_declared_types_at_any_depth():
         ({"widht": 1}, "did you mean model.inner.width"),
         ({"shape": {"_target_": "builtins.int", "_args_": ["x"]}}, "model: invalid literal"),
         ({"shape": {"_target_": "math.pi"}}, "callable"),
+        ({"shape": {"_target_": "builtins.eval", "_args_": ["1"]}}, "builtins.eval"),
     ],
 )
 def test_refusals(settings, message):
     with pytest.raises(UserError, match=message):
         instantiate("model", SEEN | {"inner": TYPED | settings})
+
+
+@pytest.mark.parametrize(
+    "path", ["torchvision.models.alexnet.AlexNet", "torchvision.models.alexnet:AlexNet"]
+)
+def test_a_module_that_a_function_hides(path):
+    with torch.device("meta"):
+        built = instantiate("model", SEEN | {"inner": {"_target_": path, "num_classes": 2}})
+    assert built[1]["inner"].classifier[-1].out_features == 2

@@ -82,6 +82,7 @@ def test_every_config_file_composes(choice):
         ("model=unet", ["UNet fails on the first batch", "'times'", "suits this task"]),
         ("model=residual_mlp +ema=posthoc", ["ResidualMLP fails on the first batch"]),
         ("model=mlp +model.in_features=3", ["shapes cannot be multiplied", "suits this task"]),
+        ("model=timm model.model_name=test_vit", ["fails on the first batch", "patch_embed.py"]),
         (f"optimizer._target_={OWN}.two_optimizers", ["gave a list", "one torch optimizer"]),
         ("lr_schedule._target_=builtins.repr ~lr_schedule.warmup", ["gave a str"]),
         ("optimizer._target_=torch.optim.LBFGS ~optimizer.weight_decay", ["needs closure"]),

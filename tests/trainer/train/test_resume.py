@@ -239,3 +239,9 @@ def test_metrics_that_an_editor_saved_again_and_a_damaged_summary(cli, clean):
     assert "resume run writes it again" in cli.fails("export run -o model.pt")
     assert "warning: line" not in cli("resume run")
     assert_same_run(clean, run)
+
+
+def test_without_a_checkpoint_there_is_no_advice_to_resume(cli):
+    Path("missing-2").touch()
+    message = cli.fails(LINE)
+    assert "There is no checkpoint yet" in message and "resume" not in message
