@@ -233,6 +233,18 @@ class Average(ABC):
                 for key, value in plain_state(live.model).items()
             }
 
+    def named_tensors(self) -> list[tuple[str, Tensor]]:
+        """Return the live tensors that are averaged.
+
+        Returns:
+            Pairs of a name in `state_dict()["averages"]` and the tensor that it is the average of.
+            A tied weight comes once for each place that holds it.
+        """
+        self._entries()
+        tracker = self._tracker
+        pairs = ((tracker.aliases.get(n, n), e.tensor) for n, e in tracker.live.entries().items())
+        return [(name, tensor) for name, tensor in pairs if name in tracker.shadows.stacks]
+
     def distance(self, name: str | None = None) -> float:
         """Measure how far an average is from the live weights.
 

@@ -65,3 +65,28 @@ class Spoilt(ema.StateDictEMA):
 
 
 ema.register("spoilt")(Spoilt)
+
+
+class Nested(nn.Sequential):
+    """Its last part has the same names as the whole."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Flatten(), nn.Sequential(nn.Linear(64, 10)))
+
+
+ema.register("last_part")(lambda model, **options: ema.StateDictEMA(model[2], **options))
+ema.register("listed")(
+    lambda model, **options: ema.ParameterListEMA(model[2].parameters(), **options)
+)
+
+
+class Careless(Classification):
+    def diagnostics(self):
+        return {"step": -1, "tensor": torch.tensor(0.5)}
+
+
+def looks_up():
+    return {}["missing"]
+
+
+ema.register("tree")(lambda model, **options: ema.StateDictEMA(model[2].state_dict(), **options))

@@ -54,25 +54,16 @@ def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None
     return table(["weights", *(f"{split} {name}" for split, name in columns), ""], rows)
 
 
-class ProgressBar:
+class ProgressBar(tqdm):
     """A bar on a terminal, and elsewhere a plain line for each note."""
 
     def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
-        self._plain = not sys.stderr.isatty()
-        hidden = self._plain or not ranks.IS_MAIN
-        self._bar = tqdm(total=total, initial=done, unit=unit, disable=hidden, dynamic_ncols=True)
-        self._total, self._done, self._unit, self._began = total, done, unit, time.monotonic()
+        hidden = not (sys.stderr.isatty() and ranks.IS_MAIN)
+        super().__init__(total=total, initial=done, unit=unit, disable=hidden, dynamic_ncols=True)
+        self._unit, self._began = unit, time.monotonic()
 
-    def reach(self, done: int) -> None:
-        self._bar.update(done - self._done)
-        self._done = done
-
-    def note(self, text: str) -> None:
-        if self._plain:
-            elapsed = time.monotonic() - self._began
-            say(f"{self._unit} {self._done}/{self._total}  {elapsed:.0f}s  {text}")
+    def note(self, done: int, text: str) -> None:
+        if self.disable:
+            say(f"{self._unit} {done}/{self.total}  {time.monotonic() - self._began:.0f}s  {text}")
         else:
-            self._bar.set_postfix_str(text, refresh=False)
-
-    def close(self) -> None:
-        self._bar.close()
+            self.set_postfix_str(text, refresh=False)

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PACKAGES = ("ema", "tasks", "trainer")
 _NOT_THE_USERS = (
-    *(f"{Path(__file__).parents[1] / package}{os.sep}" for package in ("ema", "tasks", "trainer")),
+    *(f"{Path(__file__).parents[1] / package}{os.sep}" for package in PACKAGES),
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<"),
 )
 

@@ -18,7 +18,7 @@ from trainer.analysis.comparison import Result
 from trainer.store import plots
 
 _HUES = ("Blues", "Oranges", "Greens", "Purples")
-_CURVES_ALONE, _CURVES_IN_A_HUE = 9, 4
+_CURVES_IN_A_FAMILY = {1: 9, 2: 5, 3: 4, 4: 3}  # by the number of families
 
 Shown = list[tuple[Result, Any]]  # each with its colour
 
@@ -56,7 +56,7 @@ def _identity(result: Result) -> str:
 def _colour(families: list[list[Result]]) -> Shown:
     """The best curves of each family, each average with its raw curve."""
     shown: dict[str, tuple[Result, Any]] = {}
-    room = _CURVES_ALONE if len(families) == 1 else _CURVES_IN_A_HUE
+    room = _CURVES_IN_A_FAMILY[len(families)]
     for members, hue in zip(families, _HUES, strict=False):
         raws = {result.settings: result for result in members if result.weights == "raw"}
         picked: dict[str, Result] = {}
@@ -99,15 +99,16 @@ def _against_decay(panel: Axes, shown: Shown, families: list[list[Result]]) -> N
         return 1 / (1 - result.decay) if result.decay is not None and result.decay < 1 else 0
 
     # Side by side, so that one family's range does not hide another's.
-    shifts = {_family(f[0]): 1.06 ** (n - (len(families) - 1) / 2) for n, f in enumerate(families)}
+    shifts = {_family(f[0]): 1.03 ** (n - (len(families) - 1) / 2) for n, f in enumerate(families)}
     for members in families:  # in grey, since a colour is one curve
         line = sorted((place(r) * shifts[_family(r)], r.val_mean) for r in members if place(r))
         panel.plot(*np.reshape(line, (-1, 2)).T, ".-", color="0.75", linewidth=1)
     for result, colour in shown:
+        seeds = result.curve[result.step]
         if result.weights == "raw":
             panel.axhline(result.val_mean, linestyle="--", color=colour)
+            panel.axhspan(min(seeds), max(seeds), color=colour, alpha=0.08, lw=0)
         elif x := place(result) * shifts[_family(result)]:
-            seeds = result.curve[result.step]
             panel.vlines(x, min(seeds), max(seeds), color=colour)
             panel.plot(x, result.val_mean, "o", color=colour)
     ticks = {place(r): f"{r.decay:.6g}" for members in families for r in members if place(r)}

@@ -34,14 +34,14 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
 
     exact = ema.posthoc.Rebuilt(raw, error=0.0, step=raw_step, mean_age=0.0)
     rows = [_row("raw", ema.Constant(0), exact, weights.score(raw, "val"))]
-    progress = console.ProgressBar(len(schedules), unit="average")
+    bar = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
         scores = weights.score(weights.finished(rebuilt.weights), "val")
         rows.append(_row(name, schedule, rebuilt, scores))
-        progress.reach(done)
-        progress.note(f"{name}: val {task.metric} {console.number(scores['val'][task.metric])}")
-    progress.close()
+        bar.update()
+        bar.note(done, f"{name}: val {task.metric} {console.number(scores['val'][task.metric])}")
+    bar.close()
 
     eligible = {row["weights"]: row["val"][task.metric] for row in rows if row["reliable"]}
     winner = select(eligible, task.direction)

@@ -62,7 +62,7 @@ class Weights:
 
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
-            raise UserError(f"{self.run} recorded no snapshots; train with +ema=posthoc")
+            raise UserError(f"{self.run} has no snapshots; use +ema=posthoc or ema.snapshot_every")
         with blaming("posthoc"), warnings.catch_warnings(action="ignore"):  # `reliable` tells
             return ema.posthoc.reconstruct(self.run.path / "snapshots", schedule, step)
 
@@ -100,7 +100,7 @@ class Weights:
     def _checkpoint(self) -> State:
         if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        return checkpoints.load_shared(latest, {}, sections=("model", "buffers", "ema", "progress"))
+        return checkpoints.load_shared(latest, {}, without=("optimizer", "recorder"))
 
     def _selected(self) -> str:
         if "selected" in (summary := self.run.summary()):
@@ -119,7 +119,7 @@ class Weights:
             state = checkpoints.load_file(path)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
             raise UserError(f"{path} is missing or damaged; use other --weights") from None
-        return best["weights"], best["step"], state
+        return best["weights"], best["step"], self._without_nan(best["weights"], state)
 
     def _rebuilt(self, name: str) -> tuple[int, State]:
         searched = self.run.read_json("posthoc.json")
@@ -130,11 +130,15 @@ class Weights:
         if not rebuilt.reliable:
             error = f"predicted error {rebuilt.error:.2g}"
             raise UserError(f"{name} cannot be rebuilt ({error}); use a longer average")
-        for key, value in rebuilt.weights.items():
-            # A buffer may hold NaN for "not set", and then does so in the raw weights too.
-            if value.isnan().any() and not self.read(RAW)[2][key].isnan().any():
+        return rebuilt.step, self.finished(self._without_nan(name, rebuilt.weights))
+
+    def _without_nan(self, name: str, state: State) -> State:
+        """Only a buffer may hold NaN, which some use for "not set"."""
+        for key, value in state.items():
+            is_float = torch.is_tensor(value) and value.is_floating_point()
+            if is_float and value.isnan().any() and key not in self._checkpoint["buffers"]:
                 raise UserError(f"{key} is not finite in {name}; use other --weights")
-        return rebuilt.step, self.finished(rebuilt.weights)
+        return state
 
     def schedule_named(self, name: str) -> Schedule:
         if not (match := re.fullmatch(r"posthoc-(ema|power)-(.+)", name)):
@@ -150,13 +154,13 @@ def _why(summary: State) -> str:
 
 
 def _overlay(state: State, name: str, saved: State) -> State:
-    average, aliases = saved["ema"]["averages"][name], saved["ema"]["aliases"]
+    average = {key: saved["ema"]["averages"][name][own] for key, own in saved["averaged"].items()}
     if lost := average.keys() - state.keys():
-        problem = f"the model's state dict renames {min(lost)}"
+        problem = f"the model's state dict has no {min(lost)}"
         raise UserError(f"{problem}, so the average cannot be laid over it; use --weights best")
-    finite = {key: value for key, value in average.items() if value.isfinite().all()}
-    for key in sorted(average.keys() - finite.keys()):
+    for key in [key for key, value in average.items() if not value.isfinite().all()]:
         if key not in saved["buffers"]:
             raise UserError(f"{key} is not finite in {name}; use other --weights")
         console.warn(f"the buffer {key} is not finite in {name}, so the raw one stands in")
-    return {key: finite.get(aliases.get(key, key), value) for key, value in state.items()}
+        del average[key]
+    return state | average

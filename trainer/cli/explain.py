@@ -20,7 +20,9 @@ def explain(error: Exception, overrides: list[str]) -> str:
     if isinstance(error, MissingConfigException) and (cause := _missing_file(error)):
         return cause
     # Without the header, the groups in a file's defaults list land under the file's own group.
-    if misplaced := re.match(r"In '((\w+)/.+?)': Could not override '[\w/]+@\2\.", message):
+    if misplaced := re.match(
+        r"In '((\w+)/.+?)': Could not override '[\w/]+@(\2|_?global)", message
+    ):
         return f"{misplaced[1]}.yaml needs the first line: # @package _global_"
     for override in overrides:
         key, _, value = override.partition("=")
@@ -29,6 +31,7 @@ def explain(error: Exception, overrides: list[str]) -> str:
         if message.startswith(f"Ambiguous value for argument '{override}'"):
             return f"{key} is {value}; add -m for a sweep, or write '{key}=[{value}]' for a list"
     detail = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+    message = re.sub(r"'override (?=\w)", "'override /", message)  # as a group's file must say it
     return message.split("\n\n")[0].replace("\n", " ") + detail
 
 

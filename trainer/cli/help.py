@@ -1,9 +1,4 @@
-"""The --help page. Hydra's own takes over a second, to list the groups of all its plugins."""
-
-from trainer.config.paths import BUILT_IN
-
-_PAGE = """\
-Train a model, and compare its weight averages (EMA) with the raw weights.
+"""Train a model, and compare its weight averages (EMA) with the raw weights.
 
   python -m trainer +ema=warmup                                 raw against EMA
   python -m trainer +ema=constant 'ema.decay=[0.9,0.99,0.999]'  three decays, one run
@@ -32,10 +27,15 @@ Flags:
   -m                  sweep over comma-separated values
   --cfg job           print every setting, and do not train
   --config-dir DIR    add your own configs
-  --hydra-help        Hydra's other flags"""
+  --hydra-help        Hydra's other flags
+"""
+
+from trainer.config.paths import BUILT_IN
 
 
 def page() -> str:
+    """The text above. Hydra's own takes over a second, to list the groups of all its plugins."""
     groups = sorted(path for path in BUILT_IN.iterdir() if path.is_dir())
     options = {g.name: sorted(file.stem for file in g.glob("*.yaml")) for g in groups}
-    return _PAGE.format(groups="\n".join(f"  {g}: {', '.join(o)}" for g, o in options.items()))
+    listed = "\n".join(f"  {group}: {', '.join(names)}" for group, names in options.items())
+    return str(__doc__).rstrip().format(groups=listed)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from trainer import hydra_private
 from trainer.config import values
-from trainer.errors import UserError, blaming, describe, last_line, suggest, users_line
+from trainer.errors import PACKAGES, UserError, blaming, describe, last_line, suggest, users_line
 
 _as_config = partial(OmegaConf.create, flags={"allow_objects": True})
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
@@ -55,33 +55,34 @@ def instantiate(
 
 
 def locate(key: str, path: str) -> Any:
-    with suppress(Exception):  # unlike Hydra, it finds a module that a function's name hides
-        return resolve_name(path)
-    try:  # and unlike it, Hydra tells why a submodule fails
-        return hydra_private.locate(path.replace(":", "."))
-    except (ImportError, ValueError) as error:
-        cause, top = error.__cause__ or error, path.partition(".")[0]
-        if line := users_line(cause):  # it was found, and failed
-            raise UserError(f"{key}: {describe(cause)}{line}") from error
+    try:
+        return resolve_name(path)  # unlike Hydra, it finds a module that a function's name hides
+    except Exception as error:
+        try:
+            return hydra_private.locate(path.replace(":", "."))  # this tells why a submodule fails
+        except (ImportError, ValueError) as failure:
+            if line := users_line(cause := failure.__cause__ or failure):
+                raise UserError(f"{key}: {describe(cause)}{line}") from failure
+        top = path.partition(".")[0]
         fix = "check the spelling, install its package, or start from the folder that holds it"
-        if top in ("ema", "tasks", "trainer") and any(
-            Path(p, f"{top}.py").exists() for p in sys.path
-        ):
+        if top in PACKAGES and any(Path(folder, f"{top}.py").exists() for folder in sys.path):
             fix = f"ema-trainer has a package named {top}, so rename your {top}.py"
-        raise UserError(f"{key} is {path}, which cannot be imported ({cause}); {fix}") from error
+        raise UserError(f"{key} is {path}, which cannot be imported ({error}); {fix}") from error
 
 
 @contextmanager
 def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
-    """Takes a nested target's error out of Hydra's, and says where a TypeError came from."""
+    """Takes a nested target's error out of Hydra's, and says where it came from."""
     try:
         try:
             yield
         except InstantiationException as error:
             raise error.__cause__ or ValueError(" ".join(str(error).split())) from None
-    except TypeError as error:
-        elsewhere = f"{last_line(error)}; check the types of {settings}"
-        raise UserError(f"{key}: {error}{users_line(error) or elsewhere}") from error
+    except Exception as error:
+        if not (line := users_line(error)) and not isinstance(error, TypeError):
+            raise
+        line = line or f"{last_line(error)}; check the types of {settings}"
+        raise UserError(f"{key}: {describe(error)}{line}") from error
 
 
 def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool = True) -> Any:
@@ -114,7 +115,8 @@ def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[
             node[name] = _as_declared(f"{key}.{name}", value, open_[name].annotation)
         elif name not in _HYDRAS_KEYS and "VAR_KEYWORD" not in kinds:
             fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in open_])
-            raise UserError(f"{key}.{name} (set to {value!r}) is no setting of {target}; {fix}")
+            problem = f"{key}.{name} (set to {value!r}) is no setting of {target}"
+            raise UserError(f"{problem}; drop it with '~{key}.{name}', or {fix}")
     missing = [name for name, p in open_.items() if p.default is p.empty and name not in node]
     if missing and (arguments or not node.get("_partial_")):
         other = ", or choose a model that suits this task" if key == "model" else ""

@@ -138,7 +138,7 @@ def parse(plain: Any) -> Config:
     path = path[: 2 if path and isinstance(DEFAULTS.get(path[0]), dict) else 1]
     key, value = ".".join(path) or "the config", problem["input"]
     if problem["type"] == "missing":
-        raise UserError(f"{key} is missing; set it, and keep `config` in your defaults")
+        raise UserError(f"{key} is missing; set it (a config of your own starts from `config`)")
     if problem["type"] == "extra_forbidden":
         known = DEFAULTS[path[0]] if path[1:] else _KEYS
         fix = suggest(key, [".".join([*path[:-1], name]) for name in known])

@@ -85,11 +85,9 @@ Device = Annotated[str, _devices, _else("use auto, cpu, cuda, cuda:N or mps")]
 Target = Annotated[dict[str, Any], AfterValidator(_with_target)]
 
 T = TypeVar("T")
+_target_or_one = Discriminator(lambda value: "target" if _shape(value) == "target" else "one")
 _Name = Annotated[str, BeforeValidator(str), AfterValidator(_folder_name)]
-_Entry = Annotated[
-    Annotated[Target, Tag("target")] | Annotated[T, Tag("one")],
-    Discriminator(lambda value: "target" if _shape(value) == "target" else "one"),
-]
+_Entry = Annotated[Annotated[Target, Tag("target")] | Annotated[T, Tag("one")], _target_or_one]
 _few = Field(min_length=1, max_length=MAX_AVERAGES)
 Several = Annotated[
     Annotated[T, Tag("one")]

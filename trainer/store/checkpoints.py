@@ -96,13 +96,13 @@ class Checkpoints:
 
 
 def load_shared(
-    path: Path, parameters: Mapping[str, Tensor], sections: Collection[str] | None = None
+    path: Path, parameters: Mapping[str, Tensor], without: Collection[str] = ()
 ) -> dict[str, Any]:
     """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
     saved = load_file(path / "state.pt")
     if _manifest(path)["version"] == 1:
         saved = _from_version_1(saved, Run(path.parents[1]))
-    skeleton = {name: part for name, part in saved.items() if sections is None or name in sections}
+    skeleton = {name: part for name, part in saved.items() if name not in without}
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
 
     def room_for(key: str) -> Tensor:
@@ -150,10 +150,11 @@ def _from_version_1(saved: dict[str, Any], run: Run) -> dict[str, Any]:
         if (row["step"], row["split"]) == (progress["step"], "train"):
             progress["diagnostics"] = figures(row)
     # It does not list the buffers. Tell them from what was trained, by its state or its name.
-    trained, averaged = saved["optimizer"]["state"], saved.get("ema", {}).get("settings", {})
-    names = saved["model"] if averaged.get("buffers") == "average" else []
-    buffers = [n for n in names if n not in trained and not n.endswith(("weight", "bias"))]
-    return saved | {"progress": progress, "buffers": buffers}
+    trained, state = saved["optimizer"]["state"], saved.get("ema", {"averages": {}, "aliases": {}})
+    averaged = {name: name for average in state["averages"].values() for name in average}
+    averaged |= {alias: name for alias, name in state["aliases"].items() if name in averaged}
+    buffers = [n for n in saved["model"] if n not in trained and not n.endswith(("weight", "bias"))]
+    return saved | {"progress": progress, "buffers": buffers, "averaged": averaged}
 
 
 def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:

@@ -5,6 +5,7 @@ Each write opens and closes its file, so that a checkpoint knows how long the fi
 
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,10 @@ class Loggers:
 
     def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
         if ranks.IS_MAIN:
-            line = to_json({"step": step, "weights": weights, "split": split, **values})
+            own = {"step": step, "weights": weights, "split": split}
+            for name in own.keys() & values.keys():
+                warnings.warn(f"metrics.jsonl has its own {name}; rename the task's", stacklevel=1)
+            line = to_json(own | dict(values) | own)
             with (self._folder / "metrics.jsonl").open("ab") as file:
                 file.write(f"{line}\n".encode())
             self._writers[weights].scalars(step, split, values)

@@ -68,8 +68,8 @@ def frame(panel: Axes, lines: Sequence[Sequence[float]]) -> None:
     values = [value for line in lines for value in line if math.isfinite(value)]
     if values and min(values) > 0 and max(values) > 4 * min(values):
         panel.set_yscale("log")
-        wide = max(values) > 300 * min(values)
-        panel.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
+        wide = max(values) > 100 * min(values)
+        panel.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 3, 5, 7)))
         panel.yaxis.set_major_formatter("{x:g}")
         panel.yaxis.set_minor_formatter("")
 

@@ -22,7 +22,6 @@ from trainer.train.sharding import local
 from trainer.train.state import TrainState
 
 _RAMPS = (ema.Warmup, ema.InversePower, ema.Ramp, ema.Debiased)
-_CONSTANT = {"_target_": "ema.Constant"}
 _MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
 
 
@@ -59,8 +58,7 @@ def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chos
         console.say(f"{name}{' (acts)' * acting}: {figures}")
         if share > _MOST_INITIAL_SHARE:
             problem = f"will still be {share:.1%} initial weights after {updates:,} updates"
-            fixes = _ways_to_forget(settings, schedule, updates, acting)
-            console.warn(f"{name} {problem}; {', or '.join(fixes)}")
+            console.warn(f"{name} {problem}; {', or '.join(_ways_to_forget(schedule, updates))}")
         if isinstance(schedule, _RAMPS) and not acting:
             _check_ramp(name, schedule, updates, cap_matters=chosen or len(schedules) > 1)
 
@@ -77,7 +75,7 @@ def initial_share(schedule: Schedule, updates: int) -> float:
     return share
 
 
-def _ways_to_forget(settings: Ema, schedule: Schedule, updates: int, acting: bool) -> Iterator[str]:
+def _ways_to_forget(schedule: Schedule, updates: int) -> Iterator[str]:
     """The changes that would really bring this average's share of the initial weights down."""
     if isinstance(schedule, ema.HalfLife):
         yield "shorten its half-life"
@@ -88,10 +86,6 @@ def _ways_to_forget(settings: Ema, schedule: Schedule, updates: int, acting: boo
         yield "give its schedule lower decays"
     if schedule(updates) < 1:
         yield "train longer"
-    from_preset = settings.schedule == _CONSTANT and "_target_" not in repr(settings.decay)
-    long_enough = initial_share(ema.Warmup(1), updates) <= _MOST_INITIAL_SHARE
-    if isinstance(schedule, ema.Constant) and from_preset and long_enough and not acting:
-        yield "warm it up with ema.schedule._target_=ema.Warmup"
 
 
 def _check_ramp(name: str, schedule: Any, updates: int, cap_matters: bool) -> None:

@@ -68,7 +68,7 @@ def _train(state: TrainState, checkpoints: Checkpoints, lengths: dict[str, int])
         loggers = Loggers(run, state.names, state.progress.step, lengths)
         monitor = Monitor(state, checkpoints, loggers)
         stack.enter_context(_saying_what_is_kept(monitor, run))
-        stack.callback(monitor.bar.close)
+        stack.enter_context(monitor.bar)
         batches = task.batches()
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
 

@@ -46,5 +46,6 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
         for averager in state.averagers.values():
             averager.update()
         if progress.step % settings.log_every == 0:
-            progress.diagnostics = dict(state.task.diagnostics())
-        monitor.bar.reach(progress.step)
+            figures = state.task.diagnostics().items()
+            progress.diagnostics = {n: v.item() if hasattr(v, "item") else v for n, v in figures}
+        monitor.bar.update()

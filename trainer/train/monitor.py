@@ -76,7 +76,7 @@ class Monitor:
         scores = self._scores()
         shown = dict.fromkeys([RAW, self.leader(), *state.names][:3]) if len(scores) > 3 else scores
         listed = "  ".join(f"{name} {console.number(scores[name])}" for name in shown)
-        self.bar.note(f"val {state.task.metric}: {listed}")
+        self.bar.note(step, f"val {state.task.metric}: {listed}")
 
     def leader(self) -> str:
         return select(self._scores(), self.state.task.direction)

@@ -66,6 +66,7 @@ class TrainState:
         return {
             "model": self.model.state_dict(),
             "buffers": list(ema.unwrapped_state_dict(dict(self.model.named_buffers()))),
+            "averaged": self._averaged_names(),
             "optimizer": {"state": by_name, "param_groups": saved["param_groups"]},
             "lr_schedule": self.lr_schedule.state_dict(),
             "scaler": self.runtime.scaler.state_dict(),
@@ -98,6 +99,21 @@ class TrainState:
             seed = randomness.derive(self.config.seed, self.progress.step, self.task.context.rank)
             randomness.seed_all(seed, self.runtime.device)
 
+    def _averaged_names(self) -> dict[str, str]:
+        """From the model's names to the averages', which differ if a strategy takes only a part."""
+        averaged = self.averages.named_tensors() if self.averages else []
+        known = {_memory(tensor): name for name, tensor in averaged}
+        own: dict[str, Any] = dict(self.model.named_parameters(remove_duplicate=False))
+        own |= self.model.named_buffers(remove_duplicate=False)
+        found = {name: known[_memory(t)] for name, t in own.items() if _memory(t) in known}
+        return ema.unwrapped_state_dict(found)
+
     def _parameter_names(self) -> list[str]:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    """The same for a parameter and its detached copy in a state dict."""
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if plain else id(tensor)

@@ -34,7 +34,7 @@ def test_a_colour_is_one_curve_in_both_panels():
 
 @pytest.mark.parametrize(
     ("rates", "decays", "count"),
-    [(300, 1, "8 of 600"), (1, 300, "9 of 301"), (20, 15, "16 of 320")],
+    [(300, 1, "8 of 600"), (1, 300, "9 of 301"), (20, 15, "12 of 320")],
 )
 def test_of_many_settings_it_shows_the_best_and_a_count(rates, decays, count):
     results = list(sweep([n / 100 for n in range(rates)], [n / 400 for n in range(1, decays + 1)]))

@@ -83,3 +83,18 @@ def test_an_average_that_is_not_finite(cli, optimizer):
     run = cli.train("buffer", f"{line} +ema.options.spoilt=1.running_var")
     cli("export buffer --weights ema-0.99 -o out.pt")
     assert_same(torch.load("out.pt")["1.running_var"], state(run)["model"]["1.running_var"])
+
+
+@pytest.mark.parametrize("strategy", ["last_part", "listed", "tree"])
+def test_a_strategy_that_takes_a_part_of_the_model(cli, strategy):
+    own = "imports=[tests.user_code] model=custom model._target_=tests.user_code.Nested"
+    run = cli.train("run", f"{own} +ema=constant ema.decay=0.9 ema.strategy={strategy}")
+    scores = json.loads(cli("evaluate run --weights ema-0.9 --json"))
+    assert scores["val"] == run.summary()["metrics"]["ema-0.9"]["val"]
+
+
+def test_best_weights_that_hold_a_nan(cli):
+    run = cli.train("run", "model=mlp")
+    file = run.path / "checkpoints" / run.summary()["best"]["file"]
+    torch.save(torch.load(file) | {"1.bias": torch.full((128,), torch.nan)}, file)
+    assert "1.bias is not finite" in cli.fails("export run --weights best -o out.pt")

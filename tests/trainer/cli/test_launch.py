@@ -42,9 +42,8 @@ def test_flags_and_overrides_in_any_order(cli):
 
 def test_commands_read_overrides_as_a_launch_does(cli):
     run = cli.train("run", "model=mlp")
-    cli(
-        "resume run train.compile=no train.steps=4e1 'task.root=été (2), fin' ++checkpoint.keep='int(1.0)'"
-    )
+    cli("resume run train.compile=no")
+    cli("resume run train.steps=4e1 'task.root=été (2), fin' ++checkpoint.keep='int(1.0)'")
     config = run.config()
     assert (config.train.steps, config.checkpoint.keep) == (40, 1)
     assert config.task["root"] == str(Path("été (2), fin").resolve())

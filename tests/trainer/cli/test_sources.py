@@ -50,9 +50,11 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("# @package _global_\nema:\n  decay: 0,999", "mine", "decimal point: 0.999"),
         ("train:\n  steps: 5", "mine", "@package _global_"),
         (CLEAN.partition("\n")[2], "mine", "mine.yaml needs the first line: # @package _global_"),
+        (CLEAN.replace("_global_", "global"), "mine", "needs the first line"),
+        (CLEAN.replace("override ", ""), "mine", "'override /ema: warmup'"),
         (f"# a note\n{CLEAN}", "mine", "mine.yaml needs the first line: # @package _global_"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_bad_config_files(cli, content, name, message):
     assert message in cli.fails(write_experiment(content.encode(), name))

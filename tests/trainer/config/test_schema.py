@@ -79,6 +79,8 @@ def test_every_config_file_composes(choice):
         ("seed=" + "[" * 50, ["too big"]),
         ("resum", ["no command"]),
         ("sweep=joblib", ["needs -m"]),
+        (f"model._target_={OWN}.Nett", ["has no attribute 'Nett'"]),
+        ("lr_schedule._target_=torch.optim.lr_scheduler.StepLR", ["'~lr_schedule.warmup'"]),
         ("model=unet", ["UNet fails on the first batch", "'times'", "suits this task"]),
         ("model=residual_mlp +ema=posthoc", ["ResidualMLP fails on the first batch"]),
         ("model=mlp +model.in_features=3", ["shapes cannot be multiplied", "suits this task"]),
@@ -133,6 +135,7 @@ def test_the_limits_are_the_librarys():
     ("line", "source"),
     [
         (f"model._target_={OWN}.Buggy", '"64" + 1'),
+        (f"model._target_={OWN}.looks_up", '{}["missing"]'),
         (f"model._target_={OWN}.unpacks", "_, _ = (1,)"),
         (f"model._target_={OWN}.wrapped +model.inner._target_={OWN}.Buggy", '"64" + 1'),
         ("model._target_=unimportable.Net", "import nothing_like_it"),

@@ -50,23 +50,20 @@ def test_half_life_holds_across_batch_sizes(capsys):
 
 
 @pytest.mark.parametrize(
-    ("line", "warm_up"),
+    "line",
     [
-        ("ema=constant ema.decay=0.999", True),
-        ("ema=posthoc ema.decay=1", True),
-        ("ema=constant train.steps=2", False),
-        ("ema=warmup train.steps=2", False),
-        ("ema=warmup ema.decay=0.9999 ema.schedule.offset=1", False),
-        ("ema=rollout ema.decay=0.9999", False),
+        "ema=constant ema.decay=0.999",
+        "ema=posthoc ema.decay=1",
+        "ema=debiased ema.schedule._target_=ema.Constant train.steps=1",
+        "ema=warmup train.steps=2",
+        "ema=warmup ema.decay=0.9999 ema.schedule.offset=1",
+        "ema=rollout ema.decay=0.9999",
     ],
 )
-def test_the_advice_can_be_followed(capsys, line, warm_up):
+def test_the_advice_can_be_followed(capsys, line):
     said = describe(line, capsys).err
-    changes = ["ema.decay=" + re.search(r"lower its decay to ([\d.]+)", said)[1]]
-    changes += re.findall(r"warm it up with (\S+)", said)
-    assert len(changes) == 1 + warm_up and "+ema=warmup" not in said
-    for change in changes:
-        assert "initial weights" not in describe(f"{line} {change}", capsys).err
+    decay = re.search(r"lower its decay to ([\d.]+)", said)[1]
+    assert "+ema=warmup" not in said and not describe(f"{line} ema.decay={decay}", capsys).err
 
 
 def test_a_half_life_is_not_told_to_lower_a_decay(capsys):

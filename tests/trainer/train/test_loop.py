@@ -162,3 +162,9 @@ def test_recomputed_statistics_are_those_of_the_average(cli):
 def test_any_target(cli, line):
     losses = curves(cli.train("run", f"+ema=warmup {line}").rows(), "train", "loss")["raw"]
     assert losses[28] < losses[4]
+
+
+def test_diagnostics_may_be_tensors_and_cannot_spoil_a_row(cli):
+    run = cli.train("run", "model=mlp task._target_=tests.user_code.Careless")
+    assert curves(run.rows(), "train", "tensor") == {"raw": dict.fromkeys(range(4, 30, 4), 0.5)}
+    assert "has its own step" in cli.output
