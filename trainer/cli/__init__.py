@@ -1,1 +1,4 @@
-"""The command line: launching through Hydra, and one module for each command."""
+"""The command line: launching through Hydra, and one module for each command.
+
+A command imports what it works with only after it has parsed its arguments, so --help is quick.
+"""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trainer import console
 from trainer.errors import UserError
-from trainer.store.run import Run, to_json
 
 
 def main(arguments: list[str]) -> None:
@@ -16,14 +15,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--json", type=Path)
     options = parser.parse_intermixed_args(arguments)
+
+    from trainer.analysis import comparison, comparison_plot
+    from trainer.store import plots
+    from trainer.store.run import Run, to_json
+
     runs: dict[Path, Run] = {}
     for folder in options.folders:
         if not (found := Run.find(folder.expanduser())):
             raise UserError(f"{folder} holds no runs; give a run's or a sweep's folder")
         runs |= {run.path: run for run in found}
-
-    from trainer.analysis import comparison, comparison_plot
-    from trainer.store import plots
 
     tables = comparison.compare(list(runs.values()))
     for results in tables:

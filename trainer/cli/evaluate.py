@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from trainer import console
-from trainer.cli.arguments import WEIGHTS_HELP, for_scoring, run_parser
+from trainer.cli.arguments import WEIGHTS_HELP, run_parser
 from trainer.errors import blaming
-from trainer.store.run import Run, to_json
 
 
 def main(arguments: list[str]) -> None:
@@ -13,10 +12,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--weights", metavar="NAME", help=f"{WEIGHTS_HELP}. Or a file of weights")
     parser.add_argument("--json", action="store_true", help="print JSON, with every digit")
     options = parser.parse_intermixed_args(arguments)
-    run = Run.open(options.run)
 
     import ema
     from trainer.analysis.weights import Weights
+    from trainer.cli.overrides import for_scoring
+    from trainer.store.run import Run, to_json
+
+    run = Run.open(options.run)
 
     weights, step = Weights(run, for_scoring(run, options.overrides)), None
     if Path(name := options.weights or "").is_file():

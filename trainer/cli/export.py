@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from trainer import console
-from trainer.cli.arguments import WEIGHTS_HELP, for_scoring, run_parser
+from trainer.cli.arguments import WEIGHTS_HELP, run_parser
 from trainer.errors import UserError
-from trainer.store.run import Run
 
 
 def main(arguments: list[str]) -> None:
@@ -14,14 +13,17 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("-o", "--output", required=True, type=Path, help="a .safetensors or .pt")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     options = parser.parse_intermixed_args(arguments)
+
+    from trainer.analysis import export
+    from trainer.analysis.weights import Weights
+    from trainer.cli.overrides import for_scoring
+    from trainer.store.run import Run
+
     run, output = Run.open(options.run), options.output.expanduser().resolve()
     if output.suffix not in (".safetensors", ".pt", ".pth"):
         raise UserError(f"-o is {options.output}; end it in .safetensors or .pt")
     if output.is_relative_to(run.path / "checkpoints") or output.parent == run.path / "snapshots":
         raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
-
-    from trainer.analysis import export  # imports torch
-    from trainer.analysis.weights import Weights
 
     name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
     export.write(state, output, options.dtype, {"weights": name, "step": str(step)})

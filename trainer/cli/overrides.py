@@ -1,18 +1,23 @@
-"""The command line as people type it, turned into what Hydra accepts."""
+"""The command line as people type it, turned into what Hydra accepts, or applied to a saved run."""
 
 import re
 from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from trainer.config import schema
 from trainer.errors import UserError
+from trainer.store.run import Run
 
 MAX_LENGTH, MAX_DEPTH = 10_000, 16
 
 # These groups have a default, so Hydra would refuse the plus that people expect to type.
 _GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as in the saved YAML
 _FRACTIONS = ("decay", "sigma_rel", "lr")
 
 
@@ -63,3 +68,29 @@ def _refuse_decimal_comma(key: str, value: str) -> None:
         meant = re.sub(r"(?<![\d.])(\d+),(\d+)(?![\d.])", r"\1.\2", value)
         fix = f"write a decimal point ({meant}), and no thousands separator"
         raise UserError(f"{key} is {value}, and a comma separates values; {fix}")
+
+
+def changed_config(run: Run, changes: list[str]) -> schema.Config:
+    """The run's settings, with `key=value` changes."""
+    plain = run.config().plain()
+    for change in (parse(normalise(change)) for change in changes):
+        key, value = change.key_or_group, change.value()
+        if change.is_sweep_override():
+            raise UserError(f"{key} is {change.get_value_string()}; give one value")
+        *parents, last = key.split(".")
+        section: Any = plain
+        for parent in parents:
+            section = section.setdefault(parent, {}) if isinstance(section, dict) else None
+        is_value = isinstance(section, dict) and not isinstance(section.get(last), dict)
+        if change.is_delete() or not is_value:
+            raise UserError(f"{key} cannot change in an existing run; start a new one")
+        if key == "task.root":  # as seen from here, and not from where the run began
+            value = value and str(Path(str(value)).expanduser().resolve())
+        section[last] = _SWITCHES.get(str(value), value)
+    return schema.parse(plain)
+
+
+def for_scoring(run: Run, changes: list[str]) -> schema.Config:
+    """A run's settings for this machine, which may lack the device that it was trained on."""
+    anywhere = [] if run.config().train.device == "cpu" else ["train.device=auto"]
+    return changed_config(run, [*anywhere, *changes])

@@ -2,9 +2,8 @@
 
 import re
 
-from trainer.cli.arguments import for_scoring, run_parser
+from trainer.cli.arguments import run_parser
 from trainer.errors import UserError
-from trainer.store.run import Run
 
 _SCHEDULES = ("constant", "warmup", "debiased", "ramp", "inverse_power")
 
@@ -15,6 +14,11 @@ def main(arguments: list[str]) -> None:
         parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="X")
     parser.add_argument("--schedule", choices=_SCHEDULES, help="for decays; else the run's own")
     options = parser.parse_intermixed_args(arguments)
+
+    from trainer.analysis import search
+    from trainer.cli.overrides import for_scoring
+    from trainer.store.run import Run
+
     decays = [number for text in options.decay for number in _numbers(text)]
     widths = [number for text in options.sigma_rel for number in _numbers(text)]
     run = Run.open(options.run)
@@ -23,8 +27,6 @@ def main(arguments: list[str]) -> None:
         schedule = {"_target_": f"ema.{options.schedule.title().replace('_', '')}"}
         settings = config.ema.model_copy(update={"schedule": schedule})
         config = config.model_copy(update={"ema": settings})
-
-    from trainer.analysis import search
 
     search.search(run, config, decays, widths)
 

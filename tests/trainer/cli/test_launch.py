@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.cli import SHORT, finish, start
+from trainer.__main__ import COMMANDS
 from trainer.cli import folders
 from trainer.store.run import Run
 
@@ -78,3 +80,11 @@ def test_long_values_keep_the_part_that_differs(monkeypatch):
     assert folders.job_folder(7, overrides, "", "nowhere") == (
         "7_root=long_long_long_long_cats_optimizer.lr=0.00123457_recipe.lr=1"
     )
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_help_imports_nothing_slow(tmp_path, command):
+    lines = ["import runpy, sys", "try: runpy.run_module('trainer', run_name='__main__')"]
+    lines += ["finally: print({'torch', 'hydra', 'pydantic', 'matplotlib'} & set(sys.modules))"]
+    (tmp_path / "watch.py").write_text("\n".join(lines))
+    assert finish(start(f"{command} --help", module="watch", cwd=tmp_path)).endswith("set()\n")
