@@ -33,8 +33,7 @@ def short_warnings() -> Iterator[None]:
 
 
 def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
-        return "nan"
+    value = math.nan if value is None else value
     return f"{value:.4f}" if 0.001 <= abs(value) < 10 or value == 0 else f"{value:.4g}"
 
 

@@ -61,10 +61,7 @@ class _Record:
     val: Curves
     test: Curves
     decays: Curves
-
-    @property
-    def finished(self) -> bool:
-        return self.summary["status"] == "finished"
+    finished: bool
 
 
 def compare(runs: list[Run]) -> list[list[Result]]:
@@ -115,9 +112,9 @@ def _read(run: Run) -> _Record | None:
         settings, origin = flatten(run.config().plain()), run.origin()
     except (UserError, OSError) as error:
         summary, rows = {"error": error}, []
-    metric = summary.get("metric", "")
+    metric, done = summary.get("metric", ""), summary.get("status") == "finished"
     val, test = curves(rows, "val", metric), {}
-    for name, splits in summary["metrics"].items() if summary.get("status") == "finished" else ():
+    for name, splits in summary["metrics"].items() if done else ():
         # From the summary, which is written whole, where the log may have lost its end.
         last = {s: math.nan if m[metric] is None else m[metric] for s, m in splits.items()}
         val.setdefault(name, {})[summary["step"]] = last["val"]
@@ -127,7 +124,7 @@ def _read(run: Run) -> _Record | None:
         return None
     if summary["status"] == "failed":
         console.warn(f"{run} failed, and counts as unfinished: {summary['error']}")
-    return _Record(run, settings, origin, summary, val, test, curves(rows, "ema", "decay"))
+    return _Record(run, settings, origin, summary, val, test, curves(rows, "ema", "decay"), done)
 
 
 def _compare_alike(records: list[_Record]) -> list[Result]:

@@ -16,11 +16,9 @@ def main(arguments: list[str]) -> None:
     import ema
     from trainer.analysis.weights import Weights
     from trainer.cli.overrides import for_scoring
-    from trainer.store.run import Run, to_json
+    from trainer.store.run import to_json
 
-    run = Run.open(options.run)
-
-    weights, step = Weights(run, for_scoring(run, options.overrides)), None
+    weights, step = Weights(options.run, for_scoring(options.run, options.overrides)), None
     if Path(name := options.weights or "").is_file():
         with blaming("--weights"):
             found = ema.read_checkpoint(name, weights.evaluator.model)

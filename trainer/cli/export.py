@@ -17,9 +17,8 @@ def main(arguments: list[str]) -> None:
     from trainer.analysis import export
     from trainer.analysis.weights import Weights
     from trainer.cli.overrides import for_scoring
-    from trainer.store.run import Run
 
-    run, output = Run.open(options.run), options.output.expanduser().resolve()
+    run, output = options.run, options.output.expanduser().resolve()
     if output.suffix not in (".safetensors", ".pt", ".pth"):
         raise UserError(f"-o is {options.output}; end it in .safetensors or .pt")
     if output.is_relative_to(run.path / "checkpoints") or output.parent == run.path / "snapshots":

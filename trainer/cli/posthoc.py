@@ -17,18 +17,16 @@ def main(arguments: list[str]) -> None:
 
     from trainer.analysis import search
     from trainer.cli.overrides import for_scoring
-    from trainer.store.run import Run
 
     decays = [number for text in options.decay for number in _numbers(text)]
     widths = [number for text in options.sigma_rel for number in _numbers(text)]
-    run = Run.open(options.run)
-    config = for_scoring(run, options.overrides)
+    config = for_scoring(options.run, options.overrides)
     if options.schedule:
         schedule = {"_target_": f"ema.{options.schedule.title().replace('_', '')}"}
         settings = config.ema.model_copy(update={"schedule": schedule})
         config = config.model_copy(update={"ema": settings})
 
-    search.search(run, config, decays, widths)
+    search.search(options.run, config, decays, widths)
 
 
 def _numbers(text: str) -> list[float]:

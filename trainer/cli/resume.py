@@ -9,11 +9,9 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from trainer.cli.overrides import changed_config
-    from trainer.store.run import Run
     from trainer.train import lifecycle
 
-    run = Run.open(options.run)
-    before, config = run.config(), changed_config(run, options.overrides)
+    before, config = options.run.config(), changed_config(options.run, options.overrides)
     ends_with_run = before.lr_schedule.get("steps") == before.train.steps < config.train.steps
     if ends_with_run and not any(o.startswith("lr_schedule.steps=") for o in options.overrides):
         raise UserError(
@@ -22,5 +20,5 @@ def main(arguments: list[str]) -> None:
             "to go on at the final rate, or start a new run"
         )
 
-    with run.as_launched():
-        lifecycle.execute(run, config, origin=None)
+    with options.run.as_launched():
+        lifecycle.execute(options.run, config, origin=None)
