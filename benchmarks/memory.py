@@ -33,8 +33,8 @@ def allocated(action: Callable[[], Any], device: str) -> tuple[Any, int, int]:
     return result, held[-1], max(held)
 
 
-def swap(average: ema.Average) -> None:
-    with average.applied():
+def swap(average: ema.Average, in_place: bool = False) -> None:
+    with average.applied(in_place=in_place):
         pass
 
 
@@ -47,14 +47,17 @@ def costs(device: str) -> None:
     }
     if device == "cuda":
         cases['device="cpu"'] = (torch.float32, {"device": "cpu"})
-    print_header(f"vit_b_16 on {device}, in float32 copies", "kept", "update()", "applied()")
+    columns = ("kept", "update()", "applied()", "in place", "ms: applied()", "in place")
+    print_header(f"vit_b_16 on {device}, in float32 copies", *columns)
     for name, (dtype, options) in cases.items():
         model = torchvision.models.vit_b_16().to(device, dtype)
         copy = 4 * sum(p.numel() for p in model.parameters())
         average, kept, _ = allocated(partial(ema.StateDictEMA, model, **options), device)
-        peaks = [allocated(a, device)[2] for a in (average.update, partial(swap, average))]
-        print_row(name, *(f"{size / copy:.3f}" for size in (kept, *peaks)))
-        del average
+        swaps = {"backup": partial(swap, average), "in place": partial(swap, average, True)}
+        peaks = [allocated(action, device)[2] for action in (average.update, *swaps.values())]
+        times = (f"{1000 * seconds:.0f}" for seconds in medians(swaps, rounds=7).values())
+        print_row(name, *(f"{size / copy:.3f}" for size in (kept, *peaks)), *times)
+        del average, swaps
 
 
 def growth(device: str) -> None:

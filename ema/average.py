@@ -1,12 +1,15 @@
 """The behaviour that all strategies share."""
 
 import copy
+import functools
 import math
+import threading
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +17,33 @@ from torch import Tensor, nn
 from ema import pickles, schedules, state
 from ema.checks import check_decay, some
 from ema.engine import sharding
+from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, identity
 from ema.engine.export import frozen_copy, pair_up
-from ema.engine.live import Live
+from ema.engine.interrupts import Block, uninterrupted
+from ema.engine.live import Live, ModelLive
 from ema.engine.naming import plain_state
 from ema.engine.shadows import is_finite
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
 from ema.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+A = TypeVar("A", bound="Average")
+
+_OPTIONS = {"decay", "device", "keep_settings", *Settings().encode()}
+
+
+def _atomic(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[A, P], T]:
+    """Neither a signal nor another thread sees this method half done."""
+
+    @functools.wraps(method)
+    def locked(self: A, /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self._lock:
+            return method(self, *arguments, **options)
+
+    return uninterrupted(locked)
 
 
 class Average(ABC):
@@ -40,6 +62,7 @@ class Average(ABC):
         device: where the averages live; by default with their weights.
         include, exclude: globs on the tensors' names.
         check_finite: raise before a non-finite weight reaches any average.
+        keep_settings: when a state is loaded, keep these options in place of the saved ones.
 
     Raises:
         ValueError: if an option is invalid, a glob matches nothing, or nothing is left to average.
@@ -59,6 +82,9 @@ class Average(ABC):
     trainable_only = False
     """Whether frozen parameters and buffers are left out, and so come from the live model."""
 
+    _keep_settings = False
+    _removed: frozenset[str] = frozenset()  # what an applied() block took out of the model
+
     def __init__(
         self,
         live: Live,
@@ -73,7 +99,9 @@ class Average(ABC):
         include: str | list[str] | None = None,
         exclude: str | list[str] | None = None,
         check_finite: bool = False,
+        keep_settings: bool = False,
     ) -> None:
+        self._keep_settings, self._lock = keep_settings, threading.RLock()
         settings = Settings(every, start, dtype, include, exclude, check_finite, **(own or {}))
         self._progress = state.Progress(schedules.by_name(decay))
         self._tracker = Tracker(live, len(self.names), settings, device)
@@ -113,15 +141,27 @@ class Average(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.names)}, step={self.step})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A user's subclass may have attributes of these names.
+        if name in _OPTIONS and type(self).__module__ == "ema.strategies":
+            raise AttributeError(
+                f"setting {name} would have no effect; pass {name}=... to a new average with "
+                "keep_settings=True, and load this one's state_dict() into it"
+            )
+        super().__setattr__(name, value)
+
+    @_atomic
     def __getstate__(self) -> dict[str, Any]:
         self._back_up_raw()
-        own = {k: v for k, v in vars(self).items() if k not in ("_tracker", "_progress", "_swaps")}
+        engine = ("_tracker", "_progress", "_swaps", "_lock")
+        own = {name: value for name, value in vars(self).items() if name not in engine}
         return own | {pickles.KEY: pickles.dump(self._tracker, self._progress)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self._tracker, self._progress = pickles.load(attributes := dict(attributes))
-        vars(self).update(attributes, _swaps=[])
+        vars(self).update(attributes, _swaps=[], _lock=threading.RLock())
 
+    @_atomic
     def update(self) -> None:
         """Move every average towards the live weights. Call it once after each optimizer step.
 
@@ -139,12 +179,14 @@ class Average(ABC):
         if settings.sync_every and step % settings.sync_every == 0:
             rates[0] = pending[0] = 1.0
         if tracker.live.changed():
-            self._entries()
+            tracker.refresh(self._wants)
+            self._removed = frozenset()  # training goes on with the model as it is
         if any(rates):
             self._blend(rates, step)
         progress.step, progress.loaded = step, {}
         progress.pending = [1.0] * len(pending) if due else pending
 
+    @_atomic
     def sync(self, name: str | None = None) -> None:
         """Set one average to the live weights.
 
@@ -157,19 +199,23 @@ class Average(ABC):
         self._blend([float(i == index) for i in range(len(self.names))], self.step)
         self._progress.pending[index], self._progress.loaded = 1.0, {}
 
-    @contextmanager
-    def applied(self, name: str | None = None) -> Iterator[None]:
+    def applied(self, name: str | None = None, *, in_place: bool = False) -> Block:
         """Put an average into the model for the length of a `with` block.
 
-        Afterwards the model holds exactly what it held before, also after an exception. Do not
-        write to parameters inside the block, since they may be exchanged with the average in place;
-        use `module()` for such work.
+        Whatever happens inside, the average stays as it is. Afterwards the averaged tensors and the
+        buffers hold exactly what they held before, also after an exception or Ctrl-C. They are
+        backed up in the host's memory.
 
         Args:
             name: the average to apply.
+            in_place: exchange the weights with the average instead, for a host that is short of
+                memory. A write to a parameter inside the block then changes the average.
+
+        Returns:
+            The context manager.
 
         Raises:
-            RuntimeError: when the block ends, if a write to a parameter changed the average.
+            RuntimeError: when an `in_place` block ends, if a write changed the average.
 
         Example:
             >>> import torch, ema
@@ -184,14 +230,53 @@ class Average(ABC):
             >>> model.bias.item()
             1.0
         """
-        tracker = self._tracker
-        swap = Swap(tracker.live.model, self._entries(), self._values(name), tracker.device)
-        with swap.applied():
+        return Block(functools.partial(self._swapped, name, in_place))
+
+    @contextmanager
+    def _swapped(self, name: str | None, in_place: bool) -> Iterator[None]:
+        # The lock is held at the start and at the end, so that a thread can save in between.
+        with self._lock, ExitStack() as undo:
+            swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
+            swap.start(undo)
             self._swaps.append(swap)
-            try:
-                yield
-            finally:
-                self._swaps.pop()
+            undo.callback(self._swaps.remove, swap)
+            leave = undo.pop_all()
+        try:
+            yield
+            swap.refuse_overwritten()
+        finally:
+            with self._lock:
+                leave.close()
+                self._note_removed(swap)
+
+    def _note_removed(self, swap: Swap) -> None:
+        """Merging LoRA's adapters takes them out of the model. Their averages must outlive that."""
+        live = self._tracker.live
+        if self._swaps or live.model is None or not live.changed():
+            return
+        present = ModelLive(live.model).entries()
+        tensors = {id(entry.tensor) for entry in present.values()}
+        if removed := [
+            name
+            for name in self._tracker.shadows.stacks
+            if name not in present
+            and id(swap.everything[name].tensor) not in tensors
+            and not name.startswith("optimizer:")  # it never was in the model
+        ]:
+            self._removed = frozenset(removed)
+            warnings.warn(
+                f"{some(removed)} left the model inside applied(); weights() and state_dict() "
+                "still give the averages. To merge or fuse layers, do it on module()",
+                stacklevel=7,
+            )
+
+    @property
+    def _without_model(self) -> bool:
+        """Whether the averages must be read on their own, because the model no longer fits them."""
+        live = self._tracker.live
+        if self._removed and live.model is not None:
+            return not self._removed <= ModelLive(live.model).entries().keys()
+        return live.freed
 
     def weights(self, name: str | None = None) -> Any:
         """Return a copy of an average, in the averages' precision.
@@ -207,8 +292,9 @@ class Average(ABC):
             average was built from.
         """
         live = self._tracker.live
-        if live.freed:
-            return live.assemble({key: value.clone() for key, value in self._values(name).items()})
+        if self._without_model:
+            alone = {key: value.clone() for key, value in self._values(name).items()}
+            return alone if self._removed else live.assemble(alone)
         entries, values = self._entries(), self._values(name)
         tensors = {key: self._copy(entry, values.get(key)) for key, entry in entries.items()}
         aliases = self._tracker.aliases
@@ -267,6 +353,7 @@ class Average(ABC):
                 size += _square_sum(entry.tensor, live)
         return math.sqrt(gap / size) if size else math.sqrt(gap)
 
+    @_atomic
     def copy_to(
         self, target: nn.Module | Iterable[Any] | None = None, name: str | None = None
     ) -> None:
@@ -281,7 +368,7 @@ class Average(ABC):
             RuntimeError: if an average is applied to the target.
         """
         tracker = self._tracker
-        entries = {} if tracker.live.freed and target is not None else self._entries()
+        entries = {} if self._without_model and target is not None else self._entries()
         values = self._values(name)
         if target is None:
             pairs = [(sharding.local(entries[key].tensor), value) for key, value in values.items()]
@@ -290,14 +377,15 @@ class Average(ABC):
         destinations = [destination for destination, _ in pairs]
         if Swap.touching(destinations):
             raise RuntimeError("copy_to() while an average is applied; leave applied() first")
-        for destination, value in pairs:
-            write(destination, value)
+        with changing_weights(target if isinstance(target, nn.Module) else tracker.live.model):
+            for destination, value in pairs:
+                write(destination, value)
         if self._stored is not None:
             self._copied |= not memory_of(destinations).isdisjoint(
                 memory_of(tracker.shadows.live.values())
             )
-        torch.clear_autocast_cache()
 
+    @_atomic
     def store(self) -> None:
         """Keep the live weights for `restore()`. `applied()` does the same more safely."""
         self._require_raw("store()")
@@ -308,6 +396,7 @@ class Average(ABC):
             if entry.buffer or key in tracker.shadows.stacks
         }
 
+    @_atomic
     def restore(self) -> None:
         """Put back the weights that `store()` kept.
 
@@ -318,10 +407,10 @@ class Average(ABC):
             raise RuntimeError("restore() has nothing to put back; call store() first")
         self._require_unapplied("restore()")
         entries = self._entries()
-        for key, value in self._stored.items():
-            write(sharding.local(entries[key].tensor), value)
+        with changing_weights(self._tracker.live.model):
+            for key, value in self._stored.items():
+                write(sharding.local(entries[key].tensor), value)
         self._stored, self._copied = None, False
-        torch.clear_autocast_cache()
 
     def module(self, name: str | None = None) -> nn.Module:
         """Return a separate copy of the model that holds an average.
@@ -343,6 +432,7 @@ class Average(ABC):
         self.copy_to(twin, name)
         return twin
 
+    @_atomic
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
         """Move the averages, or change their precision. The model stays as it is.
 
@@ -364,20 +454,25 @@ class Average(ABC):
         self._entries()
         return self
 
+    @_atomic
     def state_dict(self) -> dict[str, Any]:
         """Return the averages with their names, step and settings.
+
+        Another thread may call this while training goes on, unless the model is sharded.
 
         Returns:
             A copy on the CPU, of plain data and tensors, which loads with `weights_only=True`.
         """
-        entries = {} if self._tracker.live.freed else self._entries()
+        entries = {} if self._without_model else self._entries()
         self._back_up_raw()
-        return state.save(self._tracker, self._progress, entries)
+        return state.save(self._tracker, self._progress, entries, Swap.raw_buffers())
 
+    @_atomic
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. On an error nothing has changed.
 
-        Our own state restores the names, step and settings, but not `device`. It holds no code, so
+        Our own state restores the names, step and settings, but not `device`. It warns if that
+        replaces a setting that you gave; with `keep_settings=True` yours stay. It holds no code, so
         a schedule of your own must have been given to this object under the same name.
 
         Args:
@@ -387,18 +482,28 @@ class Average(ABC):
             ValueError: if the state lacks a tensor, has another shape, or holds no average.
         """
         self._require_raw("load_state_dict()")
-        self._progress = self._prepare_load(state_dict)()
-        self._entries()
+        self._load(self._prepare_load(state_dict))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> state.Commit:
         self._entries()
-        return state.prepare(state_dict, self._tracker, self._progress, self._wants, self.acts)
+        return state.prepare(
+            state_dict, self._tracker, self._progress, self._wants, self.acts, self._keep_settings
+        )
+
+    @_atomic
+    def _load(self, commit: state.Commit) -> None:
+        self._progress = commit()
+        self._entries()
 
     def _entries(self) -> dict[str, Entry]:
-        # While applied, the model may have been cast; the averages stay with the raw tensors.
-        return (
-            dict(self._swaps[0].everything) if self._swaps else self._tracker.refresh(self._wants)
-        )
+        if self._swaps:  # the model may have been cast; the averages stay with the raw tensors
+            return dict(self._swaps[0].everything)
+        if self._removed and self._without_model:
+            raise RuntimeError(
+                f"{some(sorted(self._removed))} left the model inside applied(); "
+                "read the averages with weights() or state_dict()"
+            )
+        return self._tracker.refresh(self._wants)
 
     def _values(self, name: str | None) -> dict[str, Tensor]:
         """What one average puts in place of live tensors. These are the shadows themselves."""

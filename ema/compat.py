@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ema.checks import check_decay
+from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.shadows import Place, Shadows
 from ema.engine.sharding import local, refuse_unsupported
 from ema.engine.swap import write
@@ -71,6 +72,7 @@ class ExponentialMovingAverage:
         self._marks: object = None
         self._shadows = [_widened(value) for value in values]
 
+    @uninterrupted
     def update(self, parameters: Parameters = None) -> None:
         """Move the averages towards the parameters. Call it once after each optimizer step.
 
@@ -93,6 +95,7 @@ class ExponentialMovingAverage:
             if not _continuous(value):
                 value.copy_(tensor)
 
+    @uninterrupted
     def copy_to(self, parameters: Parameters = None) -> None:
         """Overwrite parameters with the averages.
 
@@ -109,6 +112,7 @@ class ExponentialMovingAverage:
         """
         self.collected_params = [local(tensor).clone() for tensor in self._parameters(parameters)]
 
+    @uninterrupted
     def restore(self, parameters: Parameters = None) -> None:
         """Put back the values that `store()` kept.
 
@@ -122,14 +126,16 @@ class ExponentialMovingAverage:
             raise RuntimeError("restore() has nothing to put back; call store() first")
         _fill(self._parameters(parameters), self.collected_params)
 
-    @contextmanager
-    def average_parameters(self, parameters: Parameters = None) -> Iterator[None]:
+    def average_parameters(self, parameters: Parameters = None) -> Block:
         """Put the averages into parameters for the length of a `with` block.
 
         Args:
             parameters: the parameters to fill. They get their own values back afterwards.
         """
-        tensors = self._parameters(parameters)
+        return Block(lambda: self._swapped(self._parameters(parameters)))
+
+    @contextmanager
+    def _swapped(self, tensors: list[Any]) -> Iterator[None]:
         raw = [local(tensor).clone() for tensor in tensors]
         if not self._applied:
             self.collected_params = raw
@@ -165,6 +171,7 @@ class ExponentialMovingAverage:
             "collected_params": self.collected_params,
         }
 
+    @uninterrupted
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. The averages stay on their present devices.
 

@@ -250,6 +250,14 @@ def _between(start: float, end: float, progress: float) -> float:
     return end if progress >= 1 else start + (end - start) * progress
 
 
+DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY = Warmup(0.999), Constant(0.9), Constant(1.0)
+
+
+def is_default(schedule: Schedule) -> bool:
+    """Whether it is a strategy's default, and not a schedule that the user gave."""
+    return any(schedule is default for default in (DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY))
+
+
 # Saved states hold these keys, so they never change.
 _BUILT_IN: dict[str, Any] = {
     "constant": Constant,

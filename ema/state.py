@@ -36,14 +36,18 @@ class Progress:
 Commit: TypeAlias = Callable[[], Progress]
 
 
-def save(tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]) -> dict[str, Any]:
+def save(
+    tracker: Tracker, progress: Progress, entries: Mapping[str, Entry], raw: Mapping[int, Tensor]
+) -> dict[str, Any]:
+    """`raw` has, by `id`, the true values of buffers that are swapped out."""
+
     def keep(name: str, value: Tensor) -> Tensor:
         reference = entries[name].tensor if entries else None
         return sharding.as_shard_of(reference, value).to("cpu", copy=True)
 
     stacks = tracker.shadows.stacks
     copied = {
-        name: sharding.local(entry.tensor)
+        name: raw.get(id(entry.tensor), sharding.local(entry.tensor))
         for name, entry in entries.items()
         if tracker.settings.buffers
         and name not in stacks
@@ -82,9 +86,11 @@ def prepare(
     progress: Progress,
     wants: Callable[[Entry], bool],
     syncs: bool,
+    keep_settings: bool,
 ) -> Commit:
     """Check a state completely, and return the function that loads it."""
     entries, _ = tracker.scan()
+    own = progress.schedules
     if isinstance(saved, Mapping) and layouts.is_own(saved.get("ema")):
         saved = saved["ema"]  # as in an optimizer's state dict
     if not layouts.is_own(saved):
@@ -92,6 +98,9 @@ def prepare(
     if missing := [key for key in layouts.OWN_KEYS if key not in saved]:
         raise ValueError(f"the state is incomplete: it lacks {some(missing)}")
     settings = tracker.settings.restored(saved["settings"], syncs)
+    if keep_settings:
+        saved, progress = _with_own_settings(saved, settings, tracker.settings, own), Progress(own)
+        settings = tracker.settings
     step = check_count(saved["step"], "the state's step", least=0)
     restored = Progress(_schedules(saved["schedules"], progress), step, list(saved["pending"]))
     own_names = formats.rename_to_fit(
@@ -114,6 +123,7 @@ def prepare(
             raise ValueError(f"the state lacks {some(lacking)}; it is of another model or strategy")
     if not settings.buffers and (extra := [n for n in averages[0] if entries[n].buffer]):
         raise ValueError(f"the state averages buffers ({some(extra)}); load it into StateDictEMA")
+    _warn_of_replaced(tracker.settings, settings, own, restored.schedules)
 
     def commit() -> Progress:
         tracker.settings = settings
@@ -127,6 +137,46 @@ def prepare(
         return restored
 
     return commit
+
+
+def _with_own_settings(
+    saved: Mapping[str, Any], theirs: Settings, ours: Settings, own: Mapping[str, Schedule]
+) -> dict[str, Any]:
+    """The state with its averages under our names, which then go on with our schedules."""
+    for option in ("include", "exclude", "buffers"):
+        if (before := getattr(theirs, option)) != getattr(ours, option):
+            raise ValueError(f"the state has {option}={before!r}, and so other tensors; use that")
+    names = list(saved["averages"])
+    sources = list(own) if own.keys() <= set(names) else names * (1 if names[1:] else len(own))
+    if len(sources) != len(own):
+        raise ValueError(f"the state has {some(names)}; give as many decays, or use those names")
+    pending = dict(zip(names, saved["pending"], strict=False))
+    return {
+        **saved,
+        "schedules": dict.fromkeys(own),
+        "averages": {n: saved["averages"][s] for n, s in zip(own, sources, strict=True)},
+        "pending": [pending.get(source, 1.0) for source in sources],
+    }
+
+
+def _warn_of_replaced(
+    ours: Settings, theirs: Settings, own: dict[str, Schedule], loaded: dict[str, Schedule]
+) -> None:
+    """A default is no choice of the user's, and gives way in silence."""
+    defaults, after = Settings(buffers="average").encode(), theirs.encode()
+    changes = [
+        f"{option} from {before!r} to {after[option]!r}"
+        for option, before in ours.encode().items()
+        if before not in (defaults[option], after[option], None)
+    ]
+    if own != loaded and not all(map(schedules.is_default, own.values())):
+        changes.insert(0, f"decay from {own} to {loaded}")
+    if changes:
+        warnings.warn(
+            f"the loaded state changes {', '.join(changes)}; "
+            "to keep yours, create the average with keep_settings=True",
+            stacklevel=7,
+        )
 
 
 def _needed(
@@ -186,7 +236,7 @@ def _from_foreign(
         warnings.warn(
             f"the {found.format} state has no step count, so the warm-up starts again and soon "
             "forgets the loaded average; use a constant decay",
-            stacklevel=5,
+            stacklevel=7,
         )
     stacks = tracker.shadows.stacks
     average = {name: weights.get(name, entries[name].tensor) for name in stacks}

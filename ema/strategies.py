@@ -14,9 +14,7 @@ from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.steps import after_real_step
 from ema.registry import register
-from ema.schedules import Decays, Warmup
-
-DEFAULT_DECAY = Warmup(0.999)
+from ema.schedules import DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY, Decays
 
 
 @register("state_dict")
@@ -124,7 +122,7 @@ class RolloutEMA(Average):
         **options: Any,
     ) -> None:
         if decay is None:
-            decay = 0.9 if sync_every is None else 1.0
+            decay = ROLLOUT_DECAY if sync_every is None else SYNCED_DECAY
         super().__init__(_weakly(model), decay, {"sync_every": sync_every}, **options)
 
     def _wants(self, entry: Entry) -> bool:
@@ -234,8 +232,8 @@ class OptimizerEMA(Average):
 
     def _load_state(self, _: Optimizer) -> None:
         if self._commit is not None:
-            self._progress, self._commit = self._commit(), None
-            self._entries()
+            commit, self._commit = self._commit, None
+            self._load(commit)
             return
         outcome = "they stay as they are" if self.step else "they start from the present weights"
         warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=4)

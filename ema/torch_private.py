@@ -5,7 +5,8 @@ When a new torch breaks the library, look here first.
 
 import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ pytree = _pytree
 
 # The attributes under which torch.compile and activation checkpointing keep the real module.
 WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")
+
+_VERSION_OFFSETS = cycle(range(1 << 20, 1 << 31, 1 << 20))  # the counts have 32 bits
 
 
 def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -67,9 +70,19 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def preserved_versions(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
-    """Puts the counts back afterwards, so that a graph from before the block stays valid."""
-    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+@contextmanager
+def unique_versions(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Gives the tensors counts that they have at no other time, and puts the old ones back.
+
+    One more would not do: the next optimizer step, or the next block, would reach the same count.
+    """
+    listed = tuple(tensors)
+    before, offset = tuple(map(version, listed)), next(_VERSION_OFFSETS)
+    torch._C._autograd._unsafe_set_version_counter(listed, tuple(v ^ offset for v in before))
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(listed, before)
 
 
 @contextmanager

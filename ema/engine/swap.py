@@ -1,8 +1,8 @@
 """Putting averages into the live model for a while, and the raw weights back bit for bit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import ClassVar
 
 import torch
@@ -11,19 +11,16 @@ from torch import Tensor, nn
 from ema import torch_private
 from ema.checks import some
 from ema.engine import shadows, sharding
+from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, has_memory
 from ema.engine.sharding import local
 
-# Below this many bytes a backup is no bigger than the scratch that an exchange needs.
-EXCHANGE_FROM = 4 * shadows.BLOCK
-
 
 class Swap:
-    """Applies `values` to the live tensors.
+    """Applies `values` to the live tensors, which are backed up on the host.
 
-    Where nothing is lost by it, a value and its live tensor are exchanged in place, so that no
-    third copy exists. Any other tensor is backed up, and so is every buffer, because a forward pass
-    may write to it.
+    With `in_place`, a value and its live tensor are instead exchanged wherever that loses nothing,
+    so that no third copy exists. Buffers never are, because a forward pass may write to them.
     """
 
     active: ClassVar[list["Swap"]] = []
@@ -33,15 +30,25 @@ class Swap:
         model: nn.Module | None,
         entries: Mapping[str, Entry],
         values: Mapping[str, Tensor],
-        device: torch.device | None,
+        in_place: bool,
     ) -> None:
         self.entries = {n: e for n, e in entries.items() if n in values or e.buffer}
         self.everything = entries
-        self._model, self._values, self._device = model, values, device
+        self._model, self._values, self._in_place = model, values, in_place
         self._memory = memory_of(entries[name].tensor for name in values)
         self._exchanged: dict[str, Tensor] = {}
         self._backups: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
+
+    @classmethod
+    def raw_buffers(cls) -> dict[int, Tensor]:
+        """By their `id`, what buffers held before the swaps that are in force."""
+        return {
+            id(entry.tensor): swap._backups[name]
+            for swap in cls.active[::-1]
+            for name, entry in swap.entries.items()
+            if entry.buffer
+        }
 
     @classmethod
     def touching(cls, tensors: Iterable[Tensor]) -> list["Swap"]:
@@ -51,33 +58,28 @@ class Swap:
         memory = memory_of(tensors)
         return [swap for swap in cls.active if not memory.isdisjoint(swap._memory)]
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def start(self, undo: ExitStack) -> None:
+        """Put the values in. Closing `undo` takes them out, also if this fails halfway."""
         tensors = {name: entry.tensor for name, entry in self.entries.items()}
         for outer in self.touching(tensors.values()):
             outer.back_up_raw()
         counted = {name: t for name, t in tensors.items() if not t.is_inference()}
-        with ExitStack() as undo:
-            # A graph built outside the block stays valid after it. Autograd refuses to run one
-            # across its edge, where it would silently use the other weights.
-            undo.enter_context(torch_private.preserved_versions(counted.values()))
-            undo.enter_context(_fresh_caches())
-            undo.callback(self._take_out)
-            undo.callback(_pin(self._model, [entry.tensor for entry in self.everything.values()]))
+        # A graph built outside the block stays valid after it. Autograd refuses to run one across
+        # its edge, where it would silently use the other weights.
+        undo.enter_context(torch_private.unique_versions(counted.values()))
+        undo.enter_context(torch_private.empty_parametrization_cache())
+        undo.callback(self._take_out, _pin(self._model, self.everything.values()))
+        with changing_weights(self._model):
             self._put_in()
-            torch.autograd.graph.increment_version(list(counted.values()))
-            self._versions = {
-                name: torch_private.version(tensor) for name, tensor in counted.items()
-            }
-            self.active.append(self)
-            undo.callback(self.active.remove, self)
-            yield
-            overwritten = self._overwritten()
-        if overwritten:
+        self._versions = {name: torch_private.version(tensor) for name, tensor in counted.items()}
+        self.active.append(self)
+        undo.callback(self.active.remove, self)
+
+    def refuse_overwritten(self) -> None:
+        if overwritten := self._overwritten():
             raise RuntimeError(
-                f"{some(overwritten)} changed in place inside "
-                "applied(), which changed the average; "
-                "the raw weights are back. To modify averaged weights, use module()"
+                f"{some(overwritten)} changed in place inside applied(in_place=True), which "
+                "changed the average; the raw weights are back. Drop in_place, or use module()"
             )
 
     def back_up_raw(self) -> None:
@@ -85,7 +87,7 @@ class Swap:
         changed = self._overwritten()
         for name in [name for name in self._exchanged if name not in changed]:
             value = self._exchanged.pop(name)
-            self._backups[name] = value.clone()
+            self._backups[name] = value.to("cpu", copy=True)
             value.copy_(self._live[name])
 
     def _overwritten(self) -> list[str]:
@@ -97,10 +99,10 @@ class Swap:
 
     def _put_in(self) -> None:
         self._live = {name: local(entry.tensor) for name, entry in self.entries.items()}
-        exchangeable = self._exchangeable()
+        exchangeable = self._exchangeable() if self._in_place else set()
         for name, live in self._live.items():
             if name not in exchangeable:
-                self._backups[name] = live.to(self._device or live.device, copy=True)
+                self._backups[name] = live.to("cpu", copy=True)
         for name, value in self._values.items():
             if name in exchangeable:
                 _exchange(self._live[name], value)
@@ -108,17 +110,25 @@ class Swap:
             else:
                 write(self._live[name], value)
 
-    def _take_out(self) -> None:
+    def _take_out(self, unpin: Callable[[], None]) -> None:
+        try:
+            with changing_weights(self._model):
+                self._restore(unpin)
+        except Exception:
+            self._restore(unpin)  # a module's own train() failed, which must not cost the weights
+            raise
+
+    def _restore(self, unpin: Callable[[], None]) -> None:
+        unpin()
         # FSDP2 may have given a shard new memory during its first forward pass.
-        for name, value in self._exchanged.items():
+        while self._exchanged:
+            name, value = self._exchanged.popitem()
             _exchange(local(self.entries[name].tensor), value)
         for name, backup in self._backups.items():
             write(local(self.entries[name].tensor), backup)
 
     def _exchangeable(self) -> set[str]:
         tensors = {name: self._live[name] for name in self._values}
-        if sum(live.nbytes for live in tensors.values()) < EXCHANGE_FROM:
-            return set()
         names = {
             name
             for name, live in tensors.items()
@@ -127,17 +137,6 @@ class Swap:
             and 0 not in live.stride()
         }
         return names - _overlapping(self._live)
-
-
-@contextmanager
-def _fresh_caches() -> Iterator[None]:
-    """Autocast and `parametrize.cached()` both remember what they computed from the weights."""
-    torch.clear_autocast_cache()
-    try:
-        with torch_private.empty_parametrization_cache():
-            yield
-    finally:
-        torch.clear_autocast_cache()
 
 
 def memory_of(tensors: Iterable[Tensor]) -> set[int]:
@@ -183,11 +182,12 @@ def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
     return shared
 
 
-def _pin(model: nn.Module | None, tensors: list[Tensor]) -> Callable[[], None]:
+def _pin(model: nn.Module | None, entries: Iterable[Entry]) -> Callable[[], None]:
     """A function that undoes any later `model.half()`, `model.to(...)` or reassigned buffer."""
     modules = [] if model is None else list(model.modules())
     tables: list[dict] = [t for module in modules for t in torch_private.tables(module)[:2]]
     contents = [dict(table) for table in tables]
+    tensors = [entry.tensor for entry in entries]
     plain = [t for t in tensors if t.is_leaf and has_memory(t) and not sharding.is_sharded(t)]
     memory = [(t, t.data) for t in plain + [t.grad for t in plain if t.grad is not None]]
 

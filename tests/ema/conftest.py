@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ema
-from ema.engine import shadows, swap
+from ema.engine import shadows
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 
@@ -57,4 +57,3 @@ def shrink(monkeypatch):
     monkeypatch.setattr(shadows, "SMALL", 6)
     monkeypatch.setattr(shadows, "BLOCK", 16)
     monkeypatch.setattr(shadows, "_QUICK_CAT", 8)
-    monkeypatch.setattr(swap, "EXCHANGE_FROM", 0)

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ema
+from ema.engine.shadows import BLOCK, SMALL
 from tests.ema.conftest import STRATEGIES, Rig, shrink
 from tests.helpers import assert_same, snapshot
 
@@ -32,8 +35,16 @@ TREES = st.recursive(
     LEAF, lambda children: st.lists(children, min_size=1, max_size=3), max_leaves=6
 )
 ACTIONS = st.tuples(
-    st.sampled_from(["update"] * 4 + ["swap", "sync", "cast", "reload"]), st.integers(0, 9), DTYPES
+    st.sampled_from(["update"] * 5 + ["swap", "meddle", "meddle", "sync", "cast", "reload"]),
+    st.integers(0, 9),
+    DTYPES,
 )
+EACH_ACTION = [
+    (action, pick, torch.float32)
+    for pick, action in enumerate(
+        ["update", "swap", "meddle", "reload", "update", "swap", "meddle"]
+    )
+]
 
 
 def grow(tree, made):
@@ -73,6 +84,40 @@ def test_against_float64(strategy, tree, schedules, every, start, tiny, actions)
         )
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@settings(max_examples=3, deadline=None, derandomize=True, database=None)
+@given(DTYPES, st.lists(SCHEDULES, min_size=1, max_size=2), st.permutations(EACH_ACTION))
+def test_at_full_size(strategy, dtype, schedules, actions):
+    """As shipped: packed tensors, one that is updated alone, and one that spans two blocks."""
+    sizes = [[3], [SMALL - 1], [SMALL], [1025, BLOCK // 1024]]
+    model = grow([(size, dtype, "turned") for size in sizes], [])
+    play(strategy, model, dict(zip("ab", schedules, strict=False)), 1, 0, actions)
+
+
+def meddle(r, draws, dtype, state):
+    """What people do inside a block."""
+    for _ in range(4):
+        tensor = draws.choice(list(r.model.state_dict(keep_vars=True).values()))
+        match draws.randrange(8):
+            case 0:
+                tensor.data.add_(1)
+            case 1 | 2 as kind:
+                zeros = {k: torch.zeros_like(v) for k, v in r.model.state_dict().items()}
+                r.model.load_state_dict(zeros, assign=kind == 2)
+            case 3:
+                r.model.to(dtype)
+            case 4:
+                with r.avg.applied(draws.choice(r.avg.names)):
+                    meddle(r, draws, dtype, state)
+            case 5:
+                assert_same(r.avg.state_dict(), state)
+            case 6:
+                with pytest.raises(RuntimeError, match="leave applied"):
+                    r.avg.load_state_dict(state)
+            case 7:
+                raise KeyboardInterrupt
+
+
 def play(strategy, model, schedules, every, start, actions):
     def live():
         skipped = ("count",) if strategy == "state_dict" else ("count", "level")
@@ -97,9 +142,14 @@ def play(strategy, model, schedules, every, start, actions):
                     }
         elif action == "swap":
             raw, weights = snapshot(model), r.avg.weights(name)
-            with r.avg.applied(name):
+            with r.avg.applied(name, in_place=pick > 4):
                 assert_same(snapshot(model), {k: v.to(raw[k].dtype) for k, v in weights.items()})
             assert_same(snapshot(model), raw)
+        elif action == "meddle":
+            raw, state = snapshot(model), r.avg.state_dict()
+            with suppress(KeyboardInterrupt), r.avg.applied(name):
+                meddle(r, random.Random(pick + step), dtype, state)
+            assert_same([snapshot(model), r.avg.state_dict()], [raw, state])
         elif action == "sync":
             r.avg.sync(name)
             expected[name], waiting[name] = live(), []

@@ -172,7 +172,8 @@ def test_the_optimizer_is_untouched_and_carries_the_averages():
     state = optimizer.state_dict()
     assert_same({key: state[key] for key in ("state", "param_groups")}, bare.state_dict())
     loaded = ema.OptimizerEMA(bare, models[1], decay=0.1)
-    bare.load_state_dict(state)
+    with pytest.warns(UserWarning, match="changes decay"):
+        bare.load_state_dict(state)
     assert_same(loaded.state_dict(), avg.state_dict())
     assert loaded.weights()["0.weight"].dtype == torch.float32
 

@@ -56,6 +56,7 @@ class Ema(Section, frozen=True):
     include: Texts | None = None
     exclude: Texts | None = None
     check_finite: Flag = False
+    swap_in_place: Flag = False
     buffers: Literal["average", "copy", "recompute"] = "average"
     recompute_batches: Count = 50
     sync_every: Count | None = None

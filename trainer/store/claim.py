@@ -16,7 +16,7 @@ from trainer.store.run import EVENTS, VERSION, Run
 # These change how a run is carried out, and not what it is.
 FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
-    *("train.device", "train.parallel", "train.compile", "train.max_skips"),
+    *("train.device", "train.parallel", "train.compile", "train.max_skips", "ema.swap_in_place"),
 )
 _OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")

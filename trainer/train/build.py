@@ -61,7 +61,7 @@ def build(config: Config, folder: Path, fresh: bool) -> TrainState:
     state = TrainState(config, runtime, task, model, forward, optimizer, lr_schedule)
     if config.ema.strategy:
         attach_averages(state, folder, fresh)
-    acting = state.averages.applied if state.averages and state.averages.acts else nullcontext
+    acting = state.applied if state.averages and state.averages.acts else nullcontext
     set_up(task, model, config, runtime.device, acting)
     uncalibrated = type(task).calibration_batches is Task.calibration_batches
     if config.ema.buffers == "recompute" and uncalibrated and batch_norms(model):

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -91,8 +91,8 @@ class Monitor:
 
     @contextmanager
     def _holding(self, name: str) -> Iterator[None]:
-        averages, settings = self.state.averages, self.state.config.ema
-        with averages.applied(name) if averages and name != RAW else nullcontext():
+        settings = self.state.config.ema
+        with self.state.applied(name):
             if name != RAW and settings.buffers == "recompute":
                 self.evaluator.recompute_statistics(settings.recompute_batches)
             yield

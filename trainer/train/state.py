@@ -1,5 +1,6 @@
 """Everything that a run changes as it goes, and its state."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -57,6 +58,12 @@ class TrainState:
         """What takes in the weights after each step."""
         present = {"ema": self.averages, "recorder": self.recorder}
         return {name: averager for name, averager in present.items() if averager is not None}
+
+    def applied(self, name: str | None = None) -> AbstractContextManager[None]:
+        if self.averages is None or name == RAW:
+            return nullcontext()
+        options = {"in_place": True} if self.config.ema.swap_in_place else {}
+        return self.averages.applied(name, **options)  # a subclass may not know the option
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank, or sharded over them."""

@@ -28,8 +28,10 @@ def test_an_average_costs_one_copy_and_an_update_nothing(options, copies):
     assert allocated(avg.update, "cpu")[2] < 1024
 
 
-def test_applying_needs_no_second_model():
-    assert allocated(partial(swap, ema.StateDictEMA(big("cpu"))), "cpu")[2] <= 8 * 2**20
+def test_applying_needs_one_backup_or_in_place_none():
+    avg = ema.StateDictEMA(big("cpu"))
+    assert allocated(partial(swap, avg), "cpu")[1:] == (0, COPY)
+    assert allocated(partial(swap, avg, in_place=True), "cpu")[2] <= 8 * 2**20
 
 
 @cuda

@@ -7,10 +7,15 @@ import torch
 from torch import nn
 
 import ema
-from ema.engine import swap
 from tests.helpers import assert_same, net, ones, snapshot
 
-pytestmark = pytest.mark.usefixtures("any_size")
+pytestmark = pytest.mark.usefixtures("any_size", "either_way")
+
+
+@pytest.fixture(params=[False, True], ids=["backup", "in place"])
+def either_way(request, monkeypatch):
+    monkeypatch.setitem(ema.Average.applied.__kwdefaults__, "in_place", request.param)
+    return request.param
 
 
 @pytest.fixture
@@ -59,14 +64,14 @@ def test_a_cast_inside_changes_nothing(moved):
     assert moved.model[0].weight.grad.dtype == torch.float32
 
 
-def test_writing_to_applied_weights_is_harmless_or_loud(moved):
+def test_writing_to_applied_weights_is_harmless_or_loud(moved, either_way):
     raw, state = snapshot(moved.model), moved.avg.state_dict()
 
     def write():
         with moved.avg.applied(), torch.no_grad():
             moved.model[0].weight.zero_()
 
-    if swap.EXCHANGE_FROM:
+    if not either_way:
         write()
         assert_same(moved.avg.state_dict(), state)
     else:
@@ -179,3 +184,31 @@ def test_module_is_separate_frozen_and_current(moved):
 def test_an_unknown_name(moved):
     with pytest.raises(ValueError, match=r"there are ema-0\.5, ema-0\.9"):
         moved.avg.weights("ema-0.99")
+
+
+def test_a_graph_from_a_block_is_refused_after_a_step_and_in_the_next_block(moved):
+    def loss():
+        with moved.avg.applied():
+            return moved.model[3](torch.randn(8, 6, requires_grad=True)).sum()
+
+    first, second = loss(), loss()
+    with moved.avg.applied("ema-0.9"), pytest.raises(RuntimeError, match="inplace operation"):
+        first.backward()
+    with torch.no_grad():
+        moved.model[3].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        second.backward()
+
+
+def test_a_copy_and_a_state_made_inside_hold_the_averages(moved):
+    state = moved.avg.state_dict()
+    with moved.avg.applied("ema-0.9"):
+        moved.model(torch.randn(8, 4))
+        twin = copy.deepcopy(moved.avg)
+        assert_same(moved.avg.state_dict(), state)
+    assert_same(twin.state_dict()["averages"], state["averages"])
+
+
+def test_it_decorates_a_function(moved):
+    raw, read = snapshot(moved.model), moved.avg.applied()(lambda: snapshot(moved.model))
+    assert_same([read(), read(), snapshot(moved.model)], [*[moved.avg.weights()] * 2, raw])

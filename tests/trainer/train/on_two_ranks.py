@@ -13,7 +13,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 import ema
-from ema.engine import swap
 from ema.engine.sharding import local, whole
 from tests.helpers import assert_same, train_step
 from trainer import ranks
@@ -23,7 +22,7 @@ from trainer.train import build, step
 from trainer.train.evaluate import Evaluator
 
 
-def sharded_in_a_users_loop(strategy):
+def sharded_in_a_users_loop(strategy, in_place):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 51), nn.Tanh(), nn.Linear(51, 50), nn.Linear(50, 1))
     model = copy.deepcopy(plain)
@@ -45,7 +44,7 @@ def sharded_in_a_users_loop(strategy):
         assert traffic.get_total_counts() == 0
         with torch.no_grad():
             model(inputs)
-            with avg.applied(), reference.applied():
+            with avg.applied(in_place=in_place), reference.applied():
                 assert_close(model(inputs), plain(inputs))
             assert_same(model(inputs), raw)
     assert_close({name: whole(t) for name, t in avg.weights().items()}, reference.weights())
@@ -83,9 +82,9 @@ def the_trainer_agrees_across_ranks(mode):
 
 if __name__ == "__main__":
     ranks.join()
-    for swap.EXCHANGE_FROM in (0, 2**30):
+    for in_place in (False, True):
         for name in ("state_dict", "parameter_list", "optimizer_state", "rollout"):
-            sharded_in_a_users_loop(name)
+            sharded_in_a_users_loop(name, in_place)
     fsdp1_is_refused()
     for parallel in ("ddp", "fsdp"):
         the_trainer_agrees_across_ranks(parallel)

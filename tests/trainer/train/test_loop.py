@@ -44,7 +44,10 @@ def test_passive_averages_leave_training_bit_identical(cli):
     )
     for base, presets in (
         (noisy, ["warmup"]),
-        ("", [*STRATEGIES, "posthoc", "warmup ema.buffers=recompute"]),
+        (
+            "",
+            [*STRATEGIES, "posthoc", "warmup ema.buffers=recompute", "swa ema.swap_in_place=true"],
+        ),
     ):
         plain = cli.train(f"plain{len(base)}", base)
         assert list(plain.summary()["metrics"]) == ["raw"]
