@@ -5,9 +5,9 @@ every gap. Instead each handler is wrapped, and the wrapper looks at the stack: 
 function is on it, the handler runs when that function ends. Anywhere else it runs at once.
 """
 
+import _signal  # what `signal` wraps; its enums would add a tenth to a small model's update
 import functools
 import inspect
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # Those whose handlers commonly raise, or save a checkpoint.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _waiting: dict[int, Callable[..., Any]] = {}
 
 
@@ -97,16 +97,15 @@ def _depth(frame: FrameType | None) -> int:
 def _wrap_handlers() -> dict[int, _Wrapper]:
     wrapped: dict[int, _Wrapper] = {}
     for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-        if callable(handler := signal.getsignal(number)) and type(handler) is not _Wrapper:
-            signal.signal(number, wrapped.setdefault(number, _Wrapper(handler)))
+        if callable(handler := _signal.getsignal(number)) and type(handler) is not _Wrapper:
+            _signal.signal(number, wrapped.setdefault(number, _Wrapper(handler)))
     return wrapped
 
 
 def _unwrap_handlers(wrapped: dict[int, _Wrapper]) -> None:
     for number, wrapper in reversed(wrapped.items()):
-        original = wrapper.handler
-        if signal.getsignal(number) is wrapper:  # else the user has set another since
-            signal.signal(number, original)
+        if _signal.getsignal(number) is wrapper:  # else the user has set another since
+            _signal.signal(number, wrapper.handler)
 
 
 def _deliver() -> bool:
