@@ -24,14 +24,14 @@ def distance(first, second):
     return (first["weight"] - second["weight"]).norm().item()
 
 
-def wander(model, followers, steps, seed=0):
+def wander(model, averagers, steps, seed=0):
     draws = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.01 * torch.randn(parameter.shape, generator=draws)
-        for follower in followers:
-            follower.update()
+        for averager in averagers:
+            averager.update()
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +40,10 @@ def walk(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("walk"), nn.Linear(64, 64, bias=False)
     live = ema.StateDictEMA(model, {n: s for n, (s, _) in TARGETS.items()} | {"short": 0.8})
     kinds = {"full": torch.float32, "half": torch.bfloat16}
-    followers = [live, *(Recorder(model, folder / name, 100, dtype=d) for name, d in kinds.items())]
+    averagers = [live, *(Recorder(model, folder / name, 100, dtype=d) for name, d in kinds.items())]
     truth = {}
     for steps in (1230, 770):
-        wander(model, followers, steps, seed=steps)
+        wander(model, averagers, steps, seed=steps)
         truth[live.step] = {"raw": snapshot(model)} | {n: live.weights(n) for n in live.names}
     return folder, truth
 
