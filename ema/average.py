@@ -40,7 +40,7 @@ def _atomic(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[A, P
 
     @functools.wraps(method)
     def locked(self: A, /, *arguments: P.args, **options: P.kwargs) -> T:
-        with self._lock:
+        with self._state_lock:
             return method(self, *arguments, **options)
 
     return uninterrupted(locked)
@@ -101,7 +101,7 @@ class Average(ABC):
         check_finite: bool = False,
         keep_settings: bool = False,
     ) -> None:
-        self._keep_settings, self._lock = keep_settings, threading.RLock()
+        self._keep_settings, self._state_lock = keep_settings, threading.RLock()
         settings = Settings(every, start, dtype, include, exclude, check_finite, **(own or {}))
         self._progress = state.Progress(schedules.by_name(decay))
         self._tracker = Tracker(live, len(self.names), settings, device)
@@ -153,13 +153,13 @@ class Average(ABC):
     @_atomic
     def __getstate__(self) -> dict[str, Any]:
         self._back_up_raw()
-        engine = ("_tracker", "_progress", "_swaps", "_lock")
+        engine = ("_tracker", "_progress", "_swaps", "_state_lock")
         own = {name: value for name, value in vars(self).items() if name not in engine}
         return own | {pickles.KEY: pickles.dump(self._tracker, self._progress)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self._tracker, self._progress = pickles.load(attributes := dict(attributes))
-        vars(self).update(attributes, _swaps=[], _lock=threading.RLock())
+        vars(self).update(attributes, _swaps=[], _state_lock=threading.RLock())
 
     @_atomic
     def update(self) -> None:
@@ -235,7 +235,7 @@ class Average(ABC):
     @contextmanager
     def _swapped(self, name: str | None, in_place: bool) -> Iterator[None]:
         # The lock is held at the start and at the end, so that a thread can save in between.
-        with self._lock, ExitStack() as undo:
+        with self._state_lock, ExitStack() as undo:
             swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
             swap.start(undo)
             self._swaps.append(swap)
@@ -245,7 +245,7 @@ class Average(ABC):
             yield
             swap.refuse_overwritten()
         finally:
-            with self._lock:
+            with self._state_lock:
                 leave.close()
                 self._note_removed(swap)
 
@@ -370,6 +370,13 @@ class Average(ABC):
         tracker = self._tracker
         entries = {} if self._without_model and target is not None else self._entries()
         values = self._values(name)
+        with changing_weights(tracker.live.model):  # what is not averaged is read from it
+            self._overwrite_with(target, entries, values)
+
+    def _overwrite_with(
+        self, target: Any, entries: dict[str, Entry], values: dict[str, Tensor]
+    ) -> None:
+        tracker = self._tracker
         if target is None:
             pairs = [(sharding.local(entries[key].tensor), value) for key, value in values.items()]
         else:
@@ -377,7 +384,7 @@ class Average(ABC):
         destinations = [destination for destination, _ in pairs]
         if Swap.touching(destinations):
             raise RuntimeError("copy_to() while an average is applied; leave applied() first")
-        with changing_weights(target if isinstance(target, nn.Module) else tracker.live.model):
+        with changing_weights(target if isinstance(target, nn.Module) else None):
             for destination, value in pairs:
                 write(destination, value)
         if self._stored is not None:
@@ -390,11 +397,12 @@ class Average(ABC):
         """Keep the live weights for `restore()`. `applied()` does the same more safely."""
         self._require_raw("store()")
         entries, tracker = self._entries(), self._tracker
-        self._stored = {
-            key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
-            for key, entry in entries.items()
-            if entry.buffer or key in tracker.shadows.stacks
-        }
+        with changing_weights(tracker.live.model):
+            self._stored = {
+                key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
+                for key, entry in entries.items()
+                if entry.buffer or key in tracker.shadows.stacks
+            }
 
     @_atomic
     def restore(self) -> None:
@@ -472,8 +480,8 @@ class Average(ABC):
         """Go on from a saved state. On an error nothing has changed.
 
         Our own state restores the names, step and settings, but not `device`. It warns if that
-        replaces a setting that you gave; with `keep_settings=True` yours stay. It holds no code, so
-        a schedule of your own must have been given to this object under the same name.
+        replaces a setting other than a default; with `keep_settings=True` yours stay. It holds no
+        code, so a schedule of your own must have been given to this object under the same name.
 
         Args:
             state_dict: what `state_dict()` returned, or another EMA library's state.
@@ -482,7 +490,7 @@ class Average(ABC):
             ValueError: if the state lacks a tensor, has another shape, or holds no average.
         """
         self._require_raw("load_state_dict()")
-        self._load(self._prepare_load(state_dict))
+        self._commit_load(self._prepare_load(state_dict))
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> state.Commit:
         self._entries()
@@ -491,7 +499,7 @@ class Average(ABC):
         )
 
     @_atomic
-    def _load(self, commit: state.Commit) -> None:
+    def _commit_load(self, commit: state.Commit) -> None:
         self._progress = commit()
         self._entries()
 

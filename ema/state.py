@@ -147,9 +147,13 @@ def _with_own_settings(
         if (before := getattr(theirs, option)) != getattr(ours, option):
             raise ValueError(f"the state has {option}={before!r}, and so other tensors; use that")
     names = list(saved["averages"])
-    sources = list(own) if own.keys() <= set(names) else names * (1 if names[1:] else len(own))
-    if len(sources) != len(own):
+    others = [name for name in names if name not in own]
+    unmatched = [name for name in own if name not in names]
+    others = others if names[1:] else names * len(unmatched)
+    if unmatched and len(others) != len(unmatched):
         raise ValueError(f"the state has {some(names)}; give as many decays, or use those names")
+    in_order = dict(zip(unmatched, others, strict=False))
+    sources = [in_order.get(name, name) for name in own]
     pending = dict(zip(names, saved["pending"], strict=False))
     return {
         **saved,

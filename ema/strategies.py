@@ -233,7 +233,7 @@ class OptimizerEMA(Average):
     def _load_state(self, _: Optimizer) -> None:
         if self._commit is not None:
             commit, self._commit = self._commit, None
-            self._load(commit)
+            self._commit_load(commit)
             return
         outcome = "they stay as they are" if self.step else "they start from the present weights"
         warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=4)

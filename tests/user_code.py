@@ -90,3 +90,8 @@ def looks_up():
 
 
 ema.register("tree")(lambda model, **options: ema.StateDictEMA(model[2].state_dict(), **options))
+
+
+@ema.register("rows")
+def rows(model, **options):
+    return ema.StateDictEMA({"rows": model[1].weight.detach()[:5]}, **options)

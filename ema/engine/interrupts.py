@@ -62,9 +62,11 @@ class Block(ContextDecorator):
             raise
 
     def __exit__(self, *error: Any) -> None:
+        wrapped = _wrap_handlers()  # any that the body has set
         try:
             self._close(*error)
         finally:
+            _unwrap_handlers(wrapped)
             while _waiting and _deliver():
                 pass
 

@@ -111,18 +111,15 @@ class Swap:
                 write(self._live[name], value)
 
     def _take_out(self, unpin: Callable[[], None]) -> None:
-        try:
-            with changing_weights(self._model):
-                self._restore(unpin)
-        except Exception:
-            self._restore(unpin)  # a module's own train() failed, which must not cost the weights
-            raise
+        with changing_weights(self._model):
+            try:
+                unpin()
+            finally:
+                self._restore()
 
-    def _restore(self, unpin: Callable[[], None]) -> None:
-        unpin()
+    def _restore(self) -> None:
         # FSDP2 may have given a shard new memory during its first forward pass.
-        while self._exchanged:
-            name, value = self._exchanged.popitem()
+        for name, value in self._exchanged.items():
             _exchange(local(self.entries[name].tensor), value)
         for name, backup in self._backups.items():
             write(local(self.entries[name].tensor), backup)
@@ -195,7 +192,9 @@ def _pin(model: nn.Module | None, entries: Iterable[Entry]) -> Callable[[], None
         if model is not None:
             sharding.reshard(model)
         for table, content in zip(tables, contents, strict=True):
-            table.update(content)
+            for key, tensor in content.items():  # TorchScript's tables have no update()
+                if key not in table or table[key] is not tensor:
+                    table[key] = tensor
         for tensor, data in memory:
             tensor.data = data
 

@@ -68,8 +68,10 @@ def test_a_subclass_may_have_attributes_of_those_names():
         def __init__(self, model, decay):
             self.decay = decay
             super().__init__(model, decay)
+            self._lock = None
 
-    assert Own(ones(), 0.5).decay == 0.5
+    (avg := Own(ones(), 0.5)).update()
+    assert avg.decay == 0.5
 
 
 def test_loading_warns_of_the_settings_that_it_replaces(rig):
@@ -91,6 +93,8 @@ def test_loading_warns_of_the_settings_that_it_replaces(rig):
         (0.5, 0.25, [4.25]),
         (0.5, [0.25, 1], [4.25, 2]),
         ([0.5, 0], [0.25, 1], [4.25, 3]),
+        ([0.5, 0], [0, 0.25], [5, 4.25]),
+        ({"a": 0.5, "b": 0}, {"b": 0.5, "c": 1}, [4, 2]),
         ({"a": 0.5, "b": 0}, {"b": 0.5}, [4]),
     ],
 )

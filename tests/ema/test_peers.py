@@ -9,6 +9,9 @@ from torch.testing import assert_close
 import ema
 from tests.helpers import net
 
+# These tests load into averages with other settings on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:the loaded state changes")
+
 
 def torch_ema_peer(model, warm):
     peer = torch_ema.ExponentialMovingAverage(model.parameters(), 0.8, use_num_updates=warm)

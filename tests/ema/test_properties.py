@@ -16,6 +16,9 @@ from ema.engine.shadows import BLOCK, SMALL
 from tests.ema.conftest import STRATEGIES, Rig, shrink
 from tests.helpers import assert_same, snapshot
 
+# These tests load into averages with other settings on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:the loaded state changes")
+
 DTYPES = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16])
 DECAYS = st.floats(0, 1)
 SCHEDULES = st.one_of(

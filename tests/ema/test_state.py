@@ -9,6 +9,9 @@ from torch import nn
 import ema
 from tests.helpers import assert_same, net, ones, snapshot
 
+# These tests load into averages with other settings on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:the loaded state changes")
+
 
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())

@@ -56,7 +56,8 @@ def instantiate(
 
 def locate(key: str, path: str) -> Any:
     try:
-        return resolve_name(path)  # unlike Hydra, it finds a module that a function's name hides
+        found = resolve_name(path)  # unlike Hydra, it looks into a module that a function hides
+        return hydra_private.locate(path) if inspect.ismodule(found) else found
     except Exception as error:
         try:
             return hydra_private.locate(path.replace(":", "."))  # this tells why a submodule fails

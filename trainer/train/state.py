@@ -113,7 +113,10 @@ class TrainState:
         own: dict[str, Any] = dict(self.model.named_parameters(remove_duplicate=False))
         own |= self.model.named_buffers(remove_duplicate=False)
         found = {name: known[_memory(t)] for name, t in own.items() if _memory(t) in known}
-        return ema.unwrapped_state_dict(found)
+        placed = set(found.values())
+        # One that is in no tensor of the model keeps its name, so that an export refuses it.
+        strays = {name: name for name, _ in averaged if name not in placed}
+        return strays | ema.unwrapped_state_dict(found)
 
     def _parameter_names(self) -> list[str]:
         names = {parameter: name for name, parameter in self.model.named_parameters()}

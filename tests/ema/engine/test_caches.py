@@ -34,7 +34,8 @@ def test_levit_gives_each_side_its_own_outputs(rig):
     model = r.model.eval()
     raw, averaged = (uncached(model, w, inputs) for w in (snapshot(model), r.avg.weights()))
     assert model(inputs).equal(raw) and not raw.equal(averaged)
-    assert r.avg.module()(inputs).equal(averaged)
+    frozen = copy.deepcopy(model).requires_grad_(False)  # which may take other kernels
+    assert r.avg.module()(inputs).equal(uncached(frozen, r.avg.weights(), inputs))
     with r.avg.applied():
         assert model(inputs).equal(averaged)
     assert model(inputs).equal(raw)
@@ -65,7 +66,7 @@ class Particular(nn.Sequential):
         return super().train(mode)
 
 
-def test_mixed_modes_stay_and_a_failing_train_loses_nothing(rig):
+def test_mixed_modes_stay_and_a_module_may_refuse_to_train(rig):
     r = rig(Particular(nn.Linear(2, 2), nn.Dropout(), Particular(nn.Dropout())).eval())
     r.wander()
     r.model[1].train()
@@ -73,6 +74,53 @@ def test_mixed_modes_stay_and_a_failing_train_loses_nothing(rig):
     with r.avg.applied():
         assert [module.training for module in r.model.modules()] == modes
     assert [module.training for module in r.model.modules()] == modes
-    with pytest.raises(NotImplementedError), r.avg.applied():
-        r.model.fails = True
+    r.model.fails = True
+    with r.avg.applied():
+        assert_same(snapshot(r.model), r.avg.weights())
+    assert_same(snapshot(r.model), raw)
+    assert [module.training for module in r.model.modules()] == modes
+
+
+class Merging(nn.Module):
+    """Like loralib's layers, it adds its adapter to a frozen base while in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Parameter(torch.tensor([8.0]), requires_grad=False)
+        self.adapter = nn.Parameter(torch.zeros(1))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.base.data += -self.adapter.data if mode else self.adapter.data
+        self.adapter.requires_grad_(mode)
+        return super().train(mode)
+
+    def forward(self):
+        return float(self.base + self.adapter.detach() * self.training)
+
+
+def test_a_module_that_merges_in_eval_mode(rig):
+    r = rig(Merging(), 0.5)
+    r.model.adapter.data.fill_(2)
+    r.step()
+    model = r.model.eval()
+    model.adapter.requires_grad_(True)
+    with r.avg.applied():
+        assert model() == 9
+    assert (model(), r.avg.module()(), model.adapter.requires_grad) == (10, 9, True)
+    r.avg.store()
+    r.avg.copy_to()
+    assert model() == 9
+    r.avg.restore()
+    assert model() == 10
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript(rig):
+    frozen = torch.jit.freeze(torch.jit.script(nn.Tanh().eval()))
+    r = rig(nn.Sequential(nn.Linear(2, 2), torch.jit.script(nn.Linear(2, 2)), frozen))
+    r.wander()
+    raw, weights = snapshot(r.model), r.avg.weights()
+    with r.avg.applied():
+        assert_same(snapshot(r.model), weights)
     assert_same(snapshot(r.model), raw)

@@ -151,3 +151,22 @@ def test_a_thread_saves_while_training_goes_on(rig, in_place):
         finally:
             finished.set()
         assert len(saving.result()) > 1
+
+
+def test_a_handler_that_the_body_sets_waits_too():
+    class Signalling(nn.Linear):
+        def train(self, mode=True):
+            signal.raise_signal(signal.SIGUSR1) if armed else None
+            return super().train(mode)
+
+    armed, seen = False, []
+    model = Signalling(1, 1).eval()
+    avg, before = ema.StateDictEMA(model), signal.getsignal(signal.SIGUSR1)
+    model.bias.data.fill_(7)
+    try:
+        with avg.applied():
+            signal.signal(signal.SIGUSR1, lambda *_: seen.append(model.bias.item()))
+            armed = True
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == [7]

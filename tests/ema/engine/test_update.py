@@ -12,7 +12,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 import ema
 from tests.helpers import assert_same, net, ones, snapshot, train_step
 
-pytestmark = pytest.mark.usefixtures("any_size")
+pytestmark = [
+    pytest.mark.usefixtures("any_size"),
+    pytest.mark.filterwarnings("ignore:the loaded state changes"),
+]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

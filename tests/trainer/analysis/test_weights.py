@@ -98,3 +98,8 @@ def test_best_weights_that_hold_a_nan(cli):
     file = run.path / "checkpoints" / run.summary()["best"]["file"]
     torch.save(torch.load(file) | {"1.bias": torch.full((128,), torch.nan)}, file)
     assert "1.bias is not finite" in cli.fails("export run --weights best -o out.pt")
+
+
+def test_an_average_of_what_is_no_tensor_of_the_model_is_refused(cli):
+    cli.train("run", "imports=[tests.user_code] model=mlp +ema=constant ema.strategy=rows")
+    assert "has no rows" in cli.fails("export run --weights ema-0.99 -o out.pt")

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from ema.schedules import by_name
-from trainer.config.instantiate import instantiate
+from trainer.config.instantiate import instantiate, locate
 from trainer.errors import UserError
 
 SEEN = {"_target_": f"{__name__}.seen"}
@@ -110,3 +110,11 @@ def test_a_module_that_a_function_hides(path):
     with torch.device("meta"):
         built = instantiate("model", SEEN | {"inner": {"_target_": path, "num_classes": 2}})
     assert built[1]["inner"].classifier[-1].out_features == 2
+
+
+def test_the_function_that_hides_it_gets_the_facts():
+    function = {"_target_": "torchvision.models.alexnet", "num_classes": "auto"}
+    assert locate("model", function["_target_"]).__name__ == "alexnet"
+    with torch.device("meta"):
+        built = instantiate("model", function, facts={"num_classes": 3})
+    assert built.classifier[-1].out_features == 3
