@@ -28,12 +28,12 @@ def job_folder(number: int, overrides: Sequence[str], all_in_one: str, sweep: st
     parts = [slug(f"{names[k]}={_shortened(v)}") for k, v in values.items() if k in names]
     short = f"{number}_{'_'.join(parts)[:200]}"
     # A job that ran before resumes, whatever varied then.
-    for run in (Run(file.parent) for file in Path(sweep).glob(f"{number}_*/run.json")):
+    earlier = [file.parent for file in Path(sweep).glob(f"{number}_*/run.json")]
+    for run in map(Run, earlier):
         with suppress(UserError):
             if all(o.startswith("sweep=") for o in {*run.origin()["overrides"]} ^ {*overrides}):
                 return run.path.name
-    free = parts and not Path(sweep, short, "run.json").exists()
-    return short if free else f"{number}_{slug(all_in_one)}"
+    return short if parts and Path(sweep, short) not in earlier else f"{number}_{slug(all_in_one)}"
 
 
 def _shortened(value: str) -> str:
