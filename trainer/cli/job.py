@@ -35,6 +35,7 @@ def module_folders() -> list[str]:
 
 
 def main(composed: DictConfig) -> float:
+    put_last(*module_folders())  # first, or in a worker a user's tasks.py would replace ours
     from trainer.train import lifecycle  # imports torch
 
     hydra = HydraConfig.get()
@@ -42,7 +43,6 @@ def main(composed: DictConfig) -> float:
     sweep = Path(hydra.sweep.dir) if hydra.mode == RunMode.MULTIRUN else None
     choices = {k: v for k, v in hydra.runtime.choices.items() if v and not k.startswith("hydra")}
     origin = {"overrides": [*hydra.overrides.task], "choices": choices, "folders": module_folders()}
-    put_last(*module_folders())
     try:
         config = from_hydra(composed, choices)
         if sweep:

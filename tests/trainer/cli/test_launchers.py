@@ -17,6 +17,7 @@ def test_joblib(cli):
 
 def test_a_job_that_submitit_requeues_resumes(cli):
     clean = cli.train("clean", f"{LINE} {FAULTY}")
+    Path("tasks.py").write_text("raise SystemExit('the wrong tasks')")  # first on a worker's path
     Path("usr2-15").touch()  # the signal that Slurm sends before a time limit
     finish(start(f"-m hydra/launcher=submitit_local {LINE} {FAULTY}"))
     log = "".join(file.read_text() for file in Path("outputs").rglob("*_log.out"))
