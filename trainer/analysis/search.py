@@ -19,8 +19,8 @@ _DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate
 
 def search(run: Run, config: Config, decays: list[float], widths: list[float]) -> None:
     weights = Weights(run, config)
-    step, task = weights.rebuild(ema.Constant(0)).step, weights.evaluator.task
-    raw_step, raw = weights.newest_raw()
+    rebuilt, task = weights.rebuild(ema.Constant(0)), weights.evaluator.task
+    step, (raw_step, raw) = rebuilt.step, weights.newest_raw(rebuilt)
     if raw_step != step:
         problem = f"the last snapshot is of step {step}, so the averages end there"
         console.warn(f"{problem}; the raw weights are of step {raw_step}")

@@ -53,10 +53,10 @@ class Weights:
             raise UserError(f"--weights is {name}; this run has {', '.join(known)}")
         return name, step, self.finished(_overlay(state, name, saved))
 
-    def newest_raw(self) -> tuple[int, State]:
+    def newest_raw(self, rebuilt: ema.posthoc.Rebuilt | None = None) -> tuple[int, State]:
         """The raw weights of the last snapshot, or the checkpoint's if that snapshot lacks them."""
         with suppress(UserError):
-            if (rebuilt := self.rebuild(ema.Constant(0))).reliable:
+            if (rebuilt := rebuilt or self.rebuild(ema.Constant(0))).reliable:
                 return rebuilt.step, rebuilt.weights
         return self.read(RAW)[1:]
 
