@@ -70,9 +70,10 @@ class TrainState:
         reshard(self.model)
         saved, names = self.optimizer.state_dict(), self._parameter_names()
         by_name = {names[index]: slots for index, slots in saved["state"].items()}
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
         return {
             "model": self.model.state_dict(),
-            "buffers": list(ema.unwrapped_state_dict(dict(self.model.named_buffers()))),
+            "buffers": list(ema.unwrapped_state_dict(buffers)),
             "averaged": self._averaged_names(),
             "optimizer": {"state": by_name, "param_groups": saved["param_groups"]},
             "lr_schedule": self.lr_schedule.state_dict(),
