@@ -1,5 +1,11 @@
-"""torch_ema's interface on our engine: change the import and nothing else."""
+"""torch_ema's interface: change the import and nothing else.
 
+Programs written for torch_ema read, edit and replace its attributes between any two calls. So the
+attributes here are the whole state, and each update looks at them afresh.
+"""
+
+import copy
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,16 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ema import torch_private
 from ema.checks import check_decay
 from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.shadows import Place, Shadows
-from ema.engine.sharding import local, refuse_unsupported
+from ema.engine.sharding import as_shard_of, is_sharded, local, refuse_unsupported
 from ema.engine.swap import write
-from ema.schedules import Warmup
 
 __all__ = ["ExponentialMovingAverage"]
 
 Parameters = Iterable[nn.Parameter] | None
+
+_WIDE = {torch.float32, torch.float64, torch.complex64, torch.complex128}
+_PLAIN = {Tensor, nn.Parameter}
 
 
 class ExponentialMovingAverage:
@@ -43,34 +52,25 @@ class ExponentialMovingAverage:
         0.25
     """
 
+    shadow_params: Any = None
+    """The list of the averages themselves. It and its tensors may be edited or replaced."""
+
     def __init__(
         self, parameters: Iterable[nn.Parameter], decay: float, use_num_updates: bool = True
     ) -> None:
         tensors = list(parameters)
         if not tensors:
-            raise ValueError("parameters is empty; a generator can be read only once")
+            warnings.warn("parameters is empty; a generator can be read only once", stacklevel=2)
         for index, tensor in enumerate(tensors):
-            refuse_unsupported(f"parameter {index}", tensor)
+            if hasattr(tensor, "ds_id") and not tensor.numel():  # ZeRO-3 has the values elsewhere
+                refuse_unsupported(f"parameter {index}", tensor)
         self.decay = check_decay(decay)
         self.num_updates: int | None = 0 if use_num_updates else None
+        self.shadow_params = [_copy(t, t.device, _widened(t.dtype)) for t in tensors]
         self.collected_params: list[Tensor] | None = None
-        self._refs = [weakref.ref(tensor) for tensor in tensors]
-        self._applied = 0
-        self.shadow_params = [local(tensor) for tensor in tensors]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": Shadows(1)}  # a copy plans its update afresh
-
-    @property
-    def shadow_params(self) -> list[Tensor]:
-        """The averages themselves, not copies."""
-        return self._shadows
-
-    @shadow_params.setter
-    def shadow_params(self, values: Iterable[Tensor]) -> None:
-        self._engine = Shadows(1)
-        self._marks: object = None
-        self._shadows = [_widened(value) for value in values]
+        # This and `_get_parameters` have torch_ema's names, because subclasses use them.
+        self._params_refs = [_Reference(tensor) for tensor in tensors]
+        self._converter = _Converter()
 
     @uninterrupted
     def update(self, parameters: Parameters = None) -> None:
@@ -78,22 +78,34 @@ class ExponentialMovingAverage:
 
         Args:
             parameters: the live parameters.
-
-        Raises:
-            RuntimeError: inside `average_parameters()`.
         """
-        if self._applied:
-            raise RuntimeError("update() inside average_parameters(); leave the block first")
-        tensors = self._parameters(parameters)
-        self._bind(tensors)
-        decay = check_decay(self.decay)
+        tensors, decay = self._get_parameters(parameters), float(self.decay)
         if self.num_updates is not None:
             self.num_updates += 1
-            decay = Warmup(decay)(self.num_updates)
-        self._engine.update([1 - decay], seed=0)
-        for value, tensor in zip(self._shadows, tensors, strict=True):
-            if not _continuous(value):
-                value.copy_(tensor)
+            decay = min(decay, (1 + self.num_updates) / (10 + self.num_updates))
+        with torch.no_grad():
+            self._lerp(tensors, 1 - decay)
+
+    def _lerp(self, tensors: list[Tensor], rate: float) -> None:
+        alike: tuple[list[Tensor], list[Tensor]] = [], []
+        unlike: tuple[list[Tensor], list[Tensor]] = [], []
+        for average, tensor in zip(self.shadow_params, tensors, strict=False):
+            dtype = average.dtype
+            same = dtype is tensor.dtype and average.device == tensor.device
+            if dtype not in _WIDE:
+                if not (dtype.is_floating_point or dtype.is_complex):
+                    average.copy_(tensor)
+                    continue
+                same &= isinstance(average, nn.Parameter)  # another model's weight keeps its type
+            targets, sources = alike if same else unlike
+            targets.append(average)
+            sources.append(tensor)
+        if alike[0]:
+            torch_private.foreach_lerp_(*alike, rate)
+        if unlike[0]:
+            self._converter.update(*unlike, rate)
+        else:
+            self._converter = _Converter()  # lets go of the memory of an earlier plan
 
     @uninterrupted
     def copy_to(self, parameters: Parameters = None) -> None:
@@ -102,7 +114,7 @@ class ExponentialMovingAverage:
         Args:
             parameters: the parameters to overwrite.
         """
-        _fill(self._parameters(parameters), self.shadow_params)
+        _fill(self._get_parameters(parameters), self.shadow_params)
 
     def store(self, parameters: Parameters = None) -> None:
         """Keep a copy of parameters, in `collected_params`, for `restore()`.
@@ -110,7 +122,7 @@ class ExponentialMovingAverage:
         Args:
             parameters: the parameters to copy.
         """
-        self.collected_params = [local(tensor).clone() for tensor in self._parameters(parameters)]
+        self.collected_params = [t.detach().clone() for t in self._get_parameters(parameters)]
 
     @uninterrupted
     def restore(self, parameters: Parameters = None) -> None:
@@ -124,7 +136,7 @@ class ExponentialMovingAverage:
         """
         if self.collected_params is None:
             raise RuntimeError("restore() has nothing to put back; call store() first")
-        _fill(self._parameters(parameters), self.collected_params)
+        _fill(self._get_parameters(parameters), self.collected_params)
 
     def average_parameters(self, parameters: Parameters = None) -> Block:
         """Put the averages into parameters for the length of a `with` block.
@@ -132,121 +144,171 @@ class ExponentialMovingAverage:
         Args:
             parameters: the parameters to fill. They get their own values back afterwards.
         """
-        return Block(lambda: self._swapped(self._parameters(parameters)))
+        return Block(lambda: self._swapped(self._get_parameters(parameters)))
 
     @contextmanager
     def _swapped(self, tensors: list[Any]) -> Iterator[None]:
-        raw = [local(tensor).clone() for tensor in tensors]
-        if not self._applied:
-            self.collected_params = raw
-        self._applied += 1
+        self.store(tensors)
+        raw = self.collected_params
         try:
             self.copy_to(tensors)
             yield
         finally:
-            self._applied -= 1
-            _fill(tensors, raw)
+            self.collected_params = raw  # an inner block, or a load, has replaced them
+            self.restore(tensors)
 
+    @uninterrupted
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> None:
-        """Move the averages. They may be widened, but never go below float32.
+        """Move the averages, and any stored parameters.
 
         Args:
-            device: where the averages, and any stored parameters, should live.
-            dtype: the averages' type. One narrower than float32 is ignored.
+            device: where they should live.
+            dtype: their type. The averages never go below float32.
         """
-        self.shadow_params = [_moved(value, device, dtype) for value in self.shadow_params]
+        self.shadow_params = _moved(self.shadow_params, device, dtype and _widened(dtype))
         if self.collected_params is not None:
-            self.collected_params = [value.to(device) for value in self.collected_params]
+            self.collected_params = _moved(self.collected_params, device, dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in torch_ema's layout.
+        """Return the state in torch_ema's layout. Like a module's, it holds no copies.
 
         Returns:
-            `decay`, `num_updates`, a copy of `shadow_params`, and `collected_params`.
+            `decay`, `num_updates`, `shadow_params` and `collected_params`.
         """
-        return {
-            "decay": self.decay,
-            "num_updates": self.num_updates,
-            "shadow_params": [value.clone() for value in self.shadow_params],
-            "collected_params": self.collected_params,
-        }
+        names = "decay", "num_updates", "shadow_params", "collected_params"
+        return {name: getattr(self, name) for name in names}
 
     @uninterrupted
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. The averages stay on their present devices.
+        """Go on from a copy of a saved state, in the parameters' devices and types.
 
         Args:
             state_dict: a state of this class, or of torch_ema's.
 
         Raises:
-            ValueError: if the number of parameters or a shape differs.
+            ValueError: if the number of parameters differs.
         """
         decay, updates = check_decay(state_dict["decay"]), state_dict["num_updates"]
-        present, collected = self.shadow_params, state_dict["collected_params"]
-        for values in (state_dict["shadow_params"], collected or present):
-            _check_match(values, present)
-        pairs = zip(state_dict["shadow_params"], present, strict=True)
-        self.shadow_params = [value.to(old.device) for value, old in pairs]
-        self.decay, self.num_updates = decay, updates
-        self.collected_params = collected and [value.detach().clone() for value in collected]
+        tensors, stored = [ref() for ref in self._params_refs], state_dict["collected_params"]
+        averages = _copies_for(tensors, state_dict["shadow_params"], widen=True)
+        self.collected_params = stored and _copies_for(tensors, stored, widen=False)
+        self.shadow_params, self.decay, self.num_updates = averages, decay, updates
 
-    def _parameters(self, parameters: Parameters) -> list[Any]:
-        tensors = [ref() for ref in self._refs] if parameters is None else list(parameters)
+    def _get_parameters(self, parameters: Parameters) -> list[Any]:
+        if parameters is not None:
+            _check_count(given := list(parameters), self.shadow_params)
+            return given
+        tensors = [ref() for ref in self._params_refs]
         if any(tensor is None for tensor in tensors):
             raise ValueError("the parameters no longer exist; keep the model, or pass `parameters`")
-        if len(tensors) != len(self._shadows):
-            raise ValueError(f"got {len(tensors)} parameters for {len(self._shadows)} averages")
         return tensors
 
-    def _bind(self, tensors: list[Tensor]) -> None:
-        memory = [local(tensor) for tensor in tensors]
-        marks = [tensor.data_ptr() for tensor in memory]
-        if self._engine.live and self._marks == (marks, list(map(id, self._shadows))):
-            return
-        _check_match(memory, self._shadows)
-        values = {str(i): _widened(v) for i, v in enumerate(self._shadows) if _continuous(v)}
+
+class _Reference:
+    """A weak reference that, copied or pickled together with its model, follows the new model."""
+
+    def __init__(self, *choices: Tensor | None) -> None:
+        self._choices = [weakref.ref(tensor) for tensor in choices if tensor is not None]
+
+    def __call__(self) -> Tensor | None:
+        for choice in self._choices:
+            if (tensor := choice()) is not None:
+                return tensor
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Reference":
+        # The model's turn may come later. If it never does, the copy is freed at once.
+        tensor = self()
+        copyable = tensor is not None and tensor.is_leaf
+        return _Reference(copy.deepcopy(tensor, memo) if copyable else None, tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reference, (self(),)
+
+
+class _Converter:
+    """Updates the averages whose type or device is not their parameters', with our engine.
+
+    The engine packs small averages together. They stay the same objects, with new memory.
+    """
+
+    def __init__(self) -> None:
         self._engine = Shadows(1)
-        self._engine.stacks = {key: value[None] for key, value in values.items()}
-        self._engine.bind(
-            {key: memory[int(key)] for key in values},
-            {key: Place(value.device, value.dtype) for key, value in values.items()},
+        self._addresses: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Converter, ()  # a copy plans its update afresh
+
+    def update(self, averages: list[Tensor], tensors: list[Tensor], rate: float) -> None:
+        if not self._engine.live or self._addresses != _addresses(averages + tensors):
+            with torch.inference_mode(False):
+                self._bind(averages, tensors)
+            self._addresses = _addresses(averages + tensors)
+        self._engine.update([rate], seed=0)
+
+    def _bind(self, averages: list[Tensor], tensors: list[Tensor]) -> None:
+        for average, tensor in zip(averages, tensors, strict=True):
+            if average.shape != tensor.shape:
+                shapes = f"{tuple(tensor.shape)}, but its average has {tuple(average.shape)}"
+                raise ValueError(f"a parameter has shape {shapes}")
+            if average.dtype not in _WIDE:  # the program has put it there
+                average.data = _copy(average, average.device, _widened(average.dtype))
+        self._engine = engine = Shadows(1)
+        engine.stacks = {str(i): local(average)[None] for i, average in enumerate(averages)}
+        engine.bind(
+            {str(i): local(tensor) for i, tensor in enumerate(tensors)},
+            {key: Place(stack.device, stack.dtype) for key, stack in engine.stacks.items()},
         )
-        for key, (value,) in self._engine.stacks.items():
-            self._shadows[int(key)] = value
+        for index, average in enumerate(averages):
+            _unsharded(average).data = engine.stacks[str(index)][0]
         # The plan holds the parameters' memory, which should go when they do.
-        shadows = self._engine
-        self._watch = weakref.ref(tensors[0], lambda _: shadows.release())
-        self._marks = marks, list(map(id, self._shadows))
+        self._watch = weakref.ref(tensors[0], lambda _: engine.release())
 
 
-def _continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _unsharded(tensor: Tensor) -> Tensor:
+    return torch_private.local_shard(tensor) if is_sharded(tensor) else tensor
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    wide = torch.promote_types(tensor.dtype, torch.float32) if _continuous(tensor) else tensor.dtype
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return [(t if type(t) in _PLAIN else _unsharded(t)).data_ptr() for t in tensors]
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    if dtype in _WIDE or not (dtype.is_floating_point or dtype.is_complex):
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32
+
+
+def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        return tensor.detach().to(wide, copy=True)
+        return tensor.detach().to(device, dtype, copy=True)
 
 
-def _moved(tensor: Tensor, device: Any, dtype: torch.dtype | None) -> Tensor:
-    cast = dtype is not None and dtype.itemsize >= 4 and tensor.is_floating_point()
-    return tensor.to(device=device, dtype=dtype if cast else None)
+def _moved(tensors: list[Tensor], device: Any, dtype: torch.dtype | None) -> list[Tensor]:
+    with torch.inference_mode(False):
+        return [
+            t.to(device=device, dtype=dtype if t.is_floating_point() else None) for t in tensors
+        ]
 
 
-def _check_match(values: list[Tensor], averages: list[Tensor]) -> None:
-    if len(values) != len(averages):
-        raise ValueError(f"got {len(values)} parameters for {len(averages)} averages")
-    for index, (value, average) in enumerate(zip(values, averages, strict=True)):
-        if value.shape != average.shape:
-            raise ValueError(
-                f"parameter {index} has shape {tuple(value.shape)}, not {tuple(average.shape)}"
-            )
+def _copies_for(tensors: list[Tensor | None], values: list[Tensor], widen: bool) -> list[Tensor]:
+    """Each value in its tensor's device and type, or in its own if that tensor is gone."""
+    _check_count(values, tensors)
+    copies = []
+    for tensor, value in zip(tensors, values, strict=True):
+        like = value if tensor is None else tensor
+        if is_sharded(like) and not is_sharded(value) and value.shape == local(like).shape:
+            value = as_shard_of(like, value)  # release 0.2 saved each rank's bare shard
+        copies.append(_copy(value, like.device, _widened(like.dtype) if widen else like.dtype))
+    return copies
+
+
+def _check_count(given: list[Any], averages: list[Any]) -> None:
+    if len(given) != len(averages):
+        raise ValueError(f"got {len(given)} parameters for {len(averages)} averages")
 
 
 def _fill(tensors: list[Tensor], values: list[Tensor]) -> None:
-    destinations = [local(tensor) for tensor in tensors]
-    _check_match(destinations, values)
-    for destination, value in zip(destinations, values, strict=True):
-        write(destination, value)
+    for tensor, value in zip(tensors, values, strict=False):
+        write(local(tensor), local(value))
     torch.clear_autocast_cache()
