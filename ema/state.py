@@ -14,7 +14,7 @@ from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
-from ema.foreign import formats, layouts
+from ema.foreign import fitting, layouts
 from ema.schedules import Schedule
 from ema.settings import Settings
 
@@ -103,14 +103,14 @@ def prepare(
         settings = tracker.settings
     step = check_count(saved["step"], "the state's step", least=0)
     restored = Progress(_schedules(saved["schedules"], progress), step, list(saved["pending"]))
-    own_names = formats.rename_to_fit(
+    own_names = fitting.rename_to_fit(
         [*next(iter(saved["averages"].values())), *saved["copied"]], [*entries, *tracker.aliases]
     )
 
     def fitted(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         named = {own_names.get(name, name): value for name, value in tensors.items()}
         named = {tracker.aliases.get(name, name): value for name, value in named.items()}
-        formats.check_fit(named, {name: entry.tensor for name, entry in entries.items()})
+        fitting.check_fit(named, {name: entry.tensor for name, entry in entries.items()})
         return {name: sharding.shard_for(entries[name].tensor, v) for name, v in named.items()}
 
     averages, copied = (
@@ -222,10 +222,14 @@ def _from_foreign(
     saved: Mapping[str, Any], tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]
 ) -> tuple[dict[str, Any], Progress]:
     """Another library's state as ours. Every average of this object goes on from it."""
-    found = layouts.recognise(saved)
+    try:
+        found = layouts.recognise(saved)
+    except layouts.UndecidedError as error:
+        fix = "pass the averaged weights alone, as {'ema': weights}"
+        raise ValueError(f"the state is unclear: {error.problem}; {fix}") from None
     if found.weights is None:
         raise ValueError("the state holds plain weights and no average; load it into the model")
-    weights = formats.fit(found, found.weights, tracker.live.entries())
+    weights = fitting.fit(found, found.weights, tracker.live.entries())
     weights = {tracker.aliases.get(k, k): v for k, v in weights.items() if isinstance(v, Tensor)}
     named, start = progress.schedules, tracker.settings.start
     if found.schedule is not None and len(named) == 1:

@@ -114,3 +114,8 @@ def is_real_step(optimizer: Optimizer) -> bool:
         if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
             depth += frame.f_locals.get("self") is optimizer
     return depth <= 1
+
+
+def pickled_globals(file: Any) -> set[str]:
+    """The classes and functions in a file's next pickle. The public way reads only zip files."""
+    return torch._weights_only_unpickler.get_globals_in_pkl(file)

@@ -5,12 +5,16 @@ import copy
 import os
 
 import ema_pytorch
+import lightning
+import numpy as np
 import pytest
 import torch
 import torch_ema
 from diffusers.training_utils import EMAModel
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from timm.utils import CheckpointSaver, ModelEmaV3
+from torch import nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
@@ -34,9 +38,9 @@ def trained():
     return models
 
 
-def read(tmp_path, content, model=None):
+def read(tmp_path, content, model=None, **options):
     torch.save(content, tmp_path / "file.pt")
-    return ema.read_checkpoint(tmp_path / "file.pt", model or net())
+    return ema.read_checkpoint(tmp_path / "file.pt", model or net(), **options)
 
 
 def parameters(state):
@@ -56,7 +60,21 @@ def lsgm(average):
     return optimizer | {"state": {i: {"ema": p} for i, p in enumerate(in_order(average))}}
 
 
-NAMESPACE = argparse.Namespace(ema_decay=0.9)
+def lit_ema(average, updates=7):
+    shadows = {n.replace(".", ""): p.data for n, p in average.named_parameters() if p.requires_grad}
+    counts = {"decay": torch.tensor(0.9999), "num_updates": torch.tensor(updates)}
+    return {f"model_ema.{name}": value for name, value in (counts | shadows).items()}
+
+
+def with_our_average(model):
+    optimizer = torch.optim.SGD(model.parameters())
+    _kept = ema.OptimizerEMA(optimizer, model, 0.9)
+    return optimizer.state_dict()
+
+
+NAMESPACE = argparse.Namespace(ema_decay=0.9, model_ema_decay=0.8)
+MMENGINE = {"meta": {}, "message_hub": {}}
+LIGHTNING = {"pytorch-lightning_version": "2.6", "global_step": 7}
 LAYOUTS = [  # format, content, has raw, step, decay
     ("onetrainer", lambda r, a: {"decay": 0.9, "ema_parameters": in_order(a)}, False, None, 0.9),
     ("openfold", lambda r, a: {"params": snapshot(a), "decay": 0.9}, False, None, 0.9),
@@ -114,15 +132,82 @@ LAYOUTS = [  # format, content, has raw, step, decay
     ),
     (
         "mmengine",
-        lambda r, a: {"state_dict": snapshot(a), "ema_state_dict": snapshot(r)},
+        lambda r, a: {"state_dict": snapshot(a), "ema_state_dict": snapshot(r)} | MMENGINE,
         True,
         None,
         None,
     ),
+    (
+        "ema_state_dict",
+        lambda r, a: {"state_dict": snapshot(r), "ema_state_dict": snapshot(a)} | LIGHTNING,
+        True,
+        7,
+        None,
+    ),
+    (
+        "ema_state_dict",
+        lambda r, a: {"model_state_dict": snapshot(r), "ema_state_dict": parameters(snapshot(a))},
+        True,
+        None,
+        None,
+    ),
+    (
+        "ema_state_dict",
+        lambda r, a: {
+            "state_dict": snapshot(r),
+            "ema_state_dict": swa_utils.AveragedModel(a).state_dict(),
+        },
+        True,
+        0,
+        None,
+    ),
+    (
+        "model_ema",
+        lambda r, a: {"model": snapshot(r), "model_ema": snapshot(a), "args": NAMESPACE},
+        True,
+        None,
+        0.8,
+    ),
+    (
+        "model_ema",
+        lambda r, a: {
+            "model": snapshot(r),
+            "model_ema": swa_utils.AveragedModel(a).state_dict(),
+            "args": NAMESPACE,
+        },
+        True,
+        0,
+        None,
+    ),
+    (
+        "latent_diffusion",
+        lambda r, a: {"state_dict": prefixed("model.", r) | lit_ema(a) | {"betas": torch.ones(3)}},
+        True,
+        7,
+        0.9999,
+    ),
+    ("latent_diffusion", lambda r, a: snapshot(r) | lit_ema(a, updates=-1), True, None, 0.9999),
+    (
+        "ema",
+        lambda r, a: {
+            "state_dict": snapshot(r),
+            "callbacks": {"Timer": {}, "Mine{'n': 1}": ema.ParameterListEMA(a, 0.9).state_dict()},
+        },
+        True,
+        0,
+        0.9,
+    ),
+    (
+        "ema",
+        lambda r, a: {"model": snapshot(r), "optimizer": with_our_average(a)},
+        True,
+        0,
+        0.9,
+    ),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:the .* state has no step")
+@pytest.mark.filterwarnings("ignore:the .* state has no step", "ignore:the loaded state changes")
 @pytest.mark.parametrize(("format", "content", "has_raw", "step", "decay"), LAYOUTS)
 def test_layouts(tmp_path, trained, rig, format, content, has_raw, step, decay):
     raw, average = trained
@@ -183,6 +268,27 @@ def test_files_that_peers_write(tmp_path, trained):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_users_own_average(tmp_path, trained):
+    raw, average = trained
+
+    class Module(lightning.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config, logger=False)
+            self.model = raw
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["ema_state_dict"] = snapshot(average)
+
+    module = Module(OmegaConf.create({"ema": {"decay": 0.9}}))
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path)
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    found = ema.read_checkpoint(tmp_path / "last.ckpt", net())
+    assert_same([found.weights, found.raw], [snapshot(average), snapshot(raw)])
+
+
 def test_plain_weights_are_raw(tmp_path, trained):
     save_file(snapshot(trained[0]), tmp_path / "model.safetensors")
     found = ema.read_checkpoint(tmp_path / "model.safetensors", net())
@@ -234,7 +340,8 @@ def test_a_warm_up_that_would_wipe_the_loaded_average_warns(trained):
     ("content", "message"),
     [
         ({"alpha": 1, "beta": [2]}, "unknown layout: found the keys alpha, beta"),
-        ({"model": snapshot(net()), "model_ema": snapshot(net())}, "unknown layout"),
+        ({"ema": net(), "model": snapshot(net())}, r"pickled torch.*\['ema'\]"),
+        (net(), "pickled torch.nn.modules.container.Sequential"),
         ([1], "found a list"),
         (
             {"ema_parameters": in_order(net())[:3]},
@@ -266,3 +373,127 @@ def test_a_truncated_file(tmp_path, keep):
     os.truncate(path, keep)
     with pytest.raises(ValueError, match="damaged"):
         ema.read_checkpoint(path, net())
+
+
+@pytest.mark.parametrize("marks", [{}, MMENGINE | LIGHTNING])
+def test_a_file_with_two_readings(tmp_path, trained, marks):
+    first, second = map(snapshot, trained)
+    content = {"state_dict": first, "ema_state_dict": second} | marks
+    with pytest.raises(ValueError, match=r"format='mmengine' takes state_dict.*'ema_state_dict'"):
+        read(tmp_path, content)
+    for format, expected in [
+        ("mmengine", [first, second]),
+        ("ema_state_dict", [second, first]),
+        ("plain", [None, first]),
+    ]:
+        found = read(tmp_path, content, format=format)
+        assert_same([found.weights, found.raw], expected)
+    with pytest.raises(ValueError, match="mmengine or ema_state_dict, not timm"):
+        read(tmp_path, content, format="timm")
+    with pytest.raises(ValueError, match=r"state_dict or in ema_state_dict.*\{'ema': weights\}"):
+        ema.StateDictEMA(net()).load_state_dict(content)
+
+
+def test_a_file_with_two_averages(tmp_path, trained):
+    content = {"state_dict_ema": snapshot(trained[0]), "model_ema": snapshot(trained[1])}
+    with pytest.raises(ValueError, match=r"format='timm'.*format='model_ema'"):
+        read(tmp_path, content)
+    assert_same(read(tmp_path, content, format="model_ema").weights, snapshot(trained[1]))
+
+
+class PolyakHelper:
+    def __init__(self, model):
+        self.values = in_order(model)
+
+
+@pytest.mark.parametrize(
+    ("where", "extra"),
+    [
+        ("netG_ema", lambda a: {"netG_ema": snapshot(a)}),
+        ("ema", lambda a: {"ema": in_order(a)}),
+        ("ema", lambda a: {"ema": {"weights": in_order(a)}}),
+        ("ema", lambda a: {"ema": {n: v.numpy() for n, v in snapshot(a).items()}}),
+        ("extras/swa", lambda a: {"extras": {"swa": snapshot(a)}}),
+        ("extras/0", lambda a: {"extras": [PolyakHelper(a)]}),
+        ("callbacks/MyEMA", lambda a: {"callbacks": {"MyEMA": {"weights": in_order(a)}}}),
+        ("optimizer/state/0/ema", lambda a: {"optimizer": lsgm(a)}),
+        ("optimizer_states/0/ema", lambda a: {"optimizer_states": [{"ema": tuple(in_order(a))}]}),
+    ],
+)
+def test_an_average_that_cannot_be_placed(tmp_path, trained, where, extra):
+    content = {"state_dict": snapshot(trained[0])} | extra(trained[1])
+    with pytest.raises(ValueError, match=f": {where} seems to hold an average.*format='plain'"):
+        read(tmp_path, content)
+    assert_same(read(tmp_path, content, format="plain").raw, snapshot(trained[0]))
+
+
+def test_an_average_among_the_weights_or_beside_common_keys(tmp_path, trained):
+    content = prefixed("model.", trained[0]) | prefixed("ema_model.", trained[1])
+    with pytest.raises(ValueError, match=r"ema_model\.0\.bias seems to hold an average"):
+        read(tmp_path, content)
+    assert_same(read(tmp_path, content, format="plain").raw, snapshot(trained[0]))
+    with pytest.raises(ValueError, match="params_ema seems"):
+        read(tmp_path, {"params": snapshot(trained[0]), "params_ema": snapshot(trained[1])})
+
+
+@pytest.mark.parametrize("format", [None, "plain"])
+def test_names_that_only_look_like_an_average(tmp_path, trained, format):
+    model = trained[0]
+    model[0].register_buffer("ema_w", torch.ones(3))
+    content = {
+        "state_dict": snapshot(model) | {"model_ema.decay": torch.tensor(0.9)},
+        "schema": {"columns": torch.ones(2)},
+        "hyper_parameters": {"ema_decay": 0.9},
+        "loss_ema": torch.tensor(0.3),
+        "model_ema": None,
+        "callbacks": {"EMACallback": {}},
+    }
+    found = read(tmp_path, content, model, format=format)
+    assert_same([found.format, found.weights, found.raw], ["plain", None, snapshot(model)])
+
+
+def test_latent_diffusion_into_each_of_its_modules(tmp_path):
+    def module():
+        unet = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+        unet[1].weight = unet[0].weight
+        unet[2].requires_grad_(False)
+        wrapper = nn.ModuleDict({"diffusion_model": unet})
+        return nn.ModuleDict({"model": wrapper, "first_stage_model": nn.Linear(2, 2)})
+
+    raw, average = module(), module()
+    content = {"state_dict": snapshot(raw) | lit_ema(average.model)}
+    average.first_stage_model = raw.first_stage_model
+    average.model.diffusion_model[2] = raw.model.diffusion_model[2]
+    for part in ("", "model", "model.diffusion_model"):
+        found = read(tmp_path, content, module().get_submodule(part))
+        expected = [snapshot(whole.get_submodule(part)) for whole in (average, raw)]
+        assert_same([found.weights, found.raw], expected)
+    whole = module()
+    whole["model_ema"] = nn.Module()
+    for name, value in lit_ema(whole.model).items():
+        whole.model_ema.register_buffer(name.removeprefix("model_ema."), value.clone())
+    found = read(tmp_path, content, whole)
+    assert_same(found.weights, content["state_dict"] | snapshot(average))
+
+
+def test_latent_diffusion_names_that_collide(tmp_path):
+    model = nn.ModuleDict({"11": nn.Linear(2, 2), "1": nn.ModuleDict({"1": nn.Linear(2, 2)})})
+    with pytest.raises(ValueError, match="fit several weights"):
+        read(tmp_path, prefixed("model.", model) | lit_ema(model), model)
+
+
+def test_nemo_pairs(tmp_path, trained):
+    raw, average = map(snapshot, trained)
+    files = tmp_path / "last.ckpt", tmp_path / "last-EMA.ckpt"
+    optimizer = {"ema": in_order(trained[1]), "current_step": 6, "decay": np.float64(0.9)}
+    for file, state in zip(files, (raw, average), strict=True):
+        torch.save({"state_dict": state, "optimizer_states": [optimizer]} | LIGHTNING, file)
+    for file in files:
+        found = ema.read_checkpoint(file, net())
+        assert_same(list(vars(found).values()), [average, raw, 6, 0.9, "nemo"])
+    torch.save({"state_dict": raw, "global_step": 8}, files[0])
+    with pytest.raises(ValueError, match=r"last-EMA\.ckpt beside it is of another step"):
+        ema.read_checkpoint(files[0], net())
+    files[0].unlink()
+    found = ema.read_checkpoint(files[1], net())
+    assert_same([found.weights, found.raw], [average, None])

@@ -1,0 +1,111 @@
+"""Opening weight files and Hugging Face folders. Knows nothing of averages or models."""
+
+import json
+import pickle
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from ema.checks import some
+from ema.foreign import unpickling
+
+INDEX = ".index.json"
+# transformers', diffusers' and PEFT's names for a folder's weights, in their order of preference.
+_NAMES = [
+    [f"{stem}.safetensors", f"{stem}.safetensors{INDEX}", f"{old}.bin", f"{old}.bin{INDEX}"]
+    for stem, old in [
+        ("model", "pytorch_model"),
+        ("diffusion_pytorch_model", "diffusion_pytorch_model"),
+        ("adapter_model", "adapter_model"),
+    ]
+]
+_DAMAGE = (RuntimeError, EOFError, OSError, LookupError, ValueError, TypeError, AttributeError)
+
+
+def load(path: Path) -> Any:
+    """What a torch file, a safetensors file or an index of such shards holds."""
+    if path.name.endswith(INDEX):
+        return _load_shards(path)
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
+    try:
+        return load_file(path) if is_safetensors else unpickling.load(path)
+    except (*_DAMAGE, struct.error, pickle.UnpicklingError, SafetensorError) as error:
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            raise ValueError(would_run_code(needed[1])) from None
+        raise ValueError(
+            "it is damaged, or is neither a safetensors file nor one that torch reads with "
+            "weights_only=True; if it is whole and you trust it, save a state dict from it"
+        ) from None
+
+
+def load_beside(path: Path) -> Any:
+    """`load` for a file that the user did not name, so that an error says which one it is."""
+    try:
+        return load(path)
+    except ValueError as error:
+        raise ValueError(f"{path.name}: {error}") from None
+
+
+def would_run_code(name: str) -> str:
+    return (
+        f"it holds a pickled {name}, and reading that would run code. If you trust the file, save "
+        "a state dict from it; for Ultralytics: "
+        "torch.save(torch.load(path, weights_only=False)['ema'].state_dict(), 'ema.pt')"
+    )
+
+
+def weights_file(folder: Path) -> Path:
+    """The file of a model's folder that holds its weights, or their index."""
+    present = [[name for name in names if (folder / name).is_file()] for names in _NAMES]
+    match [names[0] for names in present if names]:
+        case [name]:
+            return folder / name
+        case []:
+            contents = some(sorted(path.name for path in folder.iterdir()), most=10) or "nothing"
+            raise ValueError(
+                f"the folder has no model.safetensors or the like, but {contents}; "
+                "name the file or the folder that holds the weights"
+            )
+        case names:
+            raise ValueError(f"the folder has both {' and '.join(names)}; name one of these files")
+
+
+def shards(index: Path) -> dict[Path, list[str]]:
+    """Each file that an index names, with the tensors that it should hold."""
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise ValueError(f"{index.name} has no weight_map; it is no index of shards")
+    names: dict[Path, list[str]] = {}
+    for name, file in places.items():
+        # Links are left alone: in Hugging Face's cache every file is one.
+        if (relative := Path(str(file))).anchor or ".." in relative.parts:
+            raise ValueError(f"{index.name} points outside its folder, to {file}; move that inside")
+        names.setdefault(index.parent / relative, []).append(name)
+    if missing := [path.name for path in names if not path.is_file()]:
+        raise ValueError(f"{index.name} names {some(missing)}, which the folder lacks")
+    return names
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path.name} holds a {type(content).__name__}, not a JSON object")
+    return content
+
+
+def _load_shards(index: Path) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for path, names in shards(index).items():
+        shard = load_beside(path)
+        if missing := [name for name in names if name not in shard]:
+            raise ValueError(f"{path.name} lacks {some(missing)}, which {index.name} puts there")
+        tensors |= {name: shard[name] for name in names}
+    return tensors

@@ -1,0 +1,55 @@
+"""Signs of an average in a file whose layout we do not know."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ema.foreign.unpickling import StandIn
+
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_AVERAGE = re.compile(r"^ema(?!il)|(?<!sch)(?<!cin)(?<!ed)emas?$|^(swa|shadow|polyak)$|^averag")
+
+
+def names_an_average(name: object) -> bool:
+    """Whether one of the name's words is one for an average.
+
+    >>> [names_an_average(name) for name in ("netG_ema", "EMACallback", "swa.pt", "schema")]
+    [True, True, True, False]
+    """
+    return any(_AVERAGE.search(word.lower()) for word in _WORDS.findall(str(name)))
+
+
+def walk(value: Any, skip: object = None) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """`value` and everything inside it but not inside `skip`, with the keys that lead there."""
+    waiting: list[tuple[tuple[Any, ...], Any]] = [((), value)]
+    seen = {id(skip)}  # a config's nodes point back at their parents
+    while waiting:
+        keys, value = waiting.pop()
+        yield keys, value
+        if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+            items += enumerate(value.arguments) if isinstance(value, StandIn) else []
+            waiting += [((*keys, key), item) for key, item in reversed(items)]
+
+
+def has_weights(value: Any) -> bool:
+    """Whether there is a tensor or a numpy array in it. A single number does not count."""
+    return any(
+        item.dim() if isinstance(item, Tensor) else type(item).__name__.endswith("._reconstruct")
+        for _, item in walk(value)
+    )
+
+
+def stray_average(saved: Any, weights: object) -> str | None:
+    """Where weights lie under a key or in a class with a name such as `ema`.
+
+    The state dict `weights` is left out: there only a model can tell an average from a buffer.
+    """
+    for keys, value in walk(saved, skip=weights):
+        kind = type(value).__name__.rpartition(".")[2] if isinstance(value, StandIn) else ""
+        if keys and names_an_average(f"{keys[-1]} {kind}") and has_weights(value):
+            return "/".join(map(str, keys))
+    return None
