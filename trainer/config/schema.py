@@ -36,6 +36,7 @@ class Train(Section, frozen=True):
     max_skips: Count = 10
     init_from: Text | None = None
     init_weights: Literal["averaged", "raw"] = "averaged"
+    init_format: Text | None = None  # for a file that can be read in several ways
 
 
 class Checkpoint(Section, frozen=True):

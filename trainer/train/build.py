@@ -1,6 +1,7 @@
 """From settings to objects."""
 
 import inspect
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,13 @@ def _build_stepper(key: str, settings: dict[str, Any], argument: Any, role: str)
 
 
 def _load_initial_weights(model: nn.Module, config: Config) -> None:
+    path = Path(str(config.train.init_from)).expanduser()
     with blaming("train.init_from"):
-        found = ema.read_checkpoint(Path(str(config.train.init_from)).expanduser(), model)
+        try:
+            found = ema.read_checkpoint(path, model, format=config.train.init_format)
+        except ValueError as error:  # its advice names the library's keyword
+            error.args = (re.sub(r" format='(\w+)'", r" train.init_format=\1", str(error)),)
+            raise
     wants_raw = config.train.init_weights == "raw" or found.weights is None
     if (weights := found.raw if wants_raw else found.weights) is None:
         raise UserError("train.init_weights is raw, but the file has only an average; use averaged")

@@ -74,6 +74,23 @@ def test_starting_from_a_foreign_file(cli, choice):
     assert "found 6 parameters in order" in cli.fails(line)
 
 
+def test_starting_from_a_file_with_two_readings(cli):
+    states = {"state_dict": mlp(64, 10).state_dict(), "ema_state_dict": mlp(64, 10).state_dict()}
+    torch.save(states, "theirs.pt")
+    line = "model=mlp train.init_from=theirs.pt +ema=constant ema.decay=1"
+    assert "train.init_format=mmengine takes state_dict" in cli.fails(line)
+    run = cli.train("run", f"{line} train.init_format=ema_state_dict")
+    assert_same(state(run)["ema"]["averages"]["ema-1"], states["ema_state_dict"])
+
+
+def test_starting_from_a_folder(cli):
+    weights = mlp(64, 10).state_dict()
+    Path("folder").mkdir()
+    torch.save(weights, "folder/pytorch_model.bin")
+    run = cli.train("run", "model=mlp train.init_from=folder +ema=constant ema.decay=1")
+    assert_same(state(run)["ema"]["averages"]["ema-1"], weights)
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd optimizer.momentum=0"])
 def test_an_average_that_is_not_finite(cli, optimizer):
     line = f"optimizer={optimizer} +ema=constant imports=[tests.user_code] ema.strategy=spoilt"
