@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +18,18 @@ from ema import pickles, schedules, state
 from ema.checks import check_decay, some
 from ema.engine import sharding
 from ema.engine.caches import changing_weights
+from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity
-from ema.engine.export import frozen_copy, pair_up
+from ema.engine.export import pair_up
 from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.live import Live, ModelLive
 from ema.engine.naming import plain_state
-from ema.engine.shadows import is_finite
+from ema.engine.shadows import non_finite
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
+from ema.engine.twin import Twin
 from ema.settings import Settings
+from ema.view import View
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -183,6 +186,7 @@ class Average(ABC):
             self._removed = frozenset()  # training goes on with the model as it is
         if any(rates):
             self._blend(rates, step)
+        tracker.revision += bool(progress.loaded)
         progress.step, progress.loaded = step, {}
         progress.pending = [1.0] * len(pending) if due else pending
 
@@ -237,6 +241,7 @@ class Average(ABC):
         # The lock is held at the start and at the end, so that a thread can save in between.
         with self._state_lock, ExitStack() as undo:
             swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
+            self._tracker.revision += in_place
             swap.start(undo)
             self._swaps.append(swap)
             undo.callback(self._swaps.remove, swap)
@@ -432,13 +437,69 @@ class Average(ABC):
         Raises:
             RuntimeError: if the average was built without a module, or the module is sharded.
         """
-        if (model := self._tracker.live.model) is None:
-            raise RuntimeError("module() needs the model; create the average from it")
-        if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
-            raise RuntimeError("a sharded model cannot be copied; use applied() or weights()")
-        twin = frozen_copy(model)
+        twin = frozen_copy(self._whole_model("module()"))
         self.copy_to(twin, name)
         return twin
+
+    def view(self, name: str | None = None) -> nn.Module:
+        """Return a module to call that always computes with the current average.
+
+        It runs in eval mode and without gradients, and passes on the model's methods and
+        submodules. It reads the average's own memory where it can, and never changes the model.
+
+        Args:
+            name: the average to compute with.
+
+        Returns:
+            A read-only module, such as a teacher or a target network.
+
+        Raises:
+            RuntimeError: if the average was built without a module, or the module is sharded.
+
+        Example:
+            >>> import torch, ema
+            >>> model = torch.nn.Linear(1, 1)
+            >>> _ = torch.nn.init.zeros_(model.bias)
+            >>> avg = ema.StateDictEMA(model, decay=0.75)
+            >>> teacher = avg.view()
+            >>> _ = torch.nn.init.ones_(model.bias)  # an optimizer step
+            >>> avg.update()
+            >>> teacher(torch.zeros(1))
+            tensor([0.2500])
+        """
+        self._index(name)
+        if not self._tracker.twins:  # else this was checked, and may be called at every step
+            self._whole_model("view()")
+        return View(self, name)
+
+    @torch.compiler.disable
+    @_atomic
+    def _twin(self, name: str | None) -> Twin:
+        """What a view computes with, brought up to date."""
+        tracker, index = self._tracker, self._index(name)
+        live, twin = tracker.live, tracker.twins.get(index)
+        with torch.inference_mode(False), torch.no_grad():
+            if twin is None or live.changed() or twin.generation != live.generation:
+                model, entries = self._whole_model("view()"), self._entries()
+                if twin is None or not twin.follow(model, entries):
+                    twin = tracker.twins[index] = Twin(model, entries, _NOT_COPIED)
+                twin.generation = live.generation
+            if twin.revision != tracker.revision or twin.written:
+                twin.load(live.model, self._values(name))
+                twin.revision = tracker.revision
+            else:
+                twin.reset()
+        return twin
+
+    def _whole_model(self, action: str) -> nn.Module:
+        if self._tracker.live.model is None and not self._tracker.live.freed:
+            raise RuntimeError(f"{action} needs the model; create the average from it")
+        if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
+            raise RuntimeError(
+                f"{action} cannot copy a model that FSDP2 or tensor parallelism has sharded; "
+                "use applied() or weights()"
+            )
+        return cast(nn.Module, self._tracker.live.model)
 
     @_atomic
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
@@ -459,6 +520,7 @@ class Average(ABC):
             tracker.settings = replace(tracker.settings, dtype=dtype)
         if device is not None:
             tracker.device = torch.empty(0, device=device).device
+        tracker.revision += 1
         self._entries()
         return self
 
@@ -519,9 +581,7 @@ class Average(ABC):
         self._back_up_raw()
         values = {key: stack[index] for key, stack in self._tracker.shadows.stacks.items()}
         # A buffer that held an infinity at some time has no average; the live one stands in.
-        broken = [
-            key for key in self._tracker.buffers & values.keys() if not is_finite(values[key])
-        ]
+        broken = non_finite({key: values[key] for key in self._tracker.buffers & values.keys()})
         return {key: value for key, value in values.items() if key not in broken} | (
             self._progress.loaded
         )
@@ -540,6 +600,7 @@ class Average(ABC):
         shadows = self._tracker.shadows
         if self._tracker.settings.check_finite and (names := shadows.non_finite()):
             raise FloatingPointError(f"{some(names)} is not finite; the averages are untouched")
+        self._tracker.revision += 1
         shadows.update(rates, seed)
 
     def _decays_at(self, step: int) -> list[float]:
@@ -567,6 +628,9 @@ class Average(ABC):
         self._require_unapplied(action)
         if self._copied:
             raise RuntimeError(f"{action} while the model holds an average; call restore() first")
+
+
+_NOT_COPIED = (Average, View, torch.optim.Optimizer)
 
 
 def _square_sum(reference: Tensor, shard: Tensor) -> float:

@@ -1,6 +1,5 @@
 """Writing an average into another model."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,17 +9,6 @@ from ema.checks import some
 from ema.engine import sharding
 from ema.engine.entries import Entry, identity
 from ema.engine.live import ListLive, ModelLive, TreeLive
-
-
-def frozen_copy(model: nn.Module) -> nn.Module:
-    # deepcopy refuses attributes that autograd computed, such as weight_norm's weight.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed).requires_grad_(False).eval()
 
 
 def pair_up(

@@ -31,6 +31,7 @@ class Live(ABC):
 
     def __init__(self) -> None:
         self.on_freed: Callable[[], None] | None = None
+        self.generation = 0  # goes up at each scan that finds a change
         self.forget()
 
     @property
@@ -60,6 +61,7 @@ class Live(ABC):
     def scan(self) -> dict[str, Entry]:
         """The entries that have values; `changed` compares with this moment."""
         entries = self.entries()
+        self.generation += self.changed()
         for name, entry in entries.items():
             sharding.refuse_unsupported(name, entry.tensor)
         tensors = [entry.tensor for entry in entries.values()]
@@ -131,7 +133,7 @@ class ModelLive(Live):
         sharding.reshard(model)
         entries = {}
         for _, prefix, module in walk(model):
-            rewritten = getattr(module, "max_norm", None) is not None  # as nn.Embedding has it
+            rewritten = vars(module).get("max_norm") is not None  # as nn.Embedding has it
             parameters, buffers, _ = torch_private.tables(module)
             for key, tensor in parameters.items():
                 if tensor is not None:

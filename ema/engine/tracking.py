@@ -11,6 +11,7 @@ from ema.engine import sharding
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
 from ema.engine.shadows import Place, Shadows, is_finite
+from ema.engine.twin import Twin
 from ema.settings import Settings
 
 
@@ -24,11 +25,18 @@ class Tracker:
         self.buffers: set[str] = set()
         self._identities: dict[Hashable, str] = {}
         self.masks: set[str] = set()  # tensors that were not finite when first seen
+        self.twins: dict[int, Twin] = {}  # by average, what its views compute with
+        self.revision = 0  # goes up whenever an average's values or memory may have changed
         self.use(Shadows(count))
 
     def use(self, shadows: Shadows) -> None:
-        self.shadows = shadows
-        self.live.on_freed = shadows.release
+        self.shadows, twins = shadows, self.twins
+
+        def release() -> None:
+            shadows.release()
+            twins.clear()
+
+        self.live.on_freed = release
         self.live.forget()
 
     def scan(self) -> tuple[dict[str, Entry], dict[str, list[str]]]:

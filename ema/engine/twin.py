@@ -1,0 +1,141 @@
+"""A second model that computes with an average, and has as little memory of its own as it can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ema import torch_private
+from ema.checks import some
+from ema.engine.caches import changing_weights
+from ema.engine.copy_on_write import CopyOnWrite
+from ema.engine.copying import frozen_copy
+from ema.engine.entries import Entry, has_memory, identity
+from ema.engine.live import ModelLive
+
+
+class Twin:
+    """A copy of `model` whose parameters read the average, or else the live model.
+
+    Its buffers are its own, since a forward pass may write to them. Attributes of the types in
+    `shared` are not copied.
+    """
+
+    def __init__(
+        self, model: nn.Module, entries: Mapping[str, Entry], shared: tuple[type, ...]
+    ) -> None:
+        self.generation = self.revision = -1  # what of the model and the averages it has seen
+        self._structure = _structure(model)
+        self._parameters: dict[str, CopyOnWrite] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._casts: dict[str, Tensor] = {}
+        self._versions: dict[str, int] = {}
+        self._entries = entries
+        replaced = {
+            id(value): value
+            for module in model.modules()
+            for value in (module, *vars(module).values())
+            if isinstance(value, shared)
+        }
+        firsts = {identity(entry.tensor): name for name, entry in entries.items()}
+        for name, entry in ModelLive(model).entries().items():
+            if is_lazy(entry.tensor) or entry.tensor.is_meta:
+                raise RuntimeError(f"{name} has no values yet; call the model before its view")
+            replaced[id(entry.tensor)] = self._stand_in(firsts[identity(entry.tensor)], entry)
+        with changing_weights(model):
+            self.module = frozen_copy(model, replaced)
+        own = set(map(id, (*self._parameters.values(), *self._buffers.values())))
+        self._slots = [
+            (table, key, tensor)
+            for module in self.module.modules()
+            for table in torch_private.tables(module)[:2]
+            for key, tensor in table.items()
+            if id(tensor) in own
+        ]
+
+    def _stand_in(self, name: str, entry: Entry) -> Tensor:
+        tensor = entry.tensor
+        if not _is_plain(entry):  # such as a quantized base, which is never averaged
+            return tensor
+        if entry.buffer:
+            return self._buffers.setdefault(name, tensor.detach().clone())
+        if name not in self._parameters:
+            self._parameters[name] = parameter = CopyOnWrite(tensor.data, requires_grad=False)
+            vars(parameter).update(vars(tensor))
+            parameter.share(tensor.data)
+        return self._parameters[name]
+
+    def follow(self, model: nn.Module, entries: Mapping[str, Entry]) -> bool:
+        """Take the model's new tensors. False if it differs so much that it needs a new twin."""
+        fits = _structure(model) == self._structure and entries.keys() == self._entries.keys()
+        if fits:
+            self._entries, self.revision = entries, -1
+        return fits
+
+    @property
+    def written(self) -> bool:
+        return not all(parameter.shared for parameter in self._parameters.values())
+
+    def load(self, model: nn.Module | None, values: Mapping[str, Tensor]) -> None:
+        """Compute with `values` from now on, and with the live tensors where there are none."""
+        self._sources = [values.get(n, self._entries[n].tensor.data) for n in self._buffers]
+        with changing_weights(model), changing_weights(self.module):
+            self._memory = {name: self._read(name, values.get(name)) for name in self._parameters}
+            for name, parameter in self._parameters.items():
+                parameter.share(self._memory[name])
+            # Some modules watch these counts to know when their caches are stale.
+            torch.autograd.graph.increment_version(list(self._parameters.values()))
+            self.reset()
+        self._versions = {n: torch_private.version(p) for n, p in self._parameters.items()}
+
+    def _read(self, name: str, value: Tensor | None) -> Tensor:
+        entry = self._entries[name]
+        live = entry.tensor.data
+        if value is None:
+            return live
+        if (value.dtype, value.device) == (live.dtype, live.device):
+            return value
+        if name in self._casts:
+            return self._casts[name].copy_(value)
+        cast = value.to(live)
+        if entry.frozen and torch.equal(cast, live):  # a half-precision base under LoRA
+            return live
+        return self._casts.setdefault(name, cast)
+
+    def reset(self) -> None:
+        """Undo what a forward pass did to the buffers, and take the live ones anew."""
+        for table, key, tensor in self._slots:
+            table[key] = tensor
+        if self._buffers:
+            torch_private.foreach_copy_(list(self._buffers.values()), self._sources)
+
+    def refuse_overwritten(self) -> None:
+        """For the few writes that `CopyOnWrite` cannot see coming, such as `out=`."""
+        if names := [
+            name
+            for name, parameter in self._parameters.items()
+            if torch_private.version(parameter) != self._versions[name]
+            and parameter.data_ptr() == self._memory[name].data_ptr()
+        ]:
+            self.revision = -1
+            raise RuntimeError(
+                f"a torch function wrote to {some(names)} of a view, which changed the average; "
+                "write with the tensor's own methods, or use applied() or module()"
+            )
+
+
+def _is_plain(entry: Entry) -> bool:
+    tensor = entry.tensor
+    return has_memory(tensor) and (entry.averageable or type(tensor) in (Tensor, nn.Parameter))
+
+
+def _structure(model: nn.Module) -> list[Any]:
+    """Equal for as long as a copy of the model can stand in for it."""
+    tensors = [
+        (name, type(t), t.shape, t.dtype, t.device) if _is_plain(entry) else (name, id(t))
+        for name, entry in ModelLive(model).entries().items()
+        for t in [entry.tensor]
+    ]
+    return [*tensors, *((n, id(module), type(module)) for n, module in model.named_modules())]

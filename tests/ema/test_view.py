@@ -1,0 +1,306 @@
+import copy
+import gc
+import io
+import weakref
+
+import peft
+import pytest
+import timm
+import torch
+from torch import nn
+
+import ema
+from tests.helpers import assert_same, net, snapshot
+
+X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
+
+
+def assert_current(view, avg, *inputs, name=None):
+    inputs = inputs or (X,)
+    for _ in range(2):
+        assert_same(view(*inputs), avg.module(name)(*inputs))
+
+
+def memory(tensors):
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options", [{}, {"every": 2}, {"dtype": torch.bfloat16}, {"exclude": "0.*"}]
+)
+def test_a_view_is_always_current(rig, any_size, dtype, options):
+    run = rig(net().to(dtype), [0.5, 0.9], **options)
+    views, x = {name: run.avg.view(name) for name in run.avg.names}, X.to(dtype)
+    saved = run.avg.state_dict()
+    for change in (
+        lambda: run.wander(1),
+        lambda: run.model(x),  # moves BatchNorm's statistics
+        lambda: run.wander(3),
+        lambda: run.avg.sync("ema-0.9"),
+        lambda: run.avg.load_state_dict(saved),
+        run.step,
+        lambda: run.avg.to(torch.float64),
+        run.wander,
+    ):
+        change()
+        for name, view in views.items():
+            assert_current(view, run.avg, x, name=name)
+
+
+def test_a_view_follows_the_model_through_casts_and_surgery():
+    model = net()
+    avg = ema.StateDictEMA(model, 0.5)
+    view = avg.view()
+    first = view[0]
+    assert_current(view, avg)
+    model.double()
+    assert_current(view, avg, X.double())
+    model.float().append(nn.Tanh())
+    assert_current(view, avg)
+    model.load_state_dict({k: v + 1 for k, v in model.state_dict().items()}, assign=True)
+    avg.update()
+    assert_current(view, avg)
+    assert_same(first(X), avg.module()[0](X))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_view_inside_applied_keeps_to_its_own_average(rig, in_place):
+    run = rig(net(), [0.5, 0.9])
+    run.wander()
+    view = run.avg.view("ema-0.9")
+    expected = view(X)
+    for name in run.avg.names:
+        with run.avg.applied(name, in_place=in_place):
+            assert_same(view(X), expected)
+            with run.avg.applied("ema-0.9", in_place=in_place):
+                assert_same(view(X), expected)
+        assert_same(view(X), expected)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_teacher_trains_its_student_as_a_hand_kept_copy_does(strategy, autocast):
+    def train(by_hand):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.LayerNorm(8), nn.Linear(8, 2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        avg = ema.create(strategy, model, optimizer, decay=0.75)
+        teacher = copy.deepcopy(model).eval().requires_grad_(False) if by_hand else avg.view()
+        with torch.autocast("cpu", enabled=autocast):  # one region, so its cache is at stake
+            for _ in range(5):
+                output, target = model(X), teacher(X + 1)
+                assert not target.requires_grad
+                optimizer.zero_grad()
+                (output - target).square().mean().backward()
+                optimizer.step()
+                torch.clear_autocast_cache()
+                avg.update()
+                if by_hand:
+                    for kept, live in zip(teacher.parameters(), model.parameters(), strict=True):
+                        kept.lerp_(live.detach(), 0.25)
+        return snapshot(model)
+
+    assert_same(train(True), train(False))
+
+
+class Writing(nn.Linear):
+    def __init__(self, write):
+        super().__init__(4, 4)
+        self.write = write
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.write(self)
+        self.calls += 1
+        return super().forward(x) + self.calls
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m: m.weight.data.mul_(2),
+        lambda m: m.weight.clamp_(-0.1, 0.1),
+        lambda m: m.weight.detach().zero_(),
+        lambda m: m.weight[0].zero_(),
+        lambda m: m.weight.T.add_(1),
+        lambda m: m.weight.view(-1).add_(1),
+        lambda m: m.weight.__setitem__(0, 1.0),
+        lambda m: nn.init.ones_(m.bias),
+        lambda m: setattr(m.weight, "data", m.weight * 2),
+        lambda m: setattr(m, "calls", m.calls + 5),
+        lambda m: nn.functional.embedding(torch.arange(4), m.weight, max_norm=0.1),
+    ],
+)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_forward_pass_that_writes_harms_neither_average_nor_model(rig, write, frozen):
+    model = Writing(write)
+    model.weight.requires_grad_(not frozen)
+    run = rig(model)
+    view = run.avg.view()
+    for _ in range(2):
+        run.wander()
+        before = run.avg.state_dict(), snapshot(model)
+        assert_current(view, run.avg)
+        assert_same((run.avg.state_dict(), snapshot(model)), before)
+
+
+def test_a_write_that_cannot_be_seen_coming_is_reported():
+    avg = ema.StateDictEMA(Writing(lambda m: torch.mul(m.weight, 2, out=m.weight)))
+    with pytest.raises(RuntimeError, match="wrote to weight of a view"):
+        avg.view()(X)
+
+
+def test_a_view_is_read_only(rig):
+    run = rig(net())
+    view = run.avg.view().train()
+    before, expected = run.avg.state_dict(), view(X)
+    assert not view.training
+    for parameter in view.parameters():
+        parameter.data.zero_()
+    with pytest.raises(RuntimeError, match="read-only"):
+        view.load_state_dict(run.model.state_dict())
+    with pytest.raises(AttributeError, match="read-only"):
+        view[0].bias = None
+    assert_same([view(X), run.avg.state_dict()], [expected, before])
+    assert_same(dict(view.state_dict()), run.avg.weights())
+    assert not view(X.clone().requires_grad_()).requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_with_lora_a_view_holds_no_copy_of_the_base(rig, dtype):
+    base = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(dtype)
+    run = rig(peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"])))
+    view = run.avg.view()
+    run.wander()
+    assert_current(view, run.avg, X.to(dtype))
+    stacks = run.avg._tracker.shadows.stacks.values()
+    assert memory(view.parameters()) <= memory([*run.model.parameters(), *stacks])
+
+
+def test_methods_submodules_and_hooks_are_passed_on(tiny_lm):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)
+    avg = ema.ParameterListEMA(model, 0.5)
+    view, tokens, seen = avg.view(), torch.tensor([[1, 2, 3]]), []
+    body, generate = view.base_model, view.generate
+    view.lm_head.register_forward_hook(lambda _, __, output: seen.append(output))
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    avg.update()
+    plain = avg.module()
+    assert_same(body(tokens)[0], plain.base_model(tokens)[0])
+    assert_same([view(tokens).logits], seen)
+    assert_same(generate(tokens, max_new_tokens=5), plain.generate(tokens, max_new_tokens=5))
+    assert view.config.vocab_size == model.config.vocab_size
+    assert view.lm_head.weight is view.get_input_embeddings().weight
+    assert not hasattr(view, "encoder")
+
+
+class Student(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = net()
+        self.avg = ema.StateDictEMA(self, 0.5)
+        self.teacher = self.avg.view().body
+
+    def forward(self, x):
+        return self.body(x) - self.teacher(x)
+
+
+def test_a_view_can_be_a_child_of_its_model_and_be_copied_with_it():
+    model = Student()
+    assert list(model.state_dict()) == [f"body.{name}" for name in net().state_dict()]
+    assert len(list(model.parameters())) == len(list(net().parameters()))
+    model.load_state_dict(model.state_dict())
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for each in (copy.deepcopy(model), torch.load(file, weights_only=False), model):
+        each.train()(X).sum().backward()
+        each.body[0].bias.data += 1
+        each.avg.update()
+        plain = net().eval()
+        plain.load_state_dict({k.removeprefix("body."): v for k, v in each.avg.weights().items()})
+        assert_same(each.teacher(X), plain(X).detach())
+
+
+class Closures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(4, 4), {}
+        self.shortcut = lambda x: self.layer(x)
+        self.layer.register_forward_hook(lambda _, __, output: self.seen.update(output=output))
+
+    def forward(self, x):
+        return self.shortcut(x) + self.seen["output"]
+
+
+def test_closures_over_the_model_reach_the_average(rig):
+    run = rig(Closures())
+    run.wander()
+    seen = run.model(X), run.model.seen["output"]
+    weights = run.avg.weights()
+    expected = 2 * nn.functional.linear(X, weights["layer.weight"], weights["layer.bias"])
+    assert_same([run.avg.view()(X), run.avg.module()(X)], [expected, expected])
+    assert run.model.seen["output"] is seen[1]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: timm.create_model("levit_128s", img_size=64), (2, 3, 64, 64)),
+        (lambda: nn.LSTM(4, 4), (3, 2, 4)),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (3, 2, 4)),
+        (lambda: nn.utils.weight_norm(nn.Linear(4, 4)), (2, 4)),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), (2, 4)),
+        (lambda: nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), (2, 3, 5, 5)),
+    ],
+)
+def test_modules_that_derive_something_from_their_weights(build, shape):
+    model, x = build(), torch.randn(shape)
+    avg = ema.StateDictEMA(model, 0.5)
+    view = avg.view()
+    for _ in range(2):
+        with torch.inference_mode():
+            found = view(x)
+        with torch.no_grad():
+            assert_same(found, avg.module()(x))
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        avg.update()
+
+
+def test_a_compiled_view_and_a_view_of_a_compiled_model():
+    model = nn.Sequential(torch.compile(net(), backend="eager"))
+    avg = ema.StateDictEMA(torch.compile(model, backend="eager"), 0.5)
+    view = torch.compile(avg.view(), backend="aot_eager")
+    for _ in range(3):
+        model[0].get_parameter("0.weight").data += 1
+        avg.update()
+        with avg.applied(), torch.no_grad():
+            expected = model.eval()(X)
+        torch.testing.assert_close(view(X), expected)
+
+
+def test_what_cannot_be_viewed_is_named():
+    with pytest.raises(RuntimeError, match=r"view\(\) needs the model"):
+        ema.StateDictEMA([torch.zeros(1)]).view()
+    with pytest.raises(ValueError, match="no average is named"):
+        ema.StateDictEMA(net()).view("other")
+    avg = ema.StateDictEMA(model := nn.LazyLinear(2))
+    view = avg.view()
+    with pytest.raises(RuntimeError, match="weight has no values yet"):
+        view(X)
+    assert_same(model(X).detach(), view(X))
+
+
+def test_a_view_does_not_keep_a_weakly_held_model_alive():
+    model = net()
+    avg, weight = ema.ParameterListEMA(model), weakref.ref(model[0].weight)
+    (view := avg.view())(X)
+    del model
+    gc.collect()
+    assert weight() is None
+    with pytest.raises(RuntimeError, match="no longer exist"):
+        view(X)
