@@ -24,7 +24,7 @@ from ema.engine.export import pair_up
 from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.live import Live, ModelLive
 from ema.engine.naming import plain_state
-from ema.engine.shadows import non_finite
+from ema.engine.shadows import is_finite
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
 from ema.engine.twin import Twin
@@ -186,7 +186,8 @@ class Average(ABC):
             self._removed = frozenset()  # training goes on with the model as it is
         if any(rates):
             self._blend(rates, step)
-        tracker.revision += bool(progress.loaded)
+        if progress.loaded:
+            tracker.expire_twins()
         progress.step, progress.loaded = step, {}
         progress.pending = [1.0] * len(pending) if due else pending
 
@@ -241,7 +242,8 @@ class Average(ABC):
         # The lock is held at the start and at the end, so that a thread can save in between.
         with self._state_lock, ExitStack() as undo:
             swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
-            self._tracker.revision += in_place
+            if in_place:
+                self._tracker.expire_twins()
             swap.start(undo)
             self._swaps.append(swap)
             undo.callback(self._swaps.remove, swap)
@@ -484,11 +486,8 @@ class Average(ABC):
                 if twin is None or not twin.follow(model, entries):
                     twin = tracker.twins[index] = Twin(model, entries, _NOT_COPIED)
                 twin.generation = live.generation
-            if twin.revision != tracker.revision or twin.written:
-                twin.load(live.model, self._values(name))
-                twin.revision = tracker.revision
-            else:
-                twin.reset()
+            if not twin.refresh():
+                twin.load(live.model, self._values(name), tracker.shadows.stacks.keys())
         return twin
 
     def _whole_model(self, action: str) -> nn.Module:
@@ -496,7 +495,7 @@ class Average(ABC):
             raise RuntimeError(f"{action} needs the model; create the average from it")
         if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
             raise RuntimeError(
-                f"{action} cannot copy a model that FSDP2 or tensor parallelism has sharded; "
+                f"{action} cannot copy a sharded model (FSDP2 or tensor parallelism); "
                 "use applied() or weights()"
             )
         return cast(nn.Module, self._tracker.live.model)
@@ -520,7 +519,7 @@ class Average(ABC):
             tracker.settings = replace(tracker.settings, dtype=dtype)
         if device is not None:
             tracker.device = torch.empty(0, device=device).device
-        tracker.revision += 1
+        tracker.expire_twins()
         self._entries()
         return self
 
@@ -581,7 +580,9 @@ class Average(ABC):
         self._back_up_raw()
         values = {key: stack[index] for key, stack in self._tracker.shadows.stacks.items()}
         # A buffer that held an infinity at some time has no average; the live one stands in.
-        broken = non_finite({key: values[key] for key in self._tracker.buffers & values.keys()})
+        broken = [
+            key for key in self._tracker.buffers & values.keys() if not is_finite(values[key])
+        ]
         return {key: value for key, value in values.items() if key not in broken} | (
             self._progress.loaded
         )
@@ -600,7 +601,7 @@ class Average(ABC):
         shadows = self._tracker.shadows
         if self._tracker.settings.check_finite and (names := shadows.non_finite()):
             raise FloatingPointError(f"{some(names)} is not finite; the averages are untouched")
-        self._tracker.revision += 1
+        self._tracker.expire_twins(moved=bool(self._progress.loaded))
         shadows.update(rates, seed)
 
     def _decays_at(self, step: int) -> list[float]:

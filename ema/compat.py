@@ -170,13 +170,17 @@ class ExponentialMovingAverage:
             self.collected_params = _moved(self.collected_params, device, dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in torch_ema's layout. Like a module's, it holds no copies.
+        """Return the state in torch_ema's layout.
 
         Returns:
-            `decay`, `num_updates`, `shadow_params` and `collected_params`.
+            `decay`, `num_updates`, a copy of `shadow_params`, and `collected_params`.
         """
-        names = "decay", "num_updates", "shadow_params", "collected_params"
-        return {name: getattr(self, name) for name in names}
+        return {
+            "decay": self.decay,
+            "num_updates": self.num_updates,
+            "shadow_params": [value.detach().clone() for value in self.shadow_params],
+            "collected_params": self.collected_params,
+        }
 
     @uninterrupted
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

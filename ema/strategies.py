@@ -6,13 +6,12 @@ from typing import Any, cast
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from ema import torch_private
 from ema.average import Average
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
-from ema.engine.steps import after_real_step
+from ema.engine.steps import after_real_step, innermost
 from ema.registry import register
 from ema.schedules import DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY, Decays
 
@@ -137,7 +136,7 @@ class OptimizerEMA(Average):
     `optimizer.state`, where Adam would trip over it and loading would cast it.
 
     Args:
-        optimizer: the optimizer to follow.
+        optimizer: the optimizer to follow, or a wrapper of it such as Accelerate's.
         model: its module, which gives the parameters their names and is needed for `module()`.
         decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
         **options: see `Average`.
@@ -157,7 +156,8 @@ class OptimizerEMA(Average):
     """
 
     trainable_only = True
-    _hooks: list[RemovableHandle]
+    _hooks: list[Callable[[], None]]  # each removes one
+    _wrapper: Any = None
 
     def __init__(
         self,
@@ -166,11 +166,11 @@ class OptimizerEMA(Average):
         decay: Decays = DEFAULT_DECAY,
         **options: Any,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise ValueError(f"optimizer is {type(optimizer).__name__}; pass a torch optimizer")
+        inner = innermost(optimizer)
+        self._wrapper = None if inner is optimizer else optimizer
         if model is not None and not isinstance(model, nn.Module):
             raise ValueError(f"model is {model!r}; pass a module, and the decay as decay=...")
-        super().__init__(OptimizerLive(optimizer, model), decay, **options)
+        super().__init__(OptimizerLive(inner, model), decay, **options)
         self._attach()
 
     @property
@@ -186,8 +186,8 @@ class OptimizerEMA(Average):
 
     def detach(self) -> None:
         """Stop following the optimizer. The averages can still be read."""
-        for hook in self._hooks:
-            hook.remove()
+        for remove in self._hooks:
+            remove()
         self._hooks = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,13 +207,14 @@ class OptimizerEMA(Average):
                     "give that one a list of decays, or detach() it"
                 )
         self._commit: Callable[[], Any] | None = None
-        self._hooks = [
+        handles = [
             optimizer.register_step_pre_hook(lambda *_: self._require_raw("optimizer.step()")),
-            after_real_step(optimizer, super().update),
             optimizer.register_state_dict_post_hook(self._add_state),
             optimizer.register_load_state_dict_pre_hook(self._check_state),
             optimizer.register_load_state_dict_post_hook(self._load_state),
         ]
+        self._hooks = [handle.remove for handle in handles]
+        self._hooks.append(after_real_step(self._wrapper or optimizer, super().update))
 
     def _add_state(self, _: Optimizer, state: dict[str, Any]) -> None:
         state["ema"] = self.state_dict()

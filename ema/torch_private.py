@@ -119,3 +119,10 @@ def is_real_step(optimizer: Optimizer) -> bool:
 def pickled_globals(file: Any) -> set[str]:
     """The classes and functions in a file's next pickle. The public way reads only zip files."""
     return torch._weights_only_unpickler.get_globals_in_pkl(file)
+
+
+def has_hooks(optimizer: Any) -> bool:
+    """Whether `Optimizer.__init__` has run, which wrappers that subclass it leave out."""
+    return isinstance(optimizer, Optimizer) and "_optimizer_state_dict_post_hooks" in vars(
+        optimizer
+    )

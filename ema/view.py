@@ -34,7 +34,7 @@ class View(nn.Module):
         twin = self._average._twin(self._name)
         with torch.no_grad():
             result = getattr(twin.module.get_submodule(self._path), method)(*arguments, **options)
-        torch.compiler.disable(twin.refuse_overwritten)()
+        twin.refuse_overwritten()
         return result
 
     def _target(self) -> Any:

@@ -47,7 +47,5 @@ def test_private_parts_of_other_packages_stand_in_one_module(package, allowed):
     files = (ROOT / package).rglob("*.py")
     trees = {str(f.relative_to(ROOT / package)): ast.parse(f.read_bytes()) for f in files}
     found = foreign_private_names(trees)
-    # The Lightning callback hands batches to the module as Lightning's own loop does.
-    assert found.pop("integrations/lightning.py", set()) <= {"_on_before_batch_transfer"}
     assert found.pop("engine/interrupts.py", set()) <= {"_signal"}
     assert found.keys() == allowed, found

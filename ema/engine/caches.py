@@ -16,7 +16,7 @@ def changing_weights(model: nn.Module | None) -> Iterator[None]:
     """
     every = [] if model is None else model.modules()
     modes = {module: module.training for module in every if hasattr(module, "training")}
-    caching = [m for m in modes if not m.training and type(m).train is not nn.Module.train]
+    caching = [m for m in modes if not m.training and may_cache(m)]
     trainable = {p: p.requires_grad for module in caching for p in module.parameters()}
     try:
         for module in caching:
@@ -32,6 +32,10 @@ def changing_weights(model: nn.Module | None) -> Iterator[None]:
             if parameter.requires_grad != required:
                 parameter.requires_grad_(required)
         torch.clear_autocast_cache()
+
+
+def may_cache(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:

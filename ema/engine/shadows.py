@@ -7,7 +7,7 @@ memory once and then from cache by every average. The plan owns all the scratch 
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -112,7 +112,10 @@ class Shadows:
 
     def non_finite(self) -> list[str]:
         """The names of live tensors that hold a NaN or an infinity."""
-        return non_finite(self.live, (source for part in self._passes for source in part.read()))
+        sums = [source.sum() for part in self._passes for source in part.read()]
+        if not sums or torch.stack([s.to(sums[0].device) for s in sums]).isfinite().all():
+            return []
+        return [name for name, tensor in self.live.items() if not is_finite(tensor)]
 
     def _round_at_random(self, values: Tensor, offset: int) -> Tensor:
         """Round to bfloat16 without bias, so that steps below its resolution still add up."""
@@ -259,14 +262,3 @@ def blocks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
 
 def is_finite(tensor: Tensor) -> bool:
     return bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
-
-
-def non_finite(tensors: Mapping[str, Tensor], pieces: Iterable[Tensor] | None = None) -> list[str]:
-    """The names of those with a NaN or an infinity, at one wait for the device if there are none.
-
-    `pieces` are the same values in a form that is quicker to sum.
-    """
-    sums = [piece.sum() for piece in (tensors.values() if pieces is None else pieces)]
-    if not sums or torch.stack([s.to(sums[0].device) for s in sums]).isfinite().all():
-        return []
-    return [name for name, tensor in tensors.items() if not is_finite(tensor)]

@@ -1,21 +1,76 @@
 """Hearing of an optimizer's real steps."""
 
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from ema import torch_private
 
 
-def after_real_step(optimizer: Optimizer, action: Callable[[], None]) -> RemovableHandle:
-    """Run `action` once after each step that changes the weights."""
+def innermost(optimizer: Any) -> Optimizer:
+    """The optimizer that has hooks. Accelerate's and timm's wrappers have none of their own."""
+    if torch_private.has_hooks(optimizer):
+        return optimizer
+    inner = {id(v): v for v in getattr(optimizer, "__dict__", {}).values() if _steps(v)}
+    if len(inner) != 1 or not _steps(optimizer):
+        raise ValueError(
+            f"optimizer is {type(optimizer).__name__}; pass a torch optimizer, or a wrapper of one"
+        )
+    return innermost(*inner.values())
+
+
+def _steps(value: Any) -> bool:
+    return isinstance(value, Optimizer) or (hasattr(value, "step") and hasattr(value, "optimizer"))
+
+
+def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` once after each step that changes the weights, until the result is called."""
+    inner, undo = innermost(optimizer), ExitStack()
+    if inner is not optimizer:
+        action = _at_end_of_step(optimizer, action, undo)
 
     @torch.compiler.disable
     def hook(stepped: Optimizer, *_: Any) -> None:
         if torch_private.is_real_step(stepped):
             action()
 
-    return optimizer.register_step_post_hook(hook)
+    undo.callback(inner.register_step_post_hook(hook).remove)
+    return undo.close
+
+
+def _at_end_of_step(
+    wrapper: Any, action: Callable[[], None], undo: ExitStack
+) -> Callable[[], None]:
+    """Makes `action` wait for the wrapper, which may move the weights again, as Lookahead does."""
+    before, running = wrapper.step, []
+    function = getattr(before, "__func__", lambda _, *given, **named: before(*given, **named))
+
+    @functools.wraps(before)
+    def step(self: Any, *arguments: Any, **options: Any) -> Any:
+        running.append(False)
+        try:
+            result = function(self, *arguments, **options)
+        finally:
+            stepped = running.pop()
+        if stepped:
+            action()
+        return result
+
+    def note() -> None:
+        if running:
+            running[-1] = True
+        else:
+            action()
+
+    def put_back() -> None:
+        if wrapper.step is method:  # else a scheduler has wrapped ours, which then only passes on
+            wrapper.step = before
+
+    wrapper.step = method = MethodType(step, wrapper)
+    undo.callback(put_back)
+    return note

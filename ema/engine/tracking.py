@@ -26,7 +26,6 @@ class Tracker:
         self._identities: dict[Hashable, str] = {}
         self.masks: set[str] = set()  # tensors that were not finite when first seen
         self.twins: dict[int, Twin] = {}  # by average, what its views compute with
-        self.revision = 0  # goes up whenever an average's values or memory may have changed
         self.use(Shadows(count))
 
     def use(self, shadows: Shadows) -> None:
@@ -82,6 +81,12 @@ class Tracker:
         self.buffers = {name for name, entry in entries.items() if entry.buffer}
         self._identities = {identity(entry.tensor): name for name, entry in tracked.items()}
         return entries
+
+    def expire_twins(self, moved: bool = True) -> None:
+        """Tell the views that the averages have other values, and perhaps other memory."""
+        for twin in self.twins.values():
+            twin.current = False
+            twin.loaded &= not moved
 
     def tracks(self, tensor: Tensor) -> bool:
         """Whether this live tensor was averaged at the last `refresh`."""

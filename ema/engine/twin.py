@@ -1,6 +1,7 @@
 """A second model that computes with an average, and has as little memory of its own as it can."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch.nn.parameter import is_lazy
 
 from ema import torch_private
 from ema.checks import some
-from ema.engine.caches import changing_weights
+from ema.engine.caches import changing_weights, may_cache
 from ema.engine.copy_on_write import CopyOnWrite
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
+from ema.engine.shadows import in_memory_order, is_finite
 
 
 class Twin:
@@ -26,12 +28,13 @@ class Twin:
     def __init__(
         self, model: nn.Module, entries: Mapping[str, Entry], shared: tuple[type, ...]
     ) -> None:
-        self.generation = self.revision = -1  # what of the model and the averages it has seen
+        self.generation = -1  # of the live model, when it was last followed
+        self.loaded = False  # whether it knows where the average's memory is
+        self.current = False  # whether it has seen the latest update
         self._structure = _structure(model)
         self._parameters: dict[str, CopyOnWrite] = {}
         self._buffers: dict[str, Tensor] = {}
         self._casts: dict[str, Tensor] = {}
-        self._versions: dict[str, int] = {}
         self._entries = entries
         replaced = {
             id(value): value
@@ -46,6 +49,7 @@ class Twin:
             replaced[id(entry.tensor)] = self._stand_in(firsts[identity(entry.tensor)], entry)
         with changing_weights(model):
             self.module = frozen_copy(model, replaced)
+        self._caches = any(map(may_cache, self.module.modules()))
         own = set(map(id, (*self._parameters.values(), *self._buffers.values())))
         self._slots = [
             (table, key, tensor)
@@ -71,24 +75,49 @@ class Twin:
         """Take the model's new tensors. False if it differs so much that it needs a new twin."""
         fits = _structure(model) == self._structure and entries.keys() == self._entries.keys()
         if fits:
-            self._entries, self.revision = entries, -1
+            self._entries, self.loaded = entries, False
         return fits
 
-    @property
-    def written(self) -> bool:
-        return not all(parameter.shared for parameter in self._parameters.values())
-
-    def load(self, model: nn.Module | None, values: Mapping[str, Tensor]) -> None:
+    def load(
+        self, model: nn.Module | None, values: Mapping[str, Tensor], averaged: Set[str]
+    ) -> None:
         """Compute with `values` from now on, and with the live tensors where there are none."""
+        self._values = values
         self._sources = [values.get(n, self._entries[n].tensor.data) for n in self._buffers]
+        self._statistics = defaultdict(list)  # the averaged buffers, flat, by device
+        for name in self._buffers.keys() & averaged & values.keys():
+            self._statistics[values[name].device].append(in_memory_order(values[name])[0].view(-1))
         with changing_weights(model), changing_weights(self.module):
             self._memory = {name: self._read(name, values.get(name)) for name in self._parameters}
             for name, parameter in self._parameters.items():
                 parameter.share(self._memory[name])
-            # Some modules watch these counts to know when their caches are stale.
-            torch.autograd.graph.increment_version(list(self._parameters.values()))
-            self.reset()
-        self._versions = {n: torch_private.version(p) for n, p in self._parameters.items()}
+            self._reset()
+        self._converted = [n for n, t in self._memory.items() if t is not values.get(n, t)]
+        self._mark_changed()
+        self.loaded, self._whole = True, values.keys() >= averaged
+
+    def refresh(self) -> bool:
+        """Catch up in the quick way that serves after most updates. False if it takes `load`."""
+        if not self.loaded or not all(p.shared for p in self._parameters.values()):
+            return False
+        if not self.current:
+            finite = all(is_finite(torch.cat(flats)) for flats in self._statistics.values())
+            if self._caches or not (self._whole and finite):  # then live buffers may stand in
+                return False
+            for name in self._converted:
+                self._memory[name] = self._read(name, self._values[name])
+                self._parameters[name].share(self._memory[name])
+            self._mark_changed()
+        self._reset()
+        return True
+
+    def _mark_changed(self) -> None:
+        # Some modules watch these counts to know when their caches are stale.
+        torch.autograd.graph.increment_version(list(self._parameters.values()))
+        self._versions, self.current = self._read_versions(), True
+
+    def _read_versions(self) -> list[int]:
+        return list(map(torch_private.version, self._parameters.values()))
 
     def _read(self, name: str, value: Tensor | None) -> Tensor:
         entry = self._entries[name]
@@ -104,22 +133,27 @@ class Twin:
             return live
         return self._casts.setdefault(name, cast)
 
-    def reset(self) -> None:
+    def _reset(self) -> None:
         """Undo what a forward pass did to the buffers, and take the live ones anew."""
         for table, key, tensor in self._slots:
             table[key] = tensor
         if self._buffers:
             torch_private.foreach_copy_(list(self._buffers.values()), self._sources)
 
+    @torch.compiler.disable
     def refuse_overwritten(self) -> None:
         """For the few writes that `CopyOnWrite` cannot see coming, such as `out=`."""
+        if (versions := self._read_versions()) == self._versions:
+            return
+        self.loaded = False
+        written = [
+            n for n, a, b in zip(self._memory, versions, self._versions, strict=True) if a != b
+        ]
         if names := [
             name
-            for name, parameter in self._parameters.items()
-            if torch_private.version(parameter) != self._versions[name]
-            and parameter.data_ptr() == self._memory[name].data_ptr()
+            for name in written
+            if self._parameters[name].data_ptr() == self._memory[name].data_ptr()
         ]:
-            self.revision = -1
             raise RuntimeError(
                 f"a torch function wrote to {some(names)} of a view, which changed the average; "
                 "write with the tensor's own methods, or use applied() or module()"

@@ -1,13 +1,12 @@
 """Thin adapters for other training loops. Each module needs its framework installed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ema.average import Average
-from ema.engine.steps import after_real_step
+from ema.engine.steps import after_real_step, innermost
 from ema.registry import create
 
 
@@ -15,14 +14,26 @@ class Follower:
     """An average that updates once for each batch in which some optimizer really stepped."""
 
     def __init__(
-        self, strategy: str, model: nn.Module, optimizers: Iterable[Any], options: dict[str, Any]
+        self,
+        strategy: str | Callable[..., Average],
+        model: nn.Module,
+        optimizers: Iterable[Any],
+        options: dict[str, Any],
     ) -> None:
-        inner: list[Optimizer] = [getattr(opt, "optimizer", opt) for opt in optimizers]
-        if strategy == "optimizer_state" and len(inner) > 1:
+        given = list(optimizers)
+        if strategy == "optimizer_state" and len(given) > 1:
             raise ValueError("optimizer_state follows one optimizer; use strategy='state_dict'")
-        self.average: Average = create(strategy, model, inner[0] if inner else None, **options)
-        self._hooks = [after_real_step(optimizer, self._note_step) for optimizer in inner]
+        self.model = model
+        self.average: Average = (
+            create(strategy, model, given[0] if given else None, **options)
+            if isinstance(strategy, str)
+            else strategy(model, **options)
+        )
+        self._removers = [after_real_step(innermost(each), self._note_step) for each in given]
         self._stepped = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_removers": []}  # a pickled optimizer loses its hooks
 
     def _note_step(self) -> None:
         self._stepped = True
@@ -33,6 +44,6 @@ class Follower:
         self._stepped = False
 
     def detach(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for remove in self._removers:
+            remove()
         getattr(self.average, "detach", lambda: None)()

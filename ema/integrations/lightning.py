@@ -1,20 +1,23 @@
 """A Lightning callback: `Trainer(callbacks=[EMACallback(decay=[0.99, 0.999])])`."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import islice
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
-from torchmetrics import Metric
+from lightning.pytorch.plugins import CheckpointIO
 
 from ema.average import Average
+from ema.engine.naming import plain_state
 from ema.integrations import Follower
+from ema.integrations.lightning_validation import Validator
 
 __all__ = ["EMACallback"]
+
+_STAGES = ("validate", "test", "predict")
 
 
 class EMACallback(Callback):
@@ -26,143 +29,217 @@ class EMACallback(Callback):
 
     Args:
         strategy: a name that `ema.create` knows.
+        apply_to: any of "validate", "test" and "predict". These then run once, with an average in
+            place of the raw weights, and under the plain metric names.
+        name: the average for `apply_to`; by default the first. Both are attributes, which may be
+            changed between the trainer's calls.
         **options: the strategy's options, such as `decay`.
 
     Example::
 
-        callback = EMACallback(decay=[0.99, 0.999])
-        lightning.Trainer(callbacks=[callback]).fit(module)
-        weights = callback.average.weights("ema-0.999")
+        callback = EMACallback(decay=[0.99, 0.999], apply_to="test", name="ema-0.999")
+        trainer = lightning.Trainer(callbacks=[callback])
+        trainer.fit(module)
+        trainer.test(ckpt_path="best")
     """
 
-    def __init__(self, strategy: str = "state_dict", **options: Any) -> None:
+    def __init__(
+        self,
+        strategy: str = "state_dict",
+        *,
+        apply_to: str | Collection[str] = (),
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.apply_to, self.name = apply_to, name
+        self._applies_to("test")
         self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
-        self._loaded: dict[str, Any] | None = None
-        self._scores: dict[str, float] = {}
+        self._module: LightningModule | None = None  # of the trainer's latest call
+        self._waiting: dict[str, Any] | None = None  # a state that has yet to meet its module
+        self._loaded = False  # whether a state was loaded for this call
+        self._validator = Validator()
+        self._scores: dict[str, Any] = {}
+        self._block: ExitStack | None = None
+        self._loops: list[Any] = []
 
     @property
     def average(self) -> Average:
-        """The averages. Reading this before `trainer.fit()` raises a `RuntimeError`."""
+        """The averages. Reading this before there are any raises a `RuntimeError`."""
         if self._follower is None:
             raise RuntimeError("there is no average yet; call trainer.fit() first")
         return self._follower.average
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._module = pl_module
         if self._follower and stage == "fit":  # a second fit has new optimizers
-            self._loaded = self._loaded or self.average.state_dict()
-            self._follower.detach()
-            self._follower = None
+            if self._follower.model is pl_module:
+                self._waiting = self._waiting or self.average.state_dict()
+            self._drop()
+        saver = trainer.strategy.checkpoint_io
+        if not isinstance(saver, _Saver):
+            trainer.strategy.checkpoint_io = saver = _Saver(saver)
+        saver.callbacks[self.state_key] = self
+        # Lightning opens the loaders before its first hook, so a second pass must start outside.
+        loops = {
+            "fit": trainer.fit_loop.epoch_loop.val_loop,
+            "validate": trainer.validate_loop,
+            "test": trainer.test_loop,
+            "predict": trainer.predict_loop,
+        }
+        loop: Any = loops[stage]
+        loop.run = functools.partial(self._run, trainer, loop, loop.run)
+        self._loops.append(loop)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._loaded = False
+        while self._loops:
+            vars(self._loops.pop()).pop("run", None)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follow(trainer, pl_module)
+        if trainer.ckpt_path and not self._loaded:
+            self._waiting = None
+            message = f"{trainer.ckpt_path} holds no averages; they start from its weights"
+            warnings.warn(message, stacklevel=2)
+        if self._follower is None:
+            self._follow(self._strategy, pl_module, trainer.optimizers)
+        if self.name not in (None, *self.average.names):  # better now than after training
+            raise ValueError(f"name is {self.name!r}; use one of {', '.join(self.average.names)}")
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if self._follower:
             self._follower.end_batch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._scores = {}
-        if trainer.sanity_checking or not (self._follower or self._loaded):
-            return
-        self._follow(trainer, pl_module)
-        devices = [pl_module.device] if pl_module.device.type == "cuda" else []
-        for name in self.average.names:
-            # Each pass starts from the random state that the raw weights' pass will have.
-            with torch.random.fork_rng(devices), self.average.applied(name):
-                scores = _validate(trainer, pl_module)
-            self._scores |= {f"{metric}/{name}": value for metric, value in scores.items()}
+        """Nothing is left to do here: the averages have been scored."""
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        pl_module.log_dict(self._scores, sync_dist=True, add_dataloader_idx=False)
+        # They are reduced over the ranks already, as far as the module asked for it.
+        pl_module.log_dict(
+            self._scores, add_dataloader_idx=False, sync_dist=True, rank_zero_only=True
+        )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._block:  # before ModelCheckpoint, which Lightning always calls last
+            self._block.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.average.state_dict() if self._follower else self._loaded or {}
+        if self._follower and self._follower.model is self._module:
+            return self.average.state_dict()
+        return self._waiting or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._follower:
-            self.average.load_state_dict(state_dict)
-        else:
-            self._loaded = state_dict
-
-    def _follow(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._follower is None:
-            # Without training there is no optimizer, and its parameters are the trainable ones.
-            idle = self._strategy == "optimizer_state" and not trainer.optimizers
-            strategy = "parameter_list" if idle else self._strategy
-            self._follower = Follower(strategy, module, trainer.optimizers, self._options)
-        if self._loaded:
-            self.average.load_state_dict(self._loaded)
-            self._loaded = None
-
-
-def _validate(trainer: Trainer, module: LightningModule) -> dict[str, float]:
-    """The module's own validation hooks. Lightning's loop would also run every other callback."""
-    loaders = trainer.val_dataloaders
-    loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    loaders = (
-        loaders
-        if isinstance(loaders, list | tuple) and len(trainer.num_val_batches) == len(loaders)
-        else [loaders]
-    )
-    log = _Log()
-    with _logging_to(log, module):
-        module.on_validation_epoch_start()
-        for index, (loader, limit) in enumerate(zip(loaders, trainer.num_val_batches, strict=True)):
-            which = [index] if len(loaders) > 1 else []
-            log.suffix = f"/dataloader_idx_{index}" if which else ""
-            for number, batch in enumerate(
-                islice(loader, None if limit == float("inf") else int(limit))
-            ):
-                batch = module._on_before_batch_transfer(
-                    trainer.precision_plugin.convert_input(batch), index
+        self._loaded = True
+        if self._follower and self._follower.model is self._module:
+            try:
+                self.average.load_state_dict(state_dict)
+            except RuntimeError as error:
+                error.add_note(
+                    "To test a checkpoint's average, set the callback's apply_to='test'."
                 )
-                log.batch = batch = trainer.strategy.batch_to_device(batch, dataloader_idx=index)
-                module.on_validation_batch_start(batch, number, *which)
-                outputs = trainer.strategy.validation_step(batch, number, *which)
-                module.on_validation_batch_end(outputs, batch, number, *which)
-        log.batch, log.suffix = None, ""
-        module.on_validation_epoch_end()
-    return log.results()
+                raise
+        else:
+            self._drop()
+            self._waiting = state_dict
 
+    def _run(self, trainer: Trainer, loop: Any, run: Callable[[], Any]) -> Any:
+        """In place of `loop.run`."""
+        if trainer.sanity_checking or self not in trainer.callbacks:  # type: ignore[attr-defined]
+            return run()
+        stage = "validate" if trainer.validating else "test" if trainer.testing else "predict"
+        average = self._average_for(trainer)
+        if self._applies_to(stage):
+            if average is None:
+                raise RuntimeError(
+                    f"there is no average to {stage} with; fit this module, "
+                    "or give a ckpt_path that was saved with this callback"
+                )
+            with ExitStack() as self._block:
+                self._block.callback(setattr, self, "_block", None)
+                self._block.enter_context(average.applied(self.name))
+                return run()
+        if stage != "validate" or average is None:
+            return run()
+        try:
+            self._scores = self._validator.scores(trainer, loop, run, average)
+            outputs = run()
+        finally:
+            self._scores = {}
+        self._validator.note_raw_pass(trainer)
+        return outputs
 
-@contextmanager
-def _logging_to(log: "_Log", module: LightningModule) -> Iterator[None]:
-    vars(module)["log"] = log
-    try:
-        yield
-    finally:
-        del vars(module)["log"]
+    def _applies_to(self, stage: str) -> bool:
+        stages = [self.apply_to] if isinstance(self.apply_to, str) else list(self.apply_to or ())
+        if unknown := [each for each in stages if each not in _STAGES]:
+            raise ValueError(f"apply_to has {unknown[0]!r}; use any of {', '.join(_STAGES)}")
+        return stage in stages
 
+    def _average_for(self, trainer: Trainer) -> Average | None:
+        """The averages of the weights that the module now has, if they are known."""
+        module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        if not fitting and trainer.ckpt_path and not self._loaded:
+            return None
+        if not fitting and self._waiting:
+            optimizers = []
+            if self._strategy == "optimizer_state":  # a stand-in for the one that trained
+                names = next(iter(self._waiting["averages"].values()))
+                tensors = [t for name, t in plain_state(module).items() if name in names]
+                optimizers = [torch.optim.SGD(tensors or module.parameters())]
+            self._follow(self._strategy, module, optimizers)
+        return self.average if self._follower and self._follower.model is module else None
 
-class _Log:
-    """Stands in for `LightningModule.log`, and reduces over the epoch as Lightning does."""
+    def _follow(self, strategy: str, module: LightningModule, optimizers: list[Any]) -> None:
+        follower = Follower(strategy, module, optimizers, self._options)
+        if self._waiting:
+            follower.average.load_state_dict(self._waiting)
+        self._follower, self._waiting = follower, None
 
-    def __init__(self) -> None:
-        self.batch: Any = None
-        self.suffix = ""
-        self._values: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        self._reductions: dict[str, str] = {}
-        self._metrics: dict[str, Metric] = {}
+    def _drop(self) -> None:
+        if self._follower:
+            self._follower.detach()
+        self._follower, self._validator = None, Validator()
 
-    def __call__(self, name: str, value: Any, *_: Any, **options: Any) -> None:
-        name += self.suffix if options.get("add_dataloader_idx", True) else ""
-        if isinstance(value, Metric):
-            self._metrics[name] = value
+    @contextmanager
+    def _raw_weights(self) -> Iterator[None]:
+        """Steps out of `apply_to`'s block, if it is open."""
+        if (block := self._block) is None:
+            yield
             return
-        size = options.get("batch_size") or (
-            1 if self.batch is None else extract_batch_size(self.batch)
-        )
-        self._values[name].append((float(value), size))
-        reduction = options.get("reduce_fx", "mean")
-        self._reductions[name] = getattr(reduction, "__name__", reduction)
+        block.close()
+        try:
+            yield
+        finally:
+            self._block = block
+            block.callback(setattr, self, "_block", None)
+            block.enter_context(self.average.applied(self.name))
 
-    def results(self) -> dict[str, float]:
-        results = {name: float(metric.compute()) for name, metric in self._metrics.items()}
-        for metric in self._metrics.values():
-            metric.reset()
-        for name, pairs in self._values.items():
-            reduce: Any = {"sum": sum, "min": min, "max": max}.get(self._reductions[name])
-            mean = sum(value * size for value, size in pairs) / sum(size for _, size in pairs)
-            results[name] = reduce(value for value, _ in pairs) if reduce else mean
-        return results
+
+class _Saver(CheckpointIO):
+    """Adds the averages to weights-only checkpoints, for which Lightning asks no callback."""
+
+    def __init__(self, inner: CheckpointIO) -> None:
+        self.inner = inner
+        self.callbacks: dict[str, EMACallback] = {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        with ExitStack() as stack:
+            for key, callback in self.callbacks.items():
+                stack.enter_context(callback._raw_weights())
+                lacks = "state_dict" in checkpoint and key not in checkpoint.get("callbacks", {})
+                if lacks and (state := callback.state_dict()):
+                    checkpoint.setdefault("callbacks", {})[key] = state
+            self.inner.save_checkpoint(checkpoint, *arguments, **options)
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        return self.inner.load_checkpoint(*arguments, **options)
+
+    def remove_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        self.inner.remove_checkpoint(*arguments, **options)
+
+    def teardown(self) -> None:
+        self.inner.teardown()

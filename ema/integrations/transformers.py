@@ -1,29 +1,41 @@
 """A callback for Hugging Face's Trainer: `trainer.add_callback(EMACallback(trainer))`."""
 
+import copy
+import functools
+import json
 import os
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ema.average import Average
+from ema.engine.entries import Entry
 from ema.files import atomic_write
 from ema.integrations import Follower
+from ema.strategies import StateDictEMA
 
 __all__ = ["EMACallback"]
+
+_TIMINGS = ("_runtime", "_time", "_per_second", "_delta")
 
 
 class EMACallback(TrainerCallback):
     """Keeps averages of the trainer's model, and logs each evaluation metric for each of them.
 
-    The raw weights keep the metric's own name; an average's is `<metric>/<average>`, such as
-    `eval_loss/ema-0.999`, which `metric_for_best_model` can name. Each checkpoint folder gets the
-    averages as `ema.pt`.
+    The raw weights keep the metric's own name. An average's `eval_loss` is `eval_ema-0.999_loss`,
+    and also `eval_loss/ema-0.999`. If `metric_for_best_model` names one, `load_best_model_at_end`
+    loads that average. Each checkpoint folder gets the averages as `ema.pt`.
 
     Args:
         trainer: the Trainer that the callback is added to. DeepSpeed is refused.
-        strategy: a name that `ema.create` knows.
+        strategy: a name that `ema.create` knows. A PEFT model's frozen base is left out.
         **options: the strategy's options, such as `decay`.
 
     Example::
@@ -35,8 +47,11 @@ class EMACallback(TrainerCallback):
     """
 
     def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
-        self._trainer, self._strategy, self._options = trainer, strategy, options
+        self._trainer: Any = trainer
+        self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
+        self._evaluation: Callable[[], dict[str, Any]] | None = None  # repeats the running one
+        self._saved_step: int | None = None
 
     @property
     def average(self) -> Average:
@@ -58,21 +73,30 @@ class EMACallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        trainer: Any = self._trainer
+        trainer, self._saved_step = self._trainer, None
         if trainer.is_deepspeed_enabled:
             raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if self._follower:
             self._follower.detach()
-        self._follower = Follower(self._strategy, trainer.model, [trainer.optimizer], self._options)
+        else:
+            # No hook gets an evaluation's arguments, or comes before old checkpoints are deleted.
+            trainer.evaluate = _around(trainer.evaluate, self._evaluate)
+            trainer.save_model = _around(trainer.save_model, self._save_model)
+        adapters = self._strategy == "state_dict" and hasattr(trainer.model, "peft_config")
+        strategy = _WithoutFrozen if adapters else self._strategy
+        self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
+        # First, so that the others, such as early stopping, get the averages' metrics.
+        trainer.callback_handler.callbacks.sort(key=lambda callback: callback is not self)
         if state.global_step:
-            named = args.resume_from_checkpoint
-            folder = Path(named) if isinstance(named, str) else _checkpoint(args, state)
-            if not (file := folder / self._file_name(args)).exists():
-                raise FileNotFoundError(
-                    f"{file} is missing, so the averages cannot resume; if the checkpoint is "
-                    "elsewhere, name it in TrainingArguments(resume_from_checkpoint=...) too"
-                )
-            self.average.load_state_dict(torch.load(file, weights_only=True))
+            self._load(self._resumed_folder(args, state))
+        metric, name = self._selected(args)
+        if name and metric.endswith(f"loss/{name}") and args.greater_is_better:
+            args.greater_is_better = False
+            warnings.warn(
+                f"the Trainer would keep the highest {metric}, so greater_is_better is now False; "
+                f"it ranks {_ranked_name(metric.removesuffix(f'/{name}'), name)} the right way",
+                stacklevel=2,
+            )
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -83,33 +107,148 @@ class EMACallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **hooks: Any
     ) -> None:
-        if self._follower is None:
+        evaluate, self._evaluation = self._evaluation, None
+        if evaluate is None:
             return
-        trainer, metrics = self._trainer, hooks["metrics"]
-        scores: dict[str, float] = {}
-        # The loader and the prefix of the evaluation that has just ended.
-        loader = trainer.callback_handler.eval_dataloader
-        prefix = next(key.removesuffix("_runtime") for key in metrics if key.endswith("_runtime"))
-        only_loss = True if trainer.compute_metrics is None else None
-        devices = [args.device] if args.device.type == "cuda" else []
+        scores: dict[str, Any] = {}
         for name in self.average.names:
-            with torch.random.fork_rng(devices), self.average.applied(name):
-                output = trainer.evaluation_loop(loader, name, only_loss, metric_key_prefix=prefix)
-            found = (output.metrics or {}).items()
-            scores |= {f"{key}/{name}": value for key, value in found if not key.endswith("_time")}
-        metrics.update(scores)
-        trainer.log(scores)
+            with _unseen(self._trainer), self.average.applied(name):
+                found = evaluate()
+            for key, value in found.items():
+                if not key.endswith(_TIMINGS) and key not in ("epoch", "num_input_tokens_seen"):
+                    scores |= {_ranked_name(key, name): value, f"{key}/{name}": value}
+        hooks["metrics"].update(scores)
+        self._trainer.log(scores)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if self._follower and (args.should_save or self._trainer.is_fsdp_enabled):
-            with atomic_write(_checkpoint(args, state) / self._file_name(args)) as partial:
+        if self._follower and self._saved_step != state.global_step:  # a subclass's own saving
+            self._save(_checkpoint(args, state))
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        name = self._selected(args)[1]
+        if name and args.load_best_model_at_end and state.best_model_checkpoint:
+            self._trainer.accelerator.wait_for_everyone()
+            self._load(Path(state.best_model_checkpoint))
+            self.average.copy_to(name=name)
+
+    def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """In place of `trainer.evaluate`: notes the call, so that `on_evaluate` can repeat it."""
+        restore_start = _random_state(self._trainer.args.device)
+
+        def again() -> Any:
+            restore_start()  # every average sees the raw weights' masks and noise
+            return evaluate(*arguments, **options)
+
+        self._evaluation = again
+        try:
+            return evaluate(*arguments, **options)
+        finally:
+            self._evaluation = None
+
+    def _save_model(self, save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """In place of `trainer.save_model`, which is the first step of saving a checkpoint."""
+        result, trainer = save(*arguments, **options), self._trainer
+        folder = Path(next(iter(arguments), options.get("output_dir")) or "")
+        ours = self in trainer.callback_handler.callbacks
+        if ours and folder.name == _checkpoint(trainer.args, trainer.state).name:
+            self._save(folder)
+        return result
+
+    def _save(self, folder: Path) -> None:
+        self._saved_step = self._trainer.state.global_step
+        if self._trainer.args.should_save or self._trainer.is_fsdp_enabled:
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(folder / self._file_name()) as partial:
                 torch.save(self.average.state_dict(), partial)
 
-    def _file_name(self, args: TrainingArguments) -> str:
-        return f"ema-{args.process_index}.pt" if self._trainer.is_fsdp_enabled else "ema.pt"
+    def _load(self, folder: Path) -> None:
+        if not (file := folder / self._file_name()).exists():
+            raise FileNotFoundError(
+                f"{file} is missing, so the averages cannot resume; {_ELSEWHERE}"
+            )
+        self.average.load_state_dict(torch.load(file, weights_only=True))
+
+    def _file_name(self) -> str:
+        sharded = self._trainer.is_fsdp_enabled
+        return f"ema-{self._trainer.args.process_index}.pt" if sharded else "ema.pt"
+
+    def _resumed_folder(self, args: TrainingArguments, state: TrainerState) -> Path:
+        """The Trainer does not tell its callbacks, and `output_dir` may hold another run."""
+        named = args.resume_from_checkpoint
+        folder = Path(named) if isinstance(named, str) else _checkpoint(args, state)
+        if (file := folder / "trainer_state.json").exists():
+            saved = json.loads(file.read_bytes())
+            rows = saved["log_history"]
+            theirs, ours = (saved["global_step"], rows), (state.global_step, state.log_history)
+            if json.dumps(theirs) != json.dumps((ours[0], ours[1][: len(rows)])):  # NaN equals NaN
+                raise ValueError(f"{folder} is not the checkpoint that is resumed; {_ELSEWHERE}")
+        return folder
+
+    def _selected(self, args: TrainingArguments) -> tuple[str, str | None]:
+        """`metric_for_best_model`, and the average that it is a metric of."""
+        metric = "eval_" + (args.metric_for_best_model or "").removeprefix("eval_")
+        names = sorted(self.average.names, key=len, reverse=True)
+        fits = (n for n in names if metric.startswith(f"eval_{n}_") or metric.endswith(f"/{n}"))
+        return metric, next(fits, None)
+
+
+_ELSEWHERE = "if it is elsewhere, name it in TrainingArguments(resume_from_checkpoint=...) too"
+
+
+class _WithoutFrozen(StateDictEMA):
+    """For a PEFT model: the average of a frozen base is that base."""
+
+    def _wants(self, entry: Entry) -> bool:
+        return not entry.frozen and super()._wants(entry)
+
+    def state_dict(self) -> dict[str, Any]:
+        state, entries = super().state_dict(), self._entries()
+        state["copied"] = {n: value for n, value in state["copied"].items() if entries[n].buffer}
+        return state
+
+
+def _ranked_name(metric: str, average: str) -> str:
+    """The Trainer minimises a metric only if its name ends in "loss"."""
+    prefix, _, rest = metric.partition("_")
+    return f"{prefix}_{average}_{rest}" if rest else f"{average}_{metric}"
 
 
 def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(str(args.output_dir), f"checkpoint-{state.global_step}")
+
+
+def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.update_wrapper(functools.partial(wrapper, method), method)
+
+
+@contextmanager
+def _unseen(trainer: Any) -> Iterator[None]:
+    """Hides an evaluation from the callbacks, the log and the random generators."""
+    handler, history = trainer.callback_handler, trainer.state.log_history
+    with ExitStack() as undo:
+        undo.callback(_random_state(trainer.args.device))
+        undo.callback(history.__delitem__, slice(len(history), None))
+        undo.callback(setattr, handler, "callbacks", handler.callbacks)
+        undo.callback(setattr, trainer, "control", trainer.control)
+        handler.callbacks, trainer.control = [], copy.copy(trainer.control)
+        yield
+
+
+def _random_state(device: torch.device) -> Callable[[], None]:
+    """A function that puts the global generators back to where they are now."""
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    backend = None if device.type == "cpu" else torch.get_device_module(device)
+    accelerator = backend.get_rng_state(device) if backend else None
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        if backend:
+            backend.set_rng_state(accelerator, device)
+
+    return restore

@@ -63,6 +63,14 @@ def test_compat_averages_half_precision_in_float32():
     assert avg.shadow_params[0][0].item() == pytest.approx(1.1813, abs=1e-4)
 
 
+def test_a_state_stays_as_it_was_saved():
+    model = net()
+    avg = OURS(model.parameters(), 0.5)
+    state, before = avg.state_dict(), copy.deepcopy(avg.shadow_params)
+    advance(avg, model)
+    assert_close(state["shadow_params"], before)
+
+
 def advance(avg, model):
     for parameter in model.parameters():
         parameter.data.add_(1)
@@ -70,7 +78,7 @@ def advance(avg, model):
 
 
 def holds_the_list_and_a_tensor(avg, model):
-    held = avg.shadow_params, avg.shadow_params[0], avg.state_dict()
+    held = avg.shadow_params, avg.shadow_params[0]
     advance(avg, model)
     return held
 
@@ -120,7 +128,7 @@ def copies_it(avg, model):
     advance(shallow, model)
     advance(deep, model)
     advance(deep, model)
-    return shallow.state_dict(), deep.state_dict()
+    return [(each.shadow_params, each.num_updates) for each in (shallow, deep)]
 
 
 def uses_it_inside_a_block(avg, model):

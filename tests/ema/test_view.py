@@ -304,3 +304,16 @@ def test_a_view_does_not_keep_a_weakly_held_model_alive():
     assert weight() is None
     with pytest.raises(RuntimeError, match="no longer exist"):
         view(X)
+
+
+def test_the_live_buffer_stands_in_for_an_average_that_is_not_finite():
+    model = net()
+    avg = ema.StateDictEMA(model, 0.5)
+    view = avg.view()
+    for value in (2.0, float("inf"), 3.0, 4.0):
+        model[1].running_var.fill_(value)
+        avg.update()
+        assert_current(view, avg)
+    avg.sync()
+    model[1].running_var.fill_(5.0)
+    assert_current(view, avg)

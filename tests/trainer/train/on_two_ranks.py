@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import ema
 from ema.engine.sharding import local, whole
-from tests.helpers import assert_same, train_step
+from tests.helpers import assert_same, net, train_step
 from trainer import ranks
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
@@ -57,6 +57,27 @@ def sharded_in_a_users_loop(strategy, in_place):
         avg.module()
 
 
+def a_view_under_ddp(strategy, nested):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(net())
+    model = nn.Sequential(model) if nested else model
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    avg = ema.create(strategy, model, optimizer, decay=0.7)
+    view = avg.view()
+    for inputs in torch.randn(3, 8, 4) + dist.get_rank():
+        train_step(model, optimizer, inputs)
+        avg.update()
+        if dist.get_rank():  # one rank may call it alone
+            plain = nn.Sequential(net()) if nested else net()
+            plain.load_state_dict(avg.weights())
+            assert_same(view(inputs), plain.eval()(inputs).detach())
+
+
+def a_sharded_view_is_refused():
+    with pytest.raises(RuntimeError, match=r"view\(\) cannot copy a sharded model .FSDP2"):
+        ema.StateDictEMA(fully_shard(nn.Linear(4, 4))).view()
+
+
 def fsdp1_is_refused():
     model = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="FSDP1"):
@@ -85,6 +106,8 @@ if __name__ == "__main__":
     for in_place in (False, True):
         for name in ("state_dict", "parameter_list", "optimizer_state", "rollout"):
             sharded_in_a_users_loop(name, in_place)
+            a_view_under_ddp(name, nested=in_place)
+    a_sharded_view_is_refused()
     fsdp1_is_refused()
     for parallel in ("ddp", "fsdp"):
         the_trainer_agrees_across_ranks(parallel)

@@ -1,0 +1,107 @@
+"""Remembering objects' attributes, to put them back after someone else's code has run."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ema.engine.entries import has_memory
+from ema.engine.sharding import is_sharded
+from ema.engine.swap import write
+
+
+@dataclass(eq=False)
+class _Saved:
+    """An object with what it held. Other objects may refer to it, so it is refilled in place."""
+
+    value: Any
+    items: dict[Any, Any] | None = None  # of a container; a list's keys are its positions
+    tensor: Tensor | None = None  # a tensor's values or a generator's state, on the host
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Saved) or self.value is not other.value:
+            return False
+        if self.tensor is not None and other.tensor is not None:
+            return torch.equal(self.tensor, other.tensor)
+        return self.items == other.items
+
+    def put_back(self) -> Any:
+        value = self.value
+        if isinstance(value, torch.Generator) and self.tensor is not None:
+            value.set_state(self.tensor)
+        elif self.tensor is not None:
+            if value.shape == self.tensor.shape:
+                write(value.data, self.tensor)
+            else:
+                value.data = self.tensor.to(value.device, copy=True)
+        elif self.items is not None:
+            items = {key: item.put_back() for key, item in self.items.items()}
+            if not isinstance(value, tuple) and _ids(items) != _ids(_items(value)):
+                _refill(value, items)
+        return value
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _ids(items: dict[Any, Any]) -> list[tuple[Any, int]]:
+    return [(key, id(item)) for key, item in items.items()]
+
+
+def _refill(container: Any, items: dict[Any, Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items.values())
+
+
+def _save(value: Any, depth: int) -> _Saved:
+    if isinstance(value, torch.Generator):
+        return _Saved(value, tensor=value.get_state())
+    if depth and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        plain = has_memory(value) and not is_sharded(value)
+        return _Saved(value, tensor=value.detach().to("cpu", copy=True) if plain else None)
+    if depth and isinstance(value, dict | list | tuple | set | deque):
+        return _Saved(value, {k: _save(item, depth - 1) for k, item in _items(value).items()})
+    return _Saved(value)
+
+
+class Attributes:
+    """The attributes of some objects at one moment.
+
+    Tensors other than parameters, and containers to `depth` levels, are remembered with their
+    contents. Of any other object it is remembered only that the attribute held it.
+    """
+
+    def __init__(self, owners: Iterable[Any], depth: int = 4) -> None:
+        self._owners = {id(owner): owner for owner in owners if hasattr(owner, "__dict__")}
+        self._saved: dict[tuple[int, str], _Saved] = {
+            (key, name): _save(value, depth)
+            for key, owner in self._owners.items()
+            for name, value in vars(owner).items()
+        }
+
+    def differences(self, other: "Attributes") -> set[Hashable]:
+        """Keys for the attributes that are not the same in `other`."""
+        keys = self._saved.keys() | other._saved.keys()
+        return {key for key in keys if self._saved.get(key) != other._saved.get(key)}
+
+    def put_back(self, only: Iterable[Any] | None = None) -> None:
+        """Give the objects these attributes again, or those of them that `only` has keys for."""
+        if only is None:
+            now = [(key, name) for key, owner in self._owners.items() for name in vars(owner)]
+            only = dict.fromkeys([*self._saved, *now])
+        for key, name in only:
+            with suppress(KeyError):  # its owner or the attribute did not exist then
+                attributes = vars(self._owners[key])
+                if (key, name) in self._saved:
+                    attributes[name] = self._saved[key, name].put_back()
+                else:
+                    del attributes[name]

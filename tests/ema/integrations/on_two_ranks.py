@@ -1,0 +1,55 @@
+"""Run under torchrun by test_ranks.py."""
+
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import ema
+from tests.ema.integrations import test_accelerate as accelerate
+from tests.ema.integrations import test_lightning as lightning
+from tests.ema.integrations import test_transformers as transformers
+from tests.helpers import assert_same
+
+
+def same_on_both_ranks(value):
+    dist.all_gather_object(both := [None, None], value)
+    assert_same(*both)
+
+
+def with_lightning(folder):
+    ddp = {"strategy": "ddp", "devices": 2}
+    lightning.check_no_trace_and_own_scores(folder, {}, **ddp)
+    scores = []
+    for callbacks in ([], [lightning.EMACallback(decay=[0.9, 0])]):  # with BatchNorm
+        trainer = lightning.lightning_trainer(folder, *callbacks, max_epochs=2, **ddp)
+        trainer.fit(lightning.Module(), lightning.loader(52), lightning.loader(22))
+        scores.append(trainer.callback_metrics)
+    assert scores[0]["loss"] == scores[1]["loss"] == scores[1]["loss/ema-0"]
+    callback = lightning.EMACallback("parameter_list", decay=0.9, apply_to="test")
+    saver = ModelCheckpoint(folder, monitor="accuracy/ema-0.9", mode="max", save_weights_only=True)
+    trainer = lightning.lightning_trainer(folder, callback, saver, max_epochs=3, **ddp)
+    trainer.fit(module := lightning.Testable(), lightning.loader(52), lightning.loader(22))
+    same_on_both_ranks(callback.average.state_dict())
+    assert ema.read_checkpoint(saver.best_model_path, module).weights
+    (tested,) = trainer.test(module, lightning.loader(22), "best", verbose=False)
+    assert tested["accuracy"] == saver.best_model_score.item()
+
+
+def with_transformers(folder):
+    trainer, callback = transformers.check_no_trace(folder)
+    assert trainer.args.world_size == 2
+    same_on_both_ranks(callback.average.state_dict())
+    transformers.check_the_best_average_is_loaded(folder / "best", "eval_ema-0.9_loss")
+
+
+def with_accelerate(folder):
+    accelerate.check_accumulation_and_resume(str(folder))
+    assert dist.get_world_size() == 2
+
+
+if __name__ == "__main__":
+    globals()[f"with_{sys.argv[1]}"](Path(sys.argv[2]))
+    dist.barrier()
+    print("all checks ran")
