@@ -1,5 +1,6 @@
 """A second model that computes with an average, and has as little memory of its own as it can."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Set
 from typing import Any
@@ -15,7 +16,7 @@ from ema.engine.copy_on_write import CopyOnWrite
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
-from ema.engine.shadows import in_memory_order, is_finite
+from ema.engine.shadows import in_memory_order
 
 
 class Twin:
@@ -101,7 +102,7 @@ class Twin:
         if not self.loaded or not all(p.shared for p in self._parameters.values()):
             return False
         if not self.current:
-            finite = all(is_finite(torch.cat(flats)) for flats in self._statistics.values())
+            finite = all(math.isfinite(torch.cat(each).sum()) for each in self._statistics.values())
             if self._caches or not (self._whole and finite):  # then live buffers may stand in
                 return False
             for name in self._converted:

@@ -34,10 +34,10 @@ class _Saved:
         if isinstance(value, torch.Generator) and self.tensor is not None:
             value.set_state(self.tensor)
         elif self.tensor is not None:
-            if value.shape == self.tensor.shape:
-                write(value.data, self.tensor)
-            else:
+            if value.shape != self.tensor.shape:
                 value.data = self.tensor.to(value.device, copy=True)
+            elif not torch.equal(value.cpu(), self.tensor):  # its memory may be read-only
+                write(value.data, self.tensor)
         elif self.items is not None:
             items = {key: item.put_back() for key, item in self.items.items()}
             if not isinstance(value, tuple) and _ids(items) != _ids(_items(value)):
@@ -92,6 +92,10 @@ class Attributes:
         """Keys for the attributes that are not the same in `other`."""
         keys = self._saved.keys() | other._saved.keys()
         return {key for key in keys if self._saved.get(key) != other._saved.get(key)}
+
+    def keep(self, keys: set[Any]) -> None:
+        """Forget all other attributes."""
+        self._saved = {key: saved for key, saved in self._saved.items() if key in keys}
 
     def put_back(self, only: Iterable[Any] | None = None) -> None:
         """Give the objects these attributes again, or those of them that `only` has keys for."""

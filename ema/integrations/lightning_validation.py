@@ -48,11 +48,13 @@ class Validator:
                     if value is not before.get(key):
                         scores[f"{key}/{name}"] = value
                 left = Attributes(trainer.lightning_module.modules())
-                self._carried[name] = left, left.differences(start)
+                left.keep(keys := left.differences(start))
+                self._carried[name] = left, keys
         return scores
 
     def note_raw_pass(self, trainer: Trainer) -> None:
         self._after_raw = Attributes(trainer.lightning_module.modules())
+        self._after_raw.keep({key for _, keys in self._carried.values() for key in keys})
 
 
 @contextmanager
@@ -78,6 +80,7 @@ def _unseen(trainer: Any, loop: Any) -> Iterator[None]:
         trainer.callbacks = list(filter(None, [trainer.progress_bar_callback]))
         trainer.loggers = [_Muted(logger) for logger in trainer.loggers]
         loop.verbose = False
+        trainer.save_checkpoint = lambda *_, **__: None  # it would save the average as raw weights
         yield
 
 

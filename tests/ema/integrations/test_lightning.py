@@ -301,3 +301,14 @@ def test_early_stopping_on_an_average_and_an_error_in_its_pass(tmp_path):
         trainer.validate(module, loader(21))
     assert_same(snapshot(module), before)
     assert trainer.callbacks == callbacks and "run" not in vars(trainer.validate_loop)
+
+
+def test_a_module_that_saves_checkpoints_saves_only_raw_weights(tmp_path):
+    class Saving(Module):
+        def on_validation_epoch_end(self):
+            self.trainer.save_checkpoint(tmp_path / f"{len(list(tmp_path.glob('*.ckpt')))}.ckpt")
+
+    trainer = lightning_trainer(tmp_path, EMACallback(), max_epochs=1, num_sanity_val_steps=0)
+    trainer.fit(module := Saving(), loader(), loader(21))
+    (file,) = tmp_path.glob("*.ckpt")
+    assert_same(ema.read_checkpoint(file, module).raw, snapshot(module))

@@ -146,6 +146,10 @@ def lora(width=8):
     return peft.get_peft_model(gpt(width), peft.LoraConfig(r=2, target_modules=["c_attn"]))
 
 
+def test_the_best_average_of_an_adapter_is_loaded(tmp_path):
+    check_the_best_average_is_loaded(tmp_path, "eval_ema-0.9_loss", lora())
+
+
 def test_a_peft_model_costs_only_its_adapters(tmp_path):
     callback = trained(trainer := make(tmp_path, lora(128), max_steps=6), decay=[0.9])
     sizes = {file.name: file.stat().st_size for file in (tmp_path / "checkpoint-3").iterdir()}
