@@ -51,7 +51,8 @@ def test_objects_that_are_not_needed(tmp_path, monkeypatch, zipped):
         global_step=np.int64(7),
         args=Settings(model_ema_decay=np.float32(0.5), root=Path("data")),
         config=OmegaConf.create({"a": {"b": [1, "${c}"]}, "c": 2}),
-        others=[gone.Config(), Settings.Nested(), History([1, 2]), collections.deque([1])],
+        others=[gone.Config(), Settings.Nested()],
+        lists=[History([1, 2]), collections.deque([1])] if torch.__version__ >= "2.10" else [],
         by_split={Split.TRAIN: collections.defaultdict(list, a=[1]), gone.Config: {Split.TRAIN}},
         more=[
             np.random.get_state(),
