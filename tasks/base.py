@@ -128,6 +128,16 @@ class Task(ABC):
         """
         self.model, self.context = model, context
 
+    def data_summary(self) -> str:
+        """Say how the data was understood, so that a misreading is seen before training.
+
+        Called once before each start or resume of training, after `setup`.
+
+        Returns:
+            A line to print, or nothing.
+        """
+        return ""
+
     @abstractmethod
     def batches(self) -> Iterator[Any]:
         """Yield this rank's training batches, without end, from where `state_dict` stands.

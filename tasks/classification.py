@@ -1,7 +1,9 @@
 """Classifying images, or any dataset of (input, label) pairs."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from tasks import randomness
 from tasks.data import images
 from tasks.data.splits import InMemory, fetch
 from tasks.dataset import DatasetTask
+
+_MOST_NAMES = 12
+_IGNORED = -100  # by cross-entropy
 
 
 class Classification(DatasetTask):
@@ -52,13 +57,35 @@ class Classification(DatasetTask):
         self.image_size, self.mean, self.std = image_size, mean, std
 
     def model_arguments(self) -> dict[str, Any]:
-        classes = 1 + max(max(_labels(dataset)) for dataset in self.splits.values())
-        if classes < 2:
+        if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
         inputs, _ = fetch(self.splits["train"], torch.tensor([0]), seed=0)
         shape = tuple(images.to_float(inputs, self.image_size).shape[1:])
         sizes = {"input_shape": shape, "in_features": math.prod(shape), "in_chans": shape[0]}
         return {"num_classes": classes, **sizes}
+
+    @cached_property
+    def _class_count(self) -> int:
+        labels = {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
+        if 2 * len(labels) < (count := 1 + max(labels)):
+            warnings.warn(
+                f"the labels reach {count - 1}, but only {len(labels)} of them occur; "
+                "if they are amounts and no classes, use task=regression",
+                stacklevel=2,
+            )
+        return count
+
+    def data_summary(self) -> str:
+        if "_class_count" not in vars(self):  # a subclass reads its labels in its own way
+            return super().data_summary()
+        train, count = self.splits["train"], self._class_count
+        names = getattr(getattr(train, "dataset", train), "classes", None)
+        if not isinstance(names, list | tuple) or len(names) != count:
+            return f"{super().data_summary()} of the classes 0 to {count - 1}"
+        listed = ", ".join(map(repr, map(str, names[:_MOST_NAMES]))) + ", ..." * (
+            count > _MOST_NAMES
+        )
+        return f"{super().data_summary()} of {count} classes: {listed}"
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         inputs, labels = batch
@@ -86,13 +113,31 @@ def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
     return getattr(outputs, "logits", outputs).float()
 
 
-def _labels(dataset: Any) -> list[int]:
+def _labels(dataset: Any) -> Iterable[Any]:
     if isinstance(dataset, InMemory):
         return dataset.tensors[1].tolist()
     for source in (dataset, getattr(dataset, "dataset", dataset)):  # the second is a Subset's
         if hasattr(source, "targets") and getattr(source, "target_transform", None) is None:
-            return [int(label) for label in source.targets]
-    return [int(dataset[index][1]) for index in range(len(dataset))]
+            return source.targets
+    return (dataset[index][1] for index in range(len(dataset)))
+
+
+def _label(value: Any) -> int:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, float) and not value.is_integer():
+        raise ValueError(
+            f"a label is {value:.6g}, which is no class; to predict it, use task=regression"
+        )
+    if isinstance(value, list | tuple) and len(value) != 1:
+        raise ValueError(
+            f"a label has {len(value)} values; give the number of its class, or use task=regression"
+        )
+    try:
+        if (label := int(value[0] if isinstance(value, list) else value)) >= 0 or label == _IGNORED:
+            return label
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"a label is {value!r:.40}; number the classes 0, 1, 2 and so on")
 
 
 def shift_and_flip(batch: Tensor, shift: int, flip: bool, draws: torch.Generator) -> Tensor:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from tasks import randomness
 from tasks.base import Context, Task
-from tasks.data.splits import complete_splits, fetch, to_device
+from tasks.data.splits import SPLITS, complete_splits, fetch, to_device
 
 
 class DatasetTask(Task):
@@ -83,6 +83,9 @@ class DatasetTask(Task):
             The batch that `measure` and `loss` get.
         """
         return batch
+
+    def data_summary(self) -> str:
+        return ", ".join(f"{len(self.splits[name]):,} {name}" for name in SPLITS) + " samples"
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         return self.measure(model, batch)["loss"].mean()

@@ -51,7 +51,9 @@ class Diffusion(DatasetTask):
         workers: int = 0,
         eval_batch_size: int = 512,
     ) -> None:
-        super().__init__(images.load(data, root, image_size), workers, eval_batch_size)
+        super().__init__(
+            images.load(data, root, image_size, by_class=False), workers, eval_batch_size
+        )
         if min(samples - 1, sampling_steps, components) < 1:
             raise ValueError("samples must be 2 or more; sampling_steps and components 1 or more")
         self.image_size, self.samples, self.sampling_steps = image_size, samples, sampling_steps

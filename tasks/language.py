@@ -4,12 +4,12 @@ import hashlib
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.data import text
 from tasks.data.splits import InMemory
+from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
 from tasks.models.language import load_pretrained
 
@@ -29,7 +29,8 @@ class Language(DatasetTask):
         workers, eval_batch_size: see `DatasetTask`.
 
     Raises:
-        ValueError: if the file cannot be read as text, or has fewer than three blocks of tokens.
+        ValueError: if the file cannot be read as text, is over 2 GB, or has fewer than three
+            blocks of tokens.
         OSError: if the tokenizer cannot be loaded.
 
     Example::
@@ -52,20 +53,16 @@ class Language(DatasetTask):
         documents = (
             text.python_reference() if root is None else text.read_documents(str(root), field)
         )
-        encoder = load_pretrained("AutoTokenizer", tokenizer)
-        end = [] if encoder.eos_token_id is None else [encoder.eos_token_id]
-        parts = [
-            torch.tensor(tokens + end)
-            for at in range(0, len(documents), 1024)
-            for tokens in encoder(documents[at : at + 1024], verbose=False)["input_ids"]
-        ]
-        tokens = torch.cat(parts)
+        tokens = tokenise(documents, load_pretrained("AutoTokenizer", tokenizer))
         if len(tokens) < 3 * block:
             raise ValueError(
                 f"{root} has {len(tokens)} tokens; give {3 * block} or more, or lower task.block"
             )
         blocks = tokens[: len(tokens) // block * block].view(-1, block)
-        self.block, self.digest = block, hashlib.sha256(blocks.numpy().tobytes()).hexdigest()
+        digest = hashlib.sha256()
+        for part in blocks.view(-1).split(1 << 20):
+            digest.update(part.long().numpy().tobytes())
+        self.block, self.digest = block, digest.hexdigest()
         # Held out from the end in one piece, since neighbouring blocks give each other away.
         held = min(eval_blocks, max(1, len(blocks) // 10))
         splits = zip(
@@ -80,6 +77,9 @@ class Language(DatasetTask):
         if limit and self.block > limit:
             raise ValueError(f"block is {self.block}; this model reads at most {limit} tokens")
         super().setup(model, context)
+
+    def prepare(self, batch: Any, position: int | None) -> tuple[Tensor]:
+        return (batch[0].long(),)
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         (tokens,) = batch

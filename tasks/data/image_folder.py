@@ -1,9 +1,5 @@
 """The user's pictures, one sub-folder for each class, as people really keep them."""
 
-import os
-import unicodedata
-import warnings
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,20 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from tasks import randomness
+from tasks.data.folder_layout import Labelled, find_splits
 from tasks.data.splits import SPLITS, InMemory, Splits, complete_splits
 
-_SPLIT_FOLDERS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-# Pictures that Pillow reads only with a plugin. They must not be dropped in silence.
-_OTHER_PICTURES = {".heic", ".heif", ".avif", ".jxl"}
-_NOT_PICTURES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib"}
 _CACHE_BYTES = 2 << 30
-
-Labelled = list[tuple[Path, str]]
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
@@ -48,25 +34,29 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
         return InMemory(images, torch.tensor(self.targets))
 
 
-def read_image_folder(root: Path, size: int) -> Splits:
-    """Classes are numbered in the sorted order of their names."""
+def read_image_folder(root: Path, size: int, by_class: bool) -> Splits:
+    """Classes are numbered in the sorted order of their names. Only `by_class` needs them."""
     if not root.is_dir():
         raise ValueError(f"{root} is no folder; set task.root to the folder of your pictures")
-    found = _find_splits(root)
+    found = find_splits(root, by_class)
     classes = sorted({label for _, label in found["train"]})
     for split, files in found.items():
-        if unknown := sorted({label for _, label in files} - set(classes)):
+        if by_class and (unknown := sorted({label for _, label in files} - set(classes))):
             raise ValueError(
                 f"{split} has the class {unknown[0]!r}, which train lacks; add it there"
             )
     _hold_out(found)
     number = {label: index for index, label in enumerate(classes)}
     sets = {
-        split: ImageFiles([path for path, _ in files], [number[label] for _, label in files], size)
+        split: ImageFiles(
+            [path for path, _ in files], [number.get(label, 0) for _, label in files], size
+        )
         for split, files in found.items()
     }
     fits = sum(map(len, sets.values())) * 3 * size**2 <= _CACHE_BYTES
-    return complete_splits({split: s.in_memory() if fits else s for split, s in sets.items()})
+    splits = complete_splits({split: s.in_memory() if fits else s for split, s in sets.items()})
+    splits["train"].classes = classes  # as torchvision's datasets have it
+    return splits
 
 
 def read_image(path: Path, size: int) -> Tensor:
@@ -75,8 +65,8 @@ def read_image(path: Path, size: int) -> Tensor:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
-            values = np.asarray(image, dtype=np.float32)
-            peak = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+            values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+            peak = _float_peak(values) if image.mode == "F" else 65535
             image = Image.fromarray((values * 255 / peak).clip(0, 255).round().astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(
@@ -88,62 +78,13 @@ def read_image(path: Path, size: int) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _find_splits(root: Path) -> dict[str, Labelled]:
-    folders = [path for path in root.iterdir() if path.is_dir() and not _is_litter(path.name)]
-    named = [
-        (_SPLIT_FOLDERS[p.name.lower()], p) for p in folders if p.name.lower() in _SPLIT_FOLDERS
-    ]
-    splits = dict(named)
-    if len(splits) < len(named):
-        raise ValueError(f"{root} has two folders for one split; keep one each of train, val, test")
-    if "train" not in splits:
-        if named and len(named) == len(folders):
-            raise ValueError(f"{root} has {folders[0].name} but no train folder; add it")
-        splits = {"train": root}
-    elif others := [p for p in folders if p not in splits.values() and any(_pictures(p))]:
-        warnings.warn(f"{others[0]} is not train, val or test, so it is not used", stacklevel=2)
-    found = {split: _labelled(folder, split) for split, folder in splits.items()}
-    if not found["train"]:
-        raise ValueError(
-            f"{splits['train']} holds no pictures; put them in one folder for each class"
-        )
-    return {split: files for split, files in found.items() if files}
-
-
-def _labelled(folder: Path, split: str) -> Labelled:
-    paths = sorted(_pictures(folder), key=lambda path: _composed(path.as_posix()))
-    loose = [path for path in paths if path.parent == folder]
-    files = [(p, _composed(p.relative_to(folder).parts[0])) for p in paths if p.parent != folder]
-    if loose and not files and split == "train":
-        return [(path, "") for path in loose]  # one class: enough for a generative model
-    if loose:
-        warnings.warn(
-            f"{len(loose)} pictures in {folder} are in no class's folder, so they are not used",
-            stacklevel=2,
-        )
-    return files
-
-
-def _pictures(folder: Path) -> Iterator[Path]:
-    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    endings = (readable | _OTHER_PICTURES) - _NOT_PICTURES
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        here = Path(parent).resolve()
-        folders[:] = [
-            name
-            for name in folders
-            if not _is_litter(name) and not here.is_relative_to((here / name).resolve())
-        ]
-        paths = (Path(parent, name) for name in files if not _is_litter(name))
-        yield from (path for path in paths if path.suffix.lower() in endings)
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores an accent apart from its letter
+def _float_peak(values: np.ndarray) -> int:
+    """The value of white, 1 or 255. Filters overshoot it, and a few pixels may be far off."""
+    low, high = np.quantile(values[values != 0], (0.01, 0.99)) if values.any() else (0, 0)
+    peak = 1 if high <= 1.5 else 255
+    if high > 1.5 * peak or low < -0.5 * peak:
+        raise ValueError(f"its values go from {low:.3g} to {high:.3g}, not 0 to 1 or 0 to 255")
+    return peak
 
 
 def _hold_out(found: dict[str, Labelled]) -> None:

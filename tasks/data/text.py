@@ -1,46 +1,67 @@
-"""Reading text and JSON Lines files as editors really save them."""
+"""Reading text and JSON Lines files as editors really save them, a line at a time."""
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
+MAX_BYTES = 2 * 10**9
+
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Document = Iterable[str]
+"""A text, as strings that follow each other with nothing between them."""
 
 
-def read_documents(file: str, field: str) -> list[str]:
+def read_documents(file: str, field: str) -> Iterator[Document]:
     """A text file is one document, less its blank lines. JSON Lines has one on each line."""
     path = Path(file).expanduser()
     if not path.is_file():
         raise ValueError(f"{path} is no file; set task.root to a text or JSON Lines file")
-    # Not splitlines(): it also cuts at characters that JSON strings may hold.
-    numbered = enumerate(re.split(r"\r\n|\r|\n", _decode(path)), start=1)
-    lines = [(n, line) for n, raw in numbered if (line := raw.lstrip("\ufeff")).strip()]
-    documents = ["\n".join(line for _, line in lines)]
-    if path.suffix.lower() in _JSON_LINES or (lines and _is_record(lines[0][1], field)):
-        documents = [_field(f"{path}, line {n}", line, field) for n, line in lines]
-    if not any(documents):
-        raise ValueError(f"{path} is empty; give a file with text in it")
-    return list(filter(None, documents))
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ValueError(
+            f"{path} has {size / 1e9:.1f} GB, and the limit is {MAX_BYTES / 1e9:.0f} GB, "
+            "since all its tokens are kept in memory; give a part of it"
+        )
+    lines, empty = _lines(path), ValueError(f"{path} is empty; give a file with text in it")
+    if (first := next(lines, None)) is None:
+        raise empty
+    if path.suffix.lower() not in _JSON_LINES and not _is_record(first[1], field):
+        yield chain([first[1]], ("\n" + line for _, line in lines))
+        return
+    texts = filter(None, (_field(f"{path}, line {n}", s, field) for n, s in chain([first], lines)))
+    if (text := next(texts, None)) is None:
+        raise empty
+    yield from ([each] for each in chain([text], texts))
 
 
-def python_reference() -> list[str]:
+def python_reference() -> list[Document]:
     from pydoc_data.topics import topics
 
     # Topics repeat each other's paragraphs, which would put training text in the test split.
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return ["\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))]
+    return [["\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))]]
 
 
-def _decode(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        decoded = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line} is not UTF-8; save the file as UTF-8") from None
-    if "\0" in decoded:
-        raise ValueError(f"{path} is not UTF-8 text; save the file as UTF-8")
-    return decoded
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    not_text = ValueError(f"{path} is not UTF-8 text; save the file as UTF-8")
+    # Bytes that are not UTF-8 become surrogates, so that the error can give their line.
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        try:
+            for number, raw in enumerate(file, start=1):
+                if not raw.isascii() and _SURROGATE.search(raw):
+                    raise ValueError(f"{path}, line {number} is not UTF-8; save the file as UTF-8")
+                if "\0" in raw:
+                    raise not_text
+                if (line := raw.removesuffix("\n").lstrip("\ufeff")).strip():
+                    yield number, line
+        except UnicodeError:
+            raise not_text from None
 
 
 def _is_record(line: str, field: str) -> bool:
@@ -61,8 +82,11 @@ def _field(where: str, line: str, field: str) -> str:
         raise ValueError(
             f"{where} has no {field!r}; add it, or set task.field to one of {[*record]}"
         )
-    if not isinstance(record[field], str):
+    if not isinstance(text := record[field], str):
+        raise ValueError(f"{where} has {json.dumps(text):.40} for {field!r}; give a string")
+    if not text.isascii() and (half := _SURROGATE.search(text)):
         raise ValueError(
-            f"{where} has {json.dumps(record[field]):.40} for {field!r}; give a string"
+            f"{where} has {json.dumps(half[0])}, which is half of a character such as an emoji; "
+            "remove it, or add its other half"
         )
-    return record[field]
+    return text

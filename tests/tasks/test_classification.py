@@ -1,8 +1,9 @@
 import itertools
 
+import pytest
 import torch
 
-from tasks.classification import shift_and_flip
+from tasks.classification import Classification, shift_and_flip
 
 
 def test_shifts_reach_every_neighbour():
@@ -11,3 +12,29 @@ def test_shifts_reach_every_neighbour():
     for flip, columns in ((False, range(3)), (True, range(5))):
         moved = shift_and_flip(batch, 1, flip, torch.Generator().manual_seed(0)).nonzero()[:, 2:]
         assert set(map(tuple, moved.tolist())) == set(itertools.product((1, 2, 3), columns))
+
+
+def labelled(labels):
+    return Classification([(torch.zeros(2), label) for label in labels * 5])
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([0.26, 0.4, 1.41], "no class; to predict it, use task=regression"),
+        ([torch.tensor(1.0), torch.tensor(0.5)], "a label is 0.5"),
+        ([0.0, float("nan")], "a label is nan"),
+        (list(torch.eye(3)), "a label has 3 values"),
+        ([-1, 1], "a label is -1; number the classes"),
+        (["cat", "cat"], "a label is 'cat'"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(labels, message):
+    with pytest.raises(ValueError, match=message):
+        labelled(labels).model_arguments()
+
+
+def test_whole_numbers_are_classes():
+    assert labelled([0.0, torch.tensor(2.0), True]).model_arguments()["num_classes"] == 3
+    with pytest.warns(UserWarning, match="reach 990, but only 2 of them occur"):
+        labelled([120, 990]).model_arguments()

@@ -1,4 +1,4 @@
-"""What the averages will be, said before any time is spent on them."""
+"""What the data and the averages are, said before any time is spent on them."""
 
 import math
 import shutil
@@ -29,6 +29,8 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
     steps, device, mode = state.config.train.steps, state.runtime.device, state.runtime.parallel
     where = f"{ranks.WORLD_SIZE} {device.type} ranks ({mode})" if mode else device
     console.say(f"Training for {steps:,} steps on {where}: {run}")
+    if data := state.task.data_summary():
+        console.say(f"Data: {data}")
     if state.averages:
         with blaming("ema.schedule"):
             describe(state.config, state.schedules, state.averages.acts, chose_decay)

@@ -1,6 +1,7 @@
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -74,3 +75,95 @@ def test_image_folder_from_the_command_line(cli):
     Path("mes photos/été/3.png").write_bytes(b"\x89PNG and no more")
     assert "mes photos/été/3.png" in cli.fails(line)
     assert "is no folder" in cli.fails("task=image_folder task.root=nowhere")
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "expected"),
+    [(0.2, 1.02, 51), (0.2, 40, 51), (0.2, np.nan, 51), (51, 260, 51), (0, 51, 0), (51, -3, 51)],
+)
+def test_one_pixel_does_not_set_a_float_pictures_scale(tmp_path, usual, odd, expected):
+    values = np.full((16, 16), usual, np.float32)
+    values[0, 0] = odd
+    Image.fromarray(values).save(tmp_path / "a.tiff")
+    picture = image_folder.read_image(tmp_path / "a.tiff", 16)
+    assert picture[0, 1:].unique().tolist() == [expected]
+    assert usual or picture[0, 0, 0] == odd
+
+
+@pytest.mark.parametrize("value", [-0.9, 4000.0])
+def test_a_float_picture_of_an_unknown_scale_is_refused(tmp_path, value):
+    with pytest.raises(OSError, match=r"a\.tiff .its values go from"):
+        image_folder.read_image(paint(tmp_path / "a.tiff", value, "F"), 4)
+
+
+def arrange(root, layout):
+    """Each `{}` stands for the classes. A folder for testing gets 2 pictures, and any other 10."""
+    for folder in layout.split():
+        for label in "abc":
+            for index in range(2 if "test" in folder.lower() else 10):
+                paint(root / folder.format(label) / f"{index}.png")
+    task = Classification("image_folder", root, image_size=4)
+    task.model_arguments()
+    return task.data_summary()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "training_set/{} test_set/{}",
+        "seg_train/seg_train/{} seg_test/seg_test/{}",
+        "archive/data/TrainData/{} archive/data/TestData/{}",
+        "train/{} test_images/{}",
+        "trainset/{} testset/{}",
+        "train2017/{} test2017/{}",
+        "{}/train {}/test",
+    ],
+)
+def test_splits_under_other_names(tmp_path, layout):
+    assert (
+        arrange(tmp_path, layout) == "27 train, 3 val, 6 test samples of 3 classes: 'a', 'b', 'c'"
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "layout", ["bus car train", "bullet_train car", "steam_train test_tube cat", "x_train/{} y/z"]
+)
+def test_classes_whose_names_are_like_those_of_splits(tmp_path, layout):
+    classes = sorted(folder.split("/")[0] for folder in layout.split())
+    assert arrange(tmp_path, layout).endswith(", ".join(map(repr, classes)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "warning", "classes"),
+    [
+        (
+            "seg_train/{} seg_test/{} seg_pred",
+            "seg_pred is not train, val or test",
+            "'a', 'b', 'c'",
+        ),
+        ("train/{} train_old/{}", "train_old is not train, val or test", "'a', 'b', 'c'"),
+        ("learn/{} check/{}", "if they are splits, rename them", "'check', 'learn'"),
+    ],
+)
+def test_a_doubtful_layout_is_said(tmp_path, layout, warning, classes):
+    with pytest.warns(UserWarning, match=warning):
+        assert arrange(tmp_path, layout).endswith(classes)
+
+
+def test_two_folders_for_one_split(tmp_path):
+    with pytest.raises(ValueError, match="test_1 and test_2 for one split"):
+        arrange(tmp_path, "train_1/{} test_1/{} test_2/{}")
+
+
+def test_a_test_folder_alone_is_not_trained_on(tmp_path):
+    with pytest.raises(ValueError, match="has test but no train folder"):
+        arrange(tmp_path, "test/{}")
+
+
+def test_a_lone_folder_is_a_class_only_where_no_classes_are_needed(tmp_path):
+    assert arrange(tmp_path, "photos/{}").endswith("'a', 'b', 'c'")
+    assert image_folder.read_image_folder(tmp_path, 4, by_class=False)["train"].classes == [
+        "photos"
+    ]

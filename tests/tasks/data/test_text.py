@@ -6,6 +6,10 @@ import pytest
 from tasks.data import text
 
 
+def read(file):
+    return ["".join(document) for document in text.read_documents(file, "text")]
+
+
 @pytest.mark.parametrize("ending", [".txt", ".jsonl"])
 @pytest.mark.parametrize(
     "save",
@@ -23,7 +27,7 @@ def test_text_as_editors_save_it(tmp_path, ending, save):
         lines if ending == ".txt" else [json.dumps({"text": s}, ensure_ascii=False) for s in lines]
     )
     (file := tmp_path / f"data{ending}").write_bytes(save("\n".join(written) + "\n"))
-    assert text.read_documents(file, "text") == (["\n".join(lines)] if ending == ".txt" else lines)
+    assert read(file) == (["\n".join(lines)] if ending == ".txt" else lines)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +36,8 @@ def test_text_as_editors_save_it(tmp_path, ending, save):
         (b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
         (b'{"body": "a"}', "task.field.*body"),
         (b"\n\xe9", "line 2 is not UTF-8"),
+        (b'{"text": "a"}\n{"text": "cut \\ud83d"}', r"line 2 has .\\ud83d., which is half"),
+        ("a".encode("utf-16") + b"\x00\xd8b\x00", "not UTF-8"),
         (b"", "empty"),
         (b'{"text": ""}', "empty"),
     ],
@@ -39,4 +45,11 @@ def test_text_as_editors_save_it(tmp_path, ending, save):
 def test_bad_text(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        text.read_documents(tmp_path / "data.jsonl", "text")
+        read(tmp_path / "data.jsonl")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "big.txt").open("wb") as file:
+        file.truncate(text.MAX_BYTES + 10**8)
+    with pytest.raises(ValueError, match=r"2\.1 GB, and the limit is 2 GB"):
+        read(tmp_path / "big.txt")
