@@ -36,6 +36,7 @@ T = TypeVar("T")
 A = TypeVar("A", bound="Average")
 
 _OPTIONS = {"decay", "device", "keep_settings", *Settings().encode()}
+_OUR_MODULES = ("ema.strategies", "ema.integrations.")
 
 
 def _atomic(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[A, P], T]:
@@ -146,7 +147,7 @@ class Average(ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A user's subclass may have attributes of these names.
-        if name in _OPTIONS and type(self).__module__ == "ema.strategies":
+        if name in _OPTIONS and type(self).__module__.startswith(_OUR_MODULES):
             raise AttributeError(
                 f"setting {name} would have no effect; pass {name}=... to a new average with "
                 "keep_settings=True, and load this one's state_dict() into it"

@@ -4,7 +4,7 @@ When a new torch breaks the library, look here first.
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
@@ -13,13 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 # One call for a whole list of tensors, as in torch's own optimizers.
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 
 # torch has no public way to walk nested containers, and libraries register theirs here.
 pytree = _pytree
+
+# torch documents both for extensions, but has given them no public names.
+DispatchMode = _python_dispatch.TorchDispatchMode
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 # The attributes under which torch.compile and activation checkpointing keep the real module.
 WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -33,6 +37,26 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     Watching them is far quicker than `parameters()`, and writing them undoes an assignment.
     """
     return module._parameters, module._buffers, module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Hooks can be registered but not listed. The other dicts say how each is to be called."""
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_with_kwargs,
+    ]
+
+
+def written_arguments(operator: Any, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to, which only its schema tells."""
+    declared = operator._schema.arguments if hasattr(operator, "_schema") else []
+    return [
+        given[index] if index < len(given) else named.get(argument.name)
+        for index, argument in enumerate(declared)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

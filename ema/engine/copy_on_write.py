@@ -1,8 +1,4 @@
-"""A parameter that reads memory which it must never write to.
-
-It overrides the methods that write or hand out the memory. `__torch_function__` would see more,
-but it slows every read and turns off torch's fused transformer layers.
-"""
+"""Parameters that read memory which they must never write to."""
 
 import functools
 from collections.abc import Callable
@@ -11,22 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ema import torch_private
+
 _DATA: Any = vars(Tensor.__base__)["data"]
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_WRITES = [
+_WRITES = {
     *(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")),
     *(f"__i{name}__" for name in _OPERATORS),
     "__setitem__",
-]
-_ALIASES = (
-    "__getitem__ __iter__ as_strided chunk detach diagonal flatten movedim narrow numpy permute "
-    "ravel reshape reshape_as select split squeeze t transpose unbind unflatten unsqueeze "
-    "view view_as"
-)
+} - {"requires_grad_"}
+_FACTS = {
+    *("shape", "dtype", "device", "layout", "ndim", "nbytes", "requires_grad", "grad", "is_leaf"),
+    *("size", "dim", "numel", "stride", "element_size", "is_floating_point", "is_contiguous"),
+    *("data_ptr", "untyped_storage", "__len__"),
+}
 
 
 class CopyOnWrite(nn.Parameter):
-    """Takes a copy of its memory before anything could write to it."""
+    """Takes a copy of its memory before one of its methods writes, or `.data` hands it out.
+
+    It has no `__torch_function__`, which slows every read and turns off fused transformer layers.
+    """
 
     shared = False
 
@@ -49,10 +50,6 @@ class CopyOnWrite(nn.Parameter):
         _DATA.__set__(self, memory)
         self.shared = False
 
-    @property
-    def T(self) -> Tensor:  # type: ignore[override]
-        return self.permute(tuple(reversed(range(self.dim()))))
-
 
 def _owning(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
@@ -63,5 +60,18 @@ def _owning(method: Callable[..., Any]) -> Callable[..., Any]:
     return on_a_copy
 
 
-for _name in {*_WRITES, *_ALIASES.split()} - {"requires_grad_"}:
+for _name in _WRITES:
     setattr(CopyOnWrite, _name, _owning(getattr(Tensor, _name)))
+
+
+class CopyOnUse(nn.Parameter):
+    """For the user's hands: anything but a question of shape, type or place gets a copy."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
+        with torch_private.without_torch_function():
+            if getattr(named, "__name__", "") not in _FACTS:
+                copied = torch_private.pytree.tree_map_only(cls, Tensor.clone, (args, kwargs))
+                args, kwargs = copied
+            return func(*args, **kwargs or {})

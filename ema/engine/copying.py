@@ -1,8 +1,9 @@
 """Copying a model, so that the copy computes with its own tensors."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -14,43 +15,72 @@ from ema.torch_private import pytree
 def frozen_copy(model: nn.Module, replaced: Mapping[int, Any] | None = None) -> nn.Module:
     """A deep copy in eval mode. `replaced` gives, by `id`, what stands in for some objects."""
     modules = list(model.modules())
-    # deepcopy refuses attributes that autograd computed, such as weight_norm's weight.
-    memo: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in modules
-        for value in pytree.tree_leaves(vars(module))
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    memo |= replaced or {}
+    memo = _computed(vars(module) for module in modules) | dict(replaced or {})
     for module in reversed(modules):  # a copy of DDP would set up its own communication
         if isinstance(module, nn.parallel.DistributedDataParallel):
             memo[id(module)] = inner = nn.DataParallel(copy.deepcopy(module.module, memo))
             inner.device_ids = []  # so it only calls its module
     twin = copy.deepcopy(model, memo)
+    rebinder, originals = _Rebinder(memo), set(map(id, modules))
     for module in twin.modules():
-        hooks = [value for key, value in vars(module).items() if key.endswith("_hooks")]
-        for table in (vars(module), *(value for value in hooks if isinstance(value, dict))):
-            for key, value in table.items():
-                if isinstance(value, FunctionType | MethodType):
-                    table[key] = _rebound(value, memo)
+        if id(module) not in originals:
+            vars(module).update({key: rebinder(value) for key, value in vars(module).items()})
     return twin.requires_grad_(False).eval()
 
 
-def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+def copy_of(value: Any, replaced: Mapping[int, Any]) -> Any:
+    """One attribute of a model, as `frozen_copy` would copy it."""
+    memo = _computed([value]) | dict(replaced)
+    copied = copy.deepcopy(value, memo)
+    return _Rebinder(memo)(copied)
+
+
+def _computed(trees: Iterable[Any]) -> dict[int, Any]:
+    """deepcopy refuses tensors that autograd computed, such as weight_norm's weight."""
+    leaves = pytree.tree_leaves(list(trees))
+    return {id(t): t.detach().clone() for t in leaves if isinstance(t, Tensor) and not t.is_leaf}
+
+
+class _Rebinder:
     """deepcopy keeps functions, so `lambda x: self.layer(x)` would go on calling the original."""
-    if isinstance(value, MethodType):
-        owner = memo.get(id(value.__self__), value.__self__)
-        return MethodType(_rebound(value.__func__, memo), owner)
-    if id(value) in memo or not isinstance(value, FunctionType) or not value.__closure__:
-        return memo.get(id(value), value)
-    cells = tuple(CellType() for _ in value.__closure__)
-    function: Callable[..., Any] = FunctionType(
-        value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
-    )
-    function.__kwdefaults__, memo[id(value)] = value.__kwdefaults__, function
-    memo[id(memo)].append(value)  # as deepcopy does, so that the id is not used again
-    vars(function).update(vars(value))
-    for cell, original in zip(cells, value.__closure__, strict=True):
-        with suppress(ValueError):  # a variable that was never assigned
-            cell.cell_contents = _rebound(original.cell_contents, memo)
-    return function
+
+    def __init__(self, memo: dict[int, Any]) -> None:
+        self._memo, self._copies = memo, set(map(id, memo.values()))
+        self._done: dict[int, tuple[Any, Any]] = {}  # holds the originals, so that ids stay theirs
+
+    def __call__(self, value: Any) -> Any:
+        value = self._memo.get(id(value), value)
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, MethodType):
+            return MethodType(self(value.__func__), self(value.__self__))
+        if type(value) is partial:
+            keywords = {key: self(item) for key, item in value.keywords.items()}
+            rebound = partial(self(value.func), *map(self, value.args), **keywords)
+            vars(rebound).update(vars(value))
+            return rebound
+        if type(value) is tuple:
+            return tuple(map(self, value))
+        if isinstance(value, dict | list) and id(value) in self._copies:
+            self._done[id(value)] = value, value
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if callable(item) or isinstance(item, dict | list | tuple):
+                    with suppress(TypeError):  # a frozen config
+                        value[key] = self(item)
+        return value
+
+    def _function(self, original: Any) -> Any:
+        if not (original.__closure__ or original.__defaults__ or original.__kwdefaults__):
+            return original
+        cells = tuple(CellType() for _ in original.__closure__ or ())
+        function = FunctionType(original.__code__, original.__globals__, closure=cells)
+        self._done[id(original)] = original, function
+        vars(function).update(vars(original))
+        function.__defaults__ = self(original.__defaults__)
+        function.__kwdefaults__ = {k: self(v) for k, v in (original.__kwdefaults__ or {}).items()}
+        for cell, old in zip(cells, original.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a variable that was never assigned
+                cell.cell_contents = self(old.cell_contents)
+        return function

@@ -16,6 +16,8 @@ from ema.engine.copy_on_write import CopyOnWrite
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
+from ema.engine.mirror import Mirror
+from ema.engine.probe import Probe, storage, storages
 from ema.engine.shadows import in_memory_order
 
 
@@ -36,6 +38,8 @@ class Twin:
         self._parameters: dict[str, CopyOnWrite] = {}
         self._buffers: dict[str, Tensor] = {}
         self._casts: dict[str, Tensor] = {}
+        self._written: set[str] = set()  # parameters that some call writes to
+        self._probed: set[tuple[str, str]] = set()
         self._entries = entries
         replaced = {
             id(value): value
@@ -43,13 +47,10 @@ class Twin:
             for value in (module, *vars(module).values())
             if isinstance(value, shared)
         }
-        firsts = {identity(entry.tensor): name for name, entry in entries.items()}
-        for name, entry in ModelLive(model).entries().items():
-            if is_lazy(entry.tensor) or entry.tensor.is_meta:
-                raise RuntimeError(f"{name} has no values yet; call the model before its view")
-            replaced[id(entry.tensor)] = self._stand_in(firsts[identity(entry.tensor)], entry)
+        self._stand_ins = self._match(model)
         with changing_weights(model):
-            self.module = frozen_copy(model, replaced)
+            self.module = frozen_copy(model, replaced | self._stand_ins)
+        self._mirror = Mirror(model, self.module)
         self._caches = any(map(may_cache, self.module.modules()))
         own = set(map(id, (*self._parameters.values(), *self._buffers.values())))
         self._slots = [
@@ -60,12 +61,24 @@ class Twin:
             if id(tensor) in own
         ]
 
+    def _match(self, model: nn.Module) -> dict[int, Tensor]:
+        """By the `id` of each of the model's tensors, the twin's."""
+        firsts = {identity(entry.tensor): name for name, entry in self._entries.items()}
+        stand_ins = {}
+        for name, entry in ModelLive(model).entries().items():
+            if is_lazy(entry.tensor) or entry.tensor.is_meta:
+                raise RuntimeError(f"{name} has no values yet; call the model before its view")
+            stand_ins[id(entry.tensor)] = self._stand_in(firsts[identity(entry.tensor)], entry)
+        return stand_ins
+
     def _stand_in(self, name: str, entry: Entry) -> Tensor:
         tensor = entry.tensor
         if not _is_plain(entry):  # such as a quantized base, which is never averaged
             return tensor
         if entry.buffer:
-            return self._buffers.setdefault(name, tensor.detach().clone())
+            if name not in self._buffers:
+                self._buffers[name] = tensor.detach().clone()
+            return self._buffers[name]
         if name not in self._parameters:
             self._parameters[name] = parameter = CopyOnWrite(tensor.data, requires_grad=False)
             vars(parameter).update(vars(tensor))
@@ -77,6 +90,7 @@ class Twin:
         fits = _structure(model) == self._structure and entries.keys() == self._entries.keys()
         if fits:
             self._entries, self.loaded = entries, False
+            self._stand_ins = self._match(model)
         return fits
 
     def load(
@@ -84,6 +98,8 @@ class Twin:
     ) -> None:
         """Compute with `values` from now on, and with the live tensors where there are none."""
         self._values = values
+        if self._mirror.differs():
+            self._mirror.catch_up(self._stand_ins)
         self._sources = [values.get(n, self._entries[n].tensor.data) for n in self._buffers]
         self._statistics = defaultdict(list)  # the averaged buffers, flat, by device
         for name in self._buffers.keys() & averaged & values.keys():
@@ -92,7 +108,11 @@ class Twin:
             self._memory = {name: self._read(name, values.get(name)) for name in self._parameters}
             for name, parameter in self._parameters.items():
                 parameter.share(self._memory[name])
+                if name in self._written:
+                    parameter.own()
             self._reset()
+        if self._mirror.differs():  # a change of mode has dropped the model's caches
+            self._mirror.remember()
         self._converted = [n for n, t in self._memory.items() if t is not values.get(n, t)]
         self._mark_changed()
         self.loaded, self._whole = True, values.keys() >= averaged
@@ -101,6 +121,10 @@ class Twin:
         """Catch up in the quick way that serves after most updates. False if it takes `load`."""
         if not self.loaded or not all(p.shared for p in self._parameters.values()):
             return False
+        if self._mirror.differs():
+            if self._caches:
+                return False
+            self._mirror.catch_up(self._stand_ins)
         if not self.current:
             finite = all(math.isfinite(torch.cat(each).sum()) for each in self._statistics.values())
             if self._caches or not (self._whole and finite):  # then live buffers may stand in
@@ -141,9 +165,49 @@ class Twin:
         if self._buffers:
             torch_private.foreach_copy_(list(self._buffers.values()), self._sources)
 
+    def call(self, path: str, method: str, arguments: Any, options: Any) -> Any:
+        """Run a method of the submodule at `path`. Its first run is watched."""
+        function = getattr(self.module.get_submodule(path), method)
+        with torch.no_grad():
+            if not torch.compiler.is_compiling() and (path, method) not in self._probed:
+                result = self._probe(function, arguments, options)
+                self._probed.add((path, method))
+                return result
+            try:
+                return function(*arguments, **options)
+            finally:
+                self._refuse_overwritten()
+
+    def _probe(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Finds the parameters that it writes to, and any way in which it reaches raw weights."""
+        allowed = storages((arguments, options, self._memory))
+        raw = {name: self._entries[name].tensor for name in self._memory}
+        probe = Probe(self._memory, {n: t for n, t in raw.items() if storage(t) not in allowed})
+        try:
+            with probe:
+                result = function(*arguments, **options)
+        finally:
+            self._written |= probe.written.keys()
+            self.loaded &= self._read_versions() == self._versions and not probe.written
+        if probe.read:
+            raise RuntimeError(
+                f"the view reached the raw {some(sorted(probe.read))} through a global or another "
+                "object that cannot be copied; reach layers through self, or use applied()"
+            )
+        return result
+
+    def state_dict(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """Copies, except of what is shared with the live model."""
+        live = storages([entry.tensor for entry in self._entries.values() if entry.frozen])
+        state = self.module.get_submodule(path).state_dict(*arguments, **options)
+        for name, value in state.items():
+            if isinstance(value, Tensor) and storages(value) - live:
+                state[name] = value.detach().clone()
+        return state
+
     @torch.compiler.disable
-    def refuse_overwritten(self) -> None:
-        """For the few writes that `CopyOnWrite` cannot see coming, such as `out=`."""
+    def _refuse_overwritten(self) -> None:
+        """For a write by an alias or a torch function that the first call did not make."""
         if (versions := self._read_versions()) == self._versions:
             return
         self.loaded = False
@@ -155,9 +219,10 @@ class Twin:
             for name in written
             if self._parameters[name].data_ptr() == self._memory[name].data_ptr()
         ]:
+            self._written.update(names)
             raise RuntimeError(
-                f"a torch function wrote to {some(names)} of a view, which changed the average; "
-                "write with the tensor's own methods, or use applied() or module()"
+                f"a view wrote to {some(names)}, which changed the average, or the model if that "
+                "is not averaged; write through .data, or use applied() or module()"
             )
 
 

@@ -72,7 +72,11 @@ def recognise(saved: Any, format: str | None = None) -> Found:
             raise _unknown(saved)
         return Found(PLAIN, None, raw, optional=set(filter(signs.names_an_average, raw)))
     if found := readings(saved):
-        return choose(found if format else _without_unlikely(found, saved), format)
+        chosen = choose(found if format else _without_unlikely(found, saved), format)
+        if not format and (second := signs.second_average(saved, chosen.weights, chosen.raw)):
+            problem = f"{second} holds a second average; to read that, save it under the key ema"
+            raise UndecidedError(problem, {chosen.format: f"takes {chosen.where}"})
+        return chosen
     # These have such common keys that they count only where nothing else looks like an average.
     if (last := _openfold(saved) or _rt_detr(saved) or _plain(saved)) is None:
         raise _unknown(saved)

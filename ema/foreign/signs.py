@@ -10,6 +10,7 @@ from ema.foreign.unpickling import StandIn
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _AVERAGE = re.compile(r"^ema(?!il)|(?<!sch)(?<!cin)(?<!ed)emas?$|^(swa|shadow|polyak)$|^averag")
+_MEAN = re.compile(r"^avg$|^averag")  # also said of losses, and of Adam's moments
 
 
 def names_an_average(name: object) -> bool:
@@ -43,6 +44,18 @@ def has_weights(value: Any) -> bool:
     )
 
 
+def second_average(saved: Mapping[Any, Any], weights: Any, raw: Any) -> str | None:
+    """A key such as `ema_slow`, with tensors of the same names as `weights` and other values."""
+    if not isinstance(weights, Mapping):
+        return None
+    known = {id(t) for _, t in walk([weights, raw]) if isinstance(t, Tensor)}
+    for key, value in saved.items():
+        alike = isinstance(value, Mapping) and value.keys() == weights.keys()
+        if alike and names_an_average(key) and not known >= set(map(id, value.values())):
+            return str(key)
+    return None
+
+
 def stray_average(saved: Any, weights: object) -> str | None:
     """Where weights lie under a key or in a class with a name such as `ema`.
 
@@ -50,6 +63,9 @@ def stray_average(saved: Any, weights: object) -> str | None:
     """
     for keys, value in walk(saved, skip=weights):
         kind = type(value).__name__.rpartition(".")[2] if isinstance(value, StandIn) else ""
-        if keys and names_an_average(f"{keys[-1]} {kind}") and has_weights(value):
+        words = _WORDS.findall(f"{keys[-1]} {kind}") if keys else []
+        means = [word for word in words if _MEAN.search(word.lower())]
+        sure = any(names_an_average(word) for word in words if word not in means)
+        if (sure or (means and not isinstance(value, Tensor))) and has_weights(value):
             return "/".join(map(str, keys))
     return None

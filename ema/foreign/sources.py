@@ -19,6 +19,9 @@ def find(path: Path, format: str | None = None) -> Found:
     if path.name.endswith(files.INDEX):
         return _folder(path, format)
     saved = files.load(path)
+    of_diffusers = path.name.startswith("diffusion_pytorch_model.") and format != layouts.PLAIN
+    if of_diffusers and (found := _diffusers_average(path.parent, saved)):
+        return layouts.choose([found], format)
     if format != layouts.PLAIN and not layouts.readings(saved) and (pair := _nemo(path, saved)):
         return layouts.choose([pair], format)
     return _with_adapter_config(layouts.recognise(saved, format), path)
@@ -27,17 +30,23 @@ def find(path: Path, format: str | None = None) -> Found:
 def _folder(file: Path, format: str | None) -> Found:
     folder = file.parent
     weights = files.load(file) if file.name.endswith(files.INDEX) else files.load_beside(file)
-    saved, config = {"state_dict": weights}, _config(folder / "config.json")
+    saved = {"state_dict": weights}
     if format != layouts.PLAIN:
-        if "optimization_step" in config and "decay" in config:
-            step, decay = config["optimization_step"], config["decay"]
-            return layouts.choose([Found("diffusers", weights, None, step, decay)], format)
+        if found := _diffusers_average(folder, weights):
+            return layouts.choose([found], format)
         if (folder / _OUR_FILE).is_file():
             saved["ema"] = files.load_beside(folder / _OUR_FILE)
         elif stray := _stray_file(folder):
             problem = f"{stray} in it seems to hold an average; give that path to read it"
             raise layouts.UndecidedError(problem, layouts.RAW_ALONE)
     return _with_adapter_config(layouts.recognise(saved, format), file)
+
+
+def _diffusers_average(folder: Path, weights: Any) -> Found | None:
+    config = _config(folder / "config.json")
+    if "optimization_step" not in config or "decay" not in config:
+        return None
+    return Found("diffusers", weights, None, config["optimization_step"], config["decay"])
 
 
 def _stray_file(folder: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Thin adapters for other training loops. Each module needs its framework installed."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,7 +24,7 @@ class Follower:
         given = list(optimizers)
         if strategy == "optimizer_state" and len(given) > 1:
             raise ValueError("optimizer_state follows one optimizer; use strategy='state_dict'")
-        self.model = model
+        self._model: nn.Module | None = model
         self.average: Average = (
             create(strategy, model, given[0] if given else None, **options)
             if isinstance(strategy, str)
@@ -35,6 +36,13 @@ class Follower:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_removers": []}  # a pickled optimizer loses its hooks
 
+    def follows(self, model: nn.Module | None) -> bool:
+        return vars(self).get("_model", model) is model  # release 0.1 pickled none
+
+    def let_go(self) -> None:
+        """The model has been given other weights. The average can still be read."""
+        self._model = None
+
     def _note_step(self) -> None:
         self._stepped = True
 
@@ -44,6 +52,17 @@ class Follower:
         self._stepped = False
 
     def detach(self) -> None:
-        for remove in self._removers:
+        for remove in vars(self).get("_removers", ()):
             remove()
         getattr(self.average, "detach", lambda: None)()
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
+    """From now on `owner.name(...)` calls `wrapper(*bound, the method, ...)`. Once is enough."""
+    method = inner = getattr(owner, name)
+    while inner is not None:
+        if isinstance(inner, functools.partial) and inner.func == wrapper:
+            return
+        inner = getattr(inner, "__wrapped__", None)
+    wrapped = functools.partial(wrapper, *bound, method)
+    setattr(owner, name, functools.update_wrapper(wrapped, method, updated=()))

@@ -1,8 +1,7 @@
 """Remembering objects' attributes, to put them back after someone else's code has run."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,19 +75,26 @@ def _save(value: Any, depth: int) -> _Saved:
 class Attributes:
     """The attributes of some objects at one moment.
 
-    Tensors other than parameters, and containers to `depth` levels, are remembered with their
-    contents. Of any other object it is remembered only that the attribute held it.
+    To `depth` levels, containers and tensors other than parameters are remembered with their
+    contents. Of any other object it is remembered only that the attribute held it. Each item of a
+    dict counts as an attribute of its own.
     """
 
     def __init__(self, owners: Iterable[Any], depth: int = 4) -> None:
-        self._owners = {id(owner): owner for owner in owners if hasattr(owner, "__dict__")}
-        self._saved: dict[tuple[int, str], _Saved] = {
-            (key, name): _save(value, depth)
-            for key, owner in self._owners.items()
-            for name, value in vars(owner).items()
-        }
+        self._tables: dict[int, dict[Any, Any]] = {}
+        self._saved: dict[tuple[int, Any], _Saved] = {}
+        for owner in owners:
+            self._add(getattr(owner, "__dict__", {}), depth)
 
-    def differences(self, other: "Attributes") -> set[Hashable]:
+    def _add(self, table: dict[Any, Any], depth: int) -> None:
+        self._tables[id(table)] = table
+        for name, value in list(table.items()):
+            nested = depth > 0 and isinstance(value, dict)
+            self._saved[id(table), name] = _Saved(value) if nested else _save(value, depth)
+            if nested and id(value) not in self._tables:
+                self._add(value, depth - 1)
+
+    def differences(self, other: "Attributes") -> set[Any]:
         """Keys for the attributes that are not the same in `other`."""
         keys = self._saved.keys() | other._saved.keys()
         return {key for key in keys if self._saved.get(key) != other._saved.get(key)}
@@ -100,12 +106,12 @@ class Attributes:
     def put_back(self, only: Iterable[Any] | None = None) -> None:
         """Give the objects these attributes again, or those of them that `only` has keys for."""
         if only is None:
-            now = [(key, name) for key, owner in self._owners.items() for name in vars(owner)]
+            now = [(key, name) for key, table in self._tables.items() for name in table]
             only = dict.fromkeys([*self._saved, *now])
         for key, name in only:
-            with suppress(KeyError):  # its owner or the attribute did not exist then
-                attributes = vars(self._owners[key])
-                if (key, name) in self._saved:
-                    attributes[name] = self._saved[key, name].put_back()
-                else:
-                    del attributes[name]
+            table = self._tables.get(key, {})
+            if (key, name) not in self._saved:
+                if name in table:
+                    del table[name]
+            elif (value := self._saved[key, name].put_back()) is not table.get(name, table):
+                table[name] = value

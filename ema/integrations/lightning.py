@@ -2,17 +2,16 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins import CheckpointIO
 
 from ema.average import Average
 from ema.engine.naming import plain_state
-from ema.integrations import Follower
+from ema.integrations import Follower, wrap
 from ema.integrations.lightning_validation import Validator
 
 __all__ = ["EMACallback"]
@@ -60,8 +59,13 @@ class EMACallback(Callback):
         self._loaded = False  # whether a state was loaded for this call
         self._validator = Validator()
         self._scores: dict[str, Any] = {}
-        self._block: ExitStack | None = None
-        self._loops: list[Any] = []
+        self._block: ExitStack | None = None  # while `apply_to` has an average in the module
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        EMACallback.__init__(self)
+        if "_waiting" not in attributes:  # pickled by release 0.1
+            attributes = attributes | {"_waiting": attributes["_loaded"], "_loaded": False}
+        vars(self).update(attributes)
 
     @property
     def average(self) -> Average:
@@ -73,36 +77,22 @@ class EMACallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._module = pl_module
         if self._follower and stage == "fit":  # a second fit has new optimizers
-            if self._follower.model is pl_module:
-                self._waiting = self._waiting or self.average.state_dict()
+            self._waiting = self._waiting or self.state_dict()
             self._drop()
-        saver = trainer.strategy.checkpoint_io
-        if not isinstance(saver, _Saver):
-            trainer.strategy.checkpoint_io = saver = _Saver(saver)
-        saver.callbacks[self.state_key] = self
-        # Lightning opens the loaders before its first hook, so a second pass must start outside.
-        loops = {
-            "fit": trainer.fit_loop.epoch_loop.val_loop,
-            "validate": trainer.validate_loop,
-            "test": trainer.test_loop,
-            "predict": trainer.predict_loop,
-        }
-        loop: Any = loops[stage]
-        loop.run = functools.partial(self._run, trainer, loop, loop.run)
-        self._loops.append(loop)
+        _hook_into(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded = False
-        while self._loops:
-            vars(self._loops.pop()).pop("run", None)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self.teardown(trainer, pl_module, "")
+        self._loaded = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.ckpt_path and not self._loaded:
+        self._module = pl_module
+        _hook_into(trainer)  # again, for a subclass that has a `setup` of its own
+        if trainer.ckpt_path and trainer.global_step and not self._loaded:
             self._waiting = None
             message = f"{trainer.ckpt_path} holds no averages; they start from its weights"
             warnings.warn(message, stacklevel=2)
@@ -124,18 +114,14 @@ class EMACallback(Callback):
             self._scores, add_dataloader_idx=False, sync_dist=True, rank_zero_only=True
         )
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._block:  # before ModelCheckpoint, which Lightning always calls last
-            self._block.close()
-
     def state_dict(self) -> dict[str, Any]:
-        if self._follower and self._follower.model is self._module:
+        if self._follower and self._follower.follows(self._module):
             return self.average.state_dict()
         return self._waiting or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = True
-        if self._follower and self._follower.model is self._module:
+        if self._follower and self._follower.follows(self._module):
             try:
                 self.average.load_state_dict(state_dict)
             except RuntimeError as error:
@@ -149,7 +135,7 @@ class EMACallback(Callback):
 
     def _run(self, trainer: Trainer, loop: Any, run: Callable[[], Any]) -> Any:
         """In place of `loop.run`."""
-        if trainer.sanity_checking or self not in trainer.callbacks:  # type: ignore[attr-defined]
+        if trainer.sanity_checking or self not in _ours(trainer):  # as in another one's pass
             return run()
         stage = "validate" if trainer.validating else "test" if trainer.testing else "predict"
         average = self._average_for(trainer)
@@ -159,9 +145,8 @@ class EMACallback(Callback):
                     f"there is no average to {stage} with; fit this module, "
                     "or give a ckpt_path that was saved with this callback"
                 )
-            with ExitStack() as self._block:
-                self._block.callback(setattr, self, "_block", None)
-                self._block.enter_context(average.applied(self.name))
+            with ExitStack() as block:
+                self._apply(block)
                 return run()
         if stage != "validate" or average is None:
             return run()
@@ -183,7 +168,9 @@ class EMACallback(Callback):
         """The averages of the weights that the module now has, if they are known."""
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
         if not fitting and trainer.ckpt_path and not self._loaded:
-            return None
+            self._waiting = None
+            if self._follower and self._follower.follows(module):
+                self._follower.let_go()
         if not fitting and self._waiting:
             optimizers = []
             if self._strategy == "optimizer_state":  # a stand-in for the one that trained
@@ -191,7 +178,7 @@ class EMACallback(Callback):
                 tensors = [t for name, t in plain_state(module).items() if name in names]
                 optimizers = [torch.optim.SGD(tensors or module.parameters())]
             self._follow(self._strategy, module, optimizers)
-        return self.average if self._follower and self._follower.model is module else None
+        return self.average if self._follower and self._follower.follows(module) else None
 
     def _follow(self, strategy: str, module: LightningModule, optimizers: list[Any]) -> None:
         follower = Follower(strategy, module, optimizers, self._options)
@@ -204,42 +191,46 @@ class EMACallback(Callback):
             self._follower.detach()
         self._follower, self._validator = None, Validator()
 
-    @contextmanager
-    def _raw_weights(self) -> Iterator[None]:
-        """Steps out of `apply_to`'s block, if it is open."""
-        if (block := self._block) is None:
-            yield
-            return
-        block.close()
-        try:
-            yield
-        finally:
-            self._block = block
-            block.callback(setattr, self, "_block", None)
-            block.enter_context(self.average.applied(self.name))
+    def _apply(self, block: ExitStack) -> None:
+        self._block = block
+        block.callback(setattr, self, "_block", None)
+        block.enter_context(self.average.applied(self.name))
 
 
-class _Saver(CheckpointIO):
-    """Adds the averages to weights-only checkpoints, for which Lightning asks no callback."""
+def _ours(trainer: Any) -> list[EMACallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, EMACallback)]
 
-    def __init__(self, inner: CheckpointIO) -> None:
-        self.inner = inner
-        self.callbacks: dict[str, EMACallback] = {}
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
-        with ExitStack() as stack:
-            for key, callback in self.callbacks.items():
-                stack.enter_context(callback._raw_weights())
-                lacks = "state_dict" in checkpoint and key not in checkpoint.get("callbacks", {})
-                if lacks and (state := callback.state_dict()):
-                    checkpoint.setdefault("callbacks", {})[key] = state
-            self.inner.save_checkpoint(checkpoint, *arguments, **options)
+def _hook_into(trainer: Trainer) -> None:
+    """Lightning opens the loaders before its first hook, and has none for weights-only files."""
+    fitting = trainer.fit_loop.epoch_loop.val_loop
+    for loop in (fitting, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        wrap(loop, "run", _run_loop, trainer, loop)
+    wrap(trainer, "save_checkpoint", _save_raw_weights, trainer)
+    wrap(trainer.strategy, "save_checkpoint", _add_averages, trainer)
 
-    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        return self.inner.load_checkpoint(*arguments, **options)
 
-    def remove_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        self.inner.remove_checkpoint(*arguments, **options)
+def _run_loop(trainer: Trainer, loop: Any, run: Callable[[], Any]) -> Any:
+    for callback in _ours(trainer):
+        run = functools.partial(callback._run, trainer, loop, run)
+    return run()
 
-    def teardown(self) -> None:
-        self.inner.teardown()
+
+def _save_raw_weights(
+    trainer: Trainer, save: Callable[..., None], *given: Any, **named: Any
+) -> None:
+    with ExitStack() as undo:
+        for callback in _ours(trainer):
+            if block := callback._block:
+                block.close()
+                undo.callback(callback._apply, block)
+        save(*given, **named)
+
+
+def _add_averages(
+    trainer: Trainer, save: Callable[..., None], checkpoint: Any, *given: Any, **named: Any
+) -> None:
+    for callback in _ours(trainer) if "callbacks" not in checkpoint else ():
+        if state := callback.state_dict():
+            checkpoint.setdefault("callbacks", {})[callback.state_key] = state
+    save(checkpoint, *given, **named)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -36,21 +36,27 @@ class Validator:
         start, scores = Attributes(trainer.lightning_module.modules()), {}
         changed = start.differences(self._after_raw)
         for name in average.names:
-            with _unseen(trainer, loop), ExitStack() as undo:
+            with _unseen(trainer, loop, average.names), ExitStack() as undo:
                 undo.callback(start.put_back)
-                if name in self._carried:
-                    left, keys = self._carried.pop(name)
-                    left.put_back(keys - changed)
                 before = dict(trainer.callback_metrics)
                 with average.applied(name):
-                    run()
+                    self._run_with_own_state(trainer, run, name, changed)
                 for key, value in trainer.callback_metrics.items():
-                    if value is not before.get(key):
+                    if value is not before.get(key) and not _of_an_average(key, average.names):
                         scores[f"{key}/{name}"] = value
-                left = Attributes(trainer.lightning_module.modules())
-                left.keep(keys := left.differences(start))
-                self._carried[name] = left, keys
         return scores
+
+    def _run_with_own_state(
+        self, trainer: Trainer, run: Callable[[], Any], name: str, changed: set[Any]
+    ) -> None:
+        fresh = Attributes(trainer.lightning_module.modules())
+        if name in self._carried:
+            left, keys = self._carried.pop(name)
+            left.put_back(keys - changed)
+        run()
+        left = Attributes(trainer.lightning_module.modules())
+        left.keep(keys := left.differences(fresh))
+        self._carried[name] = left, keys
 
     def note_raw_pass(self, trainer: Trainer) -> None:
         self._after_raw = Attributes(trainer.lightning_module.modules())
@@ -58,7 +64,7 @@ class Validator:
 
 
 @contextmanager
-def _unseen(trainer: Any, loop: Any) -> Iterator[None]:
+def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
     """Hides a pass from loggers and other callbacks, and undoes what it does outside the module."""
     loaders = CombinedLoader(trainer.val_dataloaders or []).flattened
     samplers = [getattr(loader, "sampler", None) for loader in loaders]
@@ -77,11 +83,39 @@ def _unseen(trainer: Any, loop: Any) -> Iterator[None]:
         for table in (*tables, *groups):
             undo.callback(table.update, dict(table))
             undo.callback(table.clear)
-        trainer.callbacks = list(filter(None, [trainer.progress_bar_callback]))
+        bar = trainer.progress_bar_callback
+        trainer.callbacks = [each if each is bar else _deaf(each) for each in trainer.callbacks]
+        trainer.callbacks.append(_Placeholders(names))
         trainer.loggers = [_Muted(logger) for logger in trainer.loggers]
         loop.verbose = False
         trainer.save_checkpoint = lambda *_, **__: None  # it would save the average as raw weights
         yield
+
+
+def _deaf(callback: Callback) -> Callback:
+    """A copy without hooks, since a module may read such things as the best checkpoint's path."""
+    deaf = object.__new__(type(callback))
+    hooks = {name: None for name in vars(Callback) if name.startswith("on_")}
+    vars(deaf).update(vars(callback) | hooks)
+    return deaf
+
+
+class _Placeholders(Callback):
+    """A module's hooks may read the averages' metrics. In a pass, its own scores stand in."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = trainer.callback_metrics
+        for key in [key for key in metrics if not _of_an_average(key, self._names)]:
+            metrics.update({f"{key}/{name}": metrics[key] for name in self._names})
+
+    on_validation_end = on_validation_epoch_end
+
+
+def _of_an_average(key: str, names: list[str]) -> bool:
+    return key.endswith(tuple(f"/{name}" for name in names))
 
 
 class _Muted(DummyLogger):

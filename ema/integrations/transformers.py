@@ -1,10 +1,10 @@
 """A callback for Hugging Face's Trainer: `trainer.add_callback(EMACallback(trainer))`."""
 
 import copy
-import functools
 import json
 import os
 import random
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,12 +18,13 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from ema.average import Average
 from ema.engine.entries import Entry
 from ema.files import atomic_write
-from ema.integrations import Follower
+from ema.integrations import Follower, wrap
+from ema.integrations.attributes import Attributes
 from ema.strategies import StateDictEMA
 
 __all__ = ["EMACallback"]
 
-_TIMINGS = ("_runtime", "_time", "_per_second", "_delta")
+_NO_SCORE = re.compile(r"^epoch$|^num_input_tokens_seen$|_(runtime|time|per_second|mem_\w+_delta)$")
 
 
 class EMACallback(TrainerCallback):
@@ -50,7 +51,8 @@ class EMACallback(TrainerCallback):
         self._trainer: Any = trainer
         self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
-        self._evaluation: Callable[[], dict[str, Any]] | None = None  # repeats the running one
+        self._scorer: _Scorer | None = None  # of the innermost evaluation that is running
+        self._exporting = False
         self._saved_step: int | None = None
 
     @property
@@ -67,7 +69,9 @@ class EMACallback(TrainerCallback):
             folder: where to save it.
             name: the average to save; by default the first.
         """
-        with self.average.applied(name):
+        with self.average.applied(name), ExitStack() as undo:
+            self._exporting = True
+            undo.callback(setattr, self, "_exporting", False)
             self._trainer.save_model(str(folder))
 
     def on_train_begin(
@@ -78,15 +82,12 @@ class EMACallback(TrainerCallback):
             raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if self._follower:
             self._follower.detach()
-        else:
-            # No hook gets an evaluation's arguments, or comes before old checkpoints are deleted.
-            trainer.evaluate = _around(trainer.evaluate, self._evaluate)
-            trainer.save_model = _around(trainer.save_model, self._save_model)
+        # No hook gets an evaluation's arguments, or comes before old checkpoints are deleted.
+        wrap(trainer, "evaluate", self._evaluate)
+        wrap(trainer, "save_model", self._save_model)
         adapters = self._strategy == "state_dict" and hasattr(trainer.model, "peft_config")
         strategy = _WithoutFrozen if adapters else self._strategy
         self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
-        # First, so that the others, such as early stopping, get the averages' metrics.
-        trainer.callback_handler.callbacks.sort(key=lambda callback: callback is not self)
         if state.global_step:
             self._load(self._resumed_folder(args, state))
         metric, name = self._selected(args)
@@ -107,18 +108,7 @@ class EMACallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **hooks: Any
     ) -> None:
-        evaluate, self._evaluation = self._evaluation, None
-        if evaluate is None:
-            return
-        scores: dict[str, Any] = {}
-        for name in self.average.names:
-            with _unseen(self._trainer), self.average.applied(name):
-                found = evaluate()
-            for key, value in found.items():
-                if not key.endswith(_TIMINGS) and key not in ("epoch", "num_input_tokens_seen"):
-                    scores |= {_ranked_name(key, name): value, f"{key}/{name}": value}
-        hooks["metrics"].update(scores)
-        self._trainer.log(scores)
+        """Nothing is left to do here: the metrics have the averages' scores."""
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -136,25 +126,52 @@ class EMACallback(TrainerCallback):
             self.average.copy_to(name=name)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """In place of `trainer.evaluate`: notes the call, so that `on_evaluate` can repeat it."""
+        """In place of `trainer.evaluate`. A dict of datasets calls it again for each of them."""
+        handler, outer = self._trainer.callback_handler, self._scorer
+        if self not in handler.callbacks:
+            return evaluate(*arguments, **options)
         restore_start = _random_state(self._trainer.args.device)
 
         def again() -> Any:
             restore_start()  # every average sees the raw weights' masks and noise
             return evaluate(*arguments, **options)
 
-        self._evaluation = again
+        def score(metrics: dict[str, Any]) -> None:
+            if self._scorer is scorer:
+                self._scorer = None
+                metrics.update(scores := self._scores(again))
+                self._trainer.log(scores)
+
+        # It goes first, so that early stopping gets the averages' metrics. We keep our own place,
+        # since callbacks before us may change the weights at a step's end.
+        self._scorer = scorer = _Scorer(score)
+        handler.callbacks.insert(0, scorer)
         try:
             return evaluate(*arguments, **options)
         finally:
-            self._evaluation = None
+            handler.callbacks.remove(scorer)
+            self._scorer = outer
+
+    def _scores(self, evaluate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        scores: dict[str, Any] = {}
+        for name in self.average.names:
+            with _unseen(self._trainer), self.average.applied(name):
+                found = evaluate()
+            for key, value in found.items():
+                if not _NO_SCORE.search(key):
+                    scores |= {_ranked_name(key, name): value, f"{key}/{name}": value}
+        return scores
 
     def _save_model(self, save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """In place of `trainer.save_model`, which is the first step of saving a checkpoint."""
         result, trainer = save(*arguments, **options), self._trainer
         folder = Path(next(iter(arguments), options.get("output_dir")) or "")
         ours = self in trainer.callback_handler.callbacks
-        if ours and folder.name == _checkpoint(trainer.args, trainer.state).name:
+        if (
+            ours
+            and not self._exporting
+            and folder.name == _checkpoint(trainer.args, trainer.state).name
+        ):
             self._save(folder)
         return result
 
@@ -199,6 +216,14 @@ class EMACallback(TrainerCallback):
 _ELSEWHERE = "if it is elsewhere, name it in TrainingArguments(resume_from_checkpoint=...) too"
 
 
+class _Scorer(TrainerCallback):
+    def __init__(self, score: Callable[[dict[str, Any]], None]) -> None:
+        self._score = score
+
+    def on_evaluate(self, *_: Any, **hooks: Any) -> None:
+        self._score(hooks["metrics"])
+
+
 class _WithoutFrozen(StateDictEMA):
     """For a PEFT model: the average of a frozen base is that base."""
 
@@ -206,8 +231,8 @@ class _WithoutFrozen(StateDictEMA):
         return not entry.frozen and super()._wants(entry)
 
     def state_dict(self) -> dict[str, Any]:
-        state, entries = super().state_dict(), self._entries()
-        state["copied"] = {n: value for n, value in state["copied"].items() if entries[n].buffer}
+        state, buffers = super().state_dict(), self._tracker.buffers
+        state["copied"] = {n: value for n, value in state["copied"].items() if n in buffers}
         return state
 
 
@@ -221,20 +246,17 @@ def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(str(args.output_dir), f"checkpoint-{state.global_step}")
 
 
-def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.update_wrapper(functools.partial(wrapper, method), method)
-
-
 @contextmanager
 def _unseen(trainer: Any) -> Iterator[None]:
-    """Hides an evaluation from the callbacks, the log and the random generators."""
+    """Hides an evaluation from the callbacks and the log, and undoes its changes to the trainer."""
     handler, history = trainer.callback_handler, trainer.state.log_history
     with ExitStack() as undo:
         undo.callback(_random_state(trainer.args.device))
         undo.callback(history.__delitem__, slice(len(history), None))
         undo.callback(setattr, handler, "callbacks", handler.callbacks)
-        undo.callback(setattr, trainer, "control", trainer.control)
+        undo.callback(Attributes([trainer], depth=1).put_back)  # a subclass may keep a best score
         handler.callbacks, trainer.control = [], copy.copy(trainer.control)
+        trainer.save_model = lambda *_, **__: None  # it would save the average as raw weights
         yield
 
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -126,6 +127,9 @@ class Writing(nn.Linear):
         lambda m: m.weight.view(-1).add_(1),
         lambda m: m.weight.__setitem__(0, 1.0),
         lambda m: nn.init.ones_(m.bias),
+        lambda m: nn.init.eye_(m.weight),
+        lambda m: torch.clamp_(m.weight, -0.1, 0.1),
+        lambda m: torch._foreach_mul_([m.weight, m.bias], 2),
         lambda m: setattr(m.weight, "data", m.weight * 2),
         lambda m: setattr(m, "calls", m.calls + 5),
         lambda m: nn.functional.embedding(torch.arange(4), m.weight, max_norm=0.1),
@@ -145,9 +149,73 @@ def test_a_forward_pass_that_writes_harms_neither_average_nor_model(rig, write, 
 
 
 def test_a_write_that_cannot_be_seen_coming_is_reported():
-    avg = ema.StateDictEMA(Writing(lambda m: torch.mul(m.weight, 2, out=m.weight)))
-    with pytest.raises(RuntimeError, match="wrote to weight of a view"):
-        avg.view()(X)
+    writes = iter([False, True])
+    view = ema.StateDictEMA(Writing(lambda m: next(writes) and m.weight[0].zero_())).view()
+    view(X)
+    with pytest.raises(RuntimeError, match="a view wrote to weight"):
+        view(X)
+
+
+def test_a_way_to_the_raw_weights_is_refused():
+    model = Writing(eval("lambda _: model.weight.sum()", scope := {}))
+    scope["model"] = model
+    view = ema.StateDictEMA(model).view()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="reached the raw weight through a global"):
+            view(X)
+    view = ema.StateDictEMA(other := nn.Linear(4, 4)).view()
+    assert_same(view(other.weight), other(other.weight).detach())  # as an input it is fine
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.temperature, self.shifts, self.centre = 1.0, {"a": 0.0}, torch.zeros(4)
+        self.register_buffer("mask", torch.ones(4), persistent=False)
+
+    def forward(self, x):
+        self.last = super().forward(x)
+        return (self.last - self.centre) * self.mask / self.temperature + self.shifts["a"]
+
+
+def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
+    run, seen, handles = rig(model := Tempered()), [], []
+    view = run.avg.view()
+    view.register_forward_hook(lambda *_: seen.append(1))
+    changes = [
+        run.wander,
+        lambda: model(X),
+        lambda: setattr(model, "temperature", 0.5),
+        lambda: model.shifts.update(a=2.0),
+        lambda: model.centre.add_(1),
+        lambda: model.mask[0].zero_(),
+        lambda: setattr(model, "mask", torch.rand(4)),
+        lambda: handles.append(model.register_forward_hook(lambda _, __, output: -output)),
+        lambda: handles.pop().remove(),
+    ]
+    for change in changes:
+        change()
+        assert_current(view, run.avg)
+    assert len(seen) == 2 * len(changes)
+
+
+def test_a_view_that_began_without_its_adapter_gets_it_back():
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), config)
+    avg = ema.ParameterListEMA(model)
+    with model.disable_adapter():
+        assert_same(avg.view()(X), model(X).detach())
+    assert_same(avg.view()(X), model(X).detach())
+
+
+def test_reading_through_an_alias_copies_nothing(rig):
+    run = rig(Writing(lambda m: m.weight[0] @ m.weight.T))
+    run.model.weight.requires_grad_(False)
+    view = run.avg.view()
+    assert_current(view, run.avg)
+    view.state_dict()
+    twin = run.avg._tracker.twins[0]
+    assert all(parameter.shared for parameter in twin.module.parameters())
 
 
 def test_a_view_is_read_only(rig):
@@ -157,6 +225,13 @@ def test_a_view_is_read_only(rig):
     assert not view.training
     for parameter in view.parameters():
         parameter.data.zero_()
+    torch._foreach_mul_([*view.parameters(), *view.state_dict().values()][:4], 0)
+    for tensor in view.state_dict().values():
+        tensor.zero_()
+    nn.init.eye_(view[0].weight)
+    assert view.to("cpu").float() is view and len(view) == 4
+    with pytest.raises(RuntimeError, match="its model's type and device"):
+        view.double()
     with pytest.raises(RuntimeError, match="read-only"):
         view.load_state_dict(run.model.state_dict())
     with pytest.raises(AttributeError, match="read-only"):
@@ -193,7 +268,7 @@ def test_methods_submodules_and_hooks_are_passed_on(tiny_lm):
     assert_same([view(tokens).logits], seen)
     assert_same(generate(tokens, max_new_tokens=5), plain.generate(tokens, max_new_tokens=5))
     assert view.config.vocab_size == model.config.vocab_size
-    assert view.lm_head.weight is view.get_input_embeddings().weight
+    assert view.lm_head.weight.data_ptr() == view.get_input_embeddings().weight.data_ptr()
     assert not hasattr(view, "encoder")
 
 
@@ -228,11 +303,12 @@ class Closures(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.seen = nn.Linear(4, 4), {}
-        self.shortcut = lambda x: self.layer(x)
+        self.steps = [functools.partial(lambda x, scale: scale * self.layer(x), scale=1)]
+        self.shortcut = lambda x, layer=self.layer: layer(x)
         self.layer.register_forward_hook(lambda _, __, output: self.seen.update(output=output))
 
     def forward(self, x):
-        return self.shortcut(x) + self.seen["output"]
+        return self.steps[0](x) - self.shortcut(x) + self.layer(x) + self.seen["output"]
 
 
 def test_closures_over_the_model_reach_the_average(rig):

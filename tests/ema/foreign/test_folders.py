@@ -116,6 +116,8 @@ def test_a_diffusers_average(tmp_path):
     peer.copy_to(model.parameters())
     found = ema.read_checkpoint(tmp_path / "unet_ema", unet())
     assert_same(list(vars(found).values()), [snapshot(model), None, 3, 0.9, "diffusers"])
+    (file,) = (tmp_path / "unet_ema").glob("*.safetensors")
+    assert ema.read_checkpoint(file, unet()).format == "diffusers"
     with pytest.raises(ValueError, match="but unet, unet_ema; name the file or the folder"):
         ema.read_checkpoint(tmp_path, model)
 

@@ -497,3 +497,19 @@ def test_nemo_pairs(tmp_path, trained):
     files[0].unlink()
     found = ema.read_checkpoint(files[1], net())
     assert_same([found.weights, found.raw], [average, None])
+
+
+def test_averages_under_other_words_and_second_averages(tmp_path):
+    raw, fast, slow = (snapshot(net()) for _ in range(3))
+
+    def read(format=None, **saved):
+        torch.save({"model": raw, **saved}, tmp_path / "file.pt")
+        return ema.read_checkpoint(tmp_path / "file.pt", net(), format=format)
+
+    moments = {"state": {0: {"exp_avg": torch.ones(2)}}}
+    assert read(average_losses=torch.ones(5), optimizer=moments).format == "plain"
+    with pytest.raises(ValueError, match="model_avg seems to hold an average"):
+        read(model_avg=fast)
+    with pytest.raises(ValueError, match=r"ema_slow holds a second average.*format='named'"):
+        read(ema=fast, ema_slow=slow)
+    assert_same(read("named", ema=fast, ema_slow=slow).weights, fast)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import random
 
 import lightning
@@ -107,6 +109,8 @@ class Stateful(Module):
         super().__init__()
         self.automatic_optimization, self.model[1] = False, nn.Dropout()
         self.worst, self.lowest, self.outputs, self.history = torchmetrics.MaxMetric(), 9.0, [], []
+        self.counts = {"steps": 0, "highest": 0.0}
+        self.register_buffer("least", torch.tensor(9.0))
         self.register_buffer("batches", torch.zeros(()), persistent=False)
 
     def configure_optimizers(self):
@@ -115,6 +119,7 @@ class Stateful(Module):
         return [optimizer], [plateau]
 
     def training_step(self, batch):
+        self.counts["steps"] += 1
         self.optimizers().zero_grad()
         inputs = nn.functional.dropout(batch[0], 0.2) + 0.1 * random.random()
         self.manual_backward(nn.functional.cross_entropy(self.model(inputs), batch[1]))
@@ -137,6 +142,9 @@ class Stateful(Module):
             loss = self.trainer.callback_metrics["loss"]
             self.lowest = min(self.lowest, loss.item())
             self.worst(loss)
+            self.least.clamp_(max=loss)
+            self.counts["highest"] = max(self.counts["highest"], loss.item())
+            self.log_dict({"least": self.least.clone(), "highest": self.counts["highest"]})
             self.history.append(loss.item())
             self.log_dict({"worst": self.worst.compute(), "lowest": self.lowest})
             self.log_dict({"cache": self.cache, "outputs": float(len(self.outputs))})
@@ -195,7 +203,8 @@ def check_no_trace_and_own_scores(folder, loading, **options):
         assert {key: row[f"{key}/ema-0"] for key in raw} == pytest.approx(raw)
         for name in NAMES:
             losses = [earlier[f"loss/{name}"] for earlier in seen[:count]]
-            assert (row[f"lowest/{name}"], row[f"worst/{name}"]) == (min(losses), max(losses))
+            assert row[f"lowest/{name}"] == row[f"least/{name}"] == min(losses)
+            assert row[f"worst/{name}"] == row[f"highest/{name}"] == max(losses)
     for name in NAMES:
         plain = Stateful()
         plain.load_state_dict(callback.average.weights(name))
@@ -258,6 +267,9 @@ def test_an_average_of_other_weights_is_never_used(tmp_path):
     for arguments in ((Testable(), loader()), (module, loader(), without)):
         with pytest.raises(RuntimeError, match="no average to test with"):
             trainer.test(*arguments)
+    assert not callback.state_dict()
+    assert_same(callback.average.state_dict()["averages"], state["averages"])
+    trainer.test(module, loader(), best)
     with pytest.raises(RuntimeError, match="apply_to='test'"), callback.average.applied():
         trainer.test(module, loader(), best)
     assert_same(callback.average.state_dict()["averages"], state["averages"])
@@ -275,12 +287,16 @@ def test_validating_the_average_alone(tmp_path):
         def on_validation_epoch_end(self, trainer, module):
             trainer.save_checkpoint(tmp_path / "early.ckpt")
 
+    class Copying(Module):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = copy.deepcopy(checkpoint["state_dict"])
+
     runs = []
     for apply_to in ((), "validate"):
         callback = EMACallback(decay=0.9, apply_to=apply_to)
         saver = ModelCheckpoint(tmp_path / str(len(runs)), save_on_train_epoch_end=False)
         trainer = lightning_trainer(tmp_path, Saving(), callback, saver, max_epochs=2)
-        trainer.fit(module := Module(), loader(), loader(21))
+        trainer.fit(module := Copying(), loader(), loader(21))
         for path in (saver.best_model_path, tmp_path / "early.ckpt"):
             found = ema.read_checkpoint(path, module)
             assert_same([found.raw, found.weights], [snapshot(module), callback.average.weights()])
@@ -300,7 +316,7 @@ def test_early_stopping_on_an_average_and_an_error_in_its_pass(tmp_path):
     with pytest.raises(ZeroDivisionError):
         trainer.validate(module, loader(21))
     assert_same(snapshot(module), before)
-    assert trainer.callbacks == callbacks and "run" not in vars(trainer.validate_loop)
+    assert trainer.callbacks == callbacks
 
 
 def test_a_module_that_saves_checkpoints_saves_only_raw_weights(tmp_path):
@@ -312,3 +328,33 @@ def test_a_module_that_saves_checkpoints_saves_only_raw_weights(tmp_path):
     trainer.fit(module := Saving(), loader(), loader(21))
     (file,) = tmp_path.glob("*.ckpt")
     assert_same(ema.read_checkpoint(file, module).raw, snapshot(module))
+
+
+def test_hooks_may_read_other_callbacks_and_the_averages_metrics(tmp_path):
+    class Reading(Module):
+        def on_validation_end(self):
+            if not self.trainer.sanity_checking:
+                self.seen = self.trainer.callback_metrics["loss/ema-0.9"]
+                assert self.trainer.checkpoint_callback.dirpath
+
+    class OwnSetup(EMACallback):
+        def setup(self, trainer, pl_module, stage):
+            pass
+
+    trainer = lightning_trainer(tmp_path, OwnSetup(decay=[0.5, 0.9]), max_epochs=1)
+    trainer.fit(module := Reading(), loader(), loader(21))
+    assert module.seen == trainer.callback_metrics["loss/ema-0.9"]
+    assert len(trainer.callback_metrics) == 9
+    assert ema.read_checkpoint(trainer.checkpoint_callback.best_model_path, module).step == 4
+    trainer.callbacks.pop(0)
+    trainer.save_checkpoint(tmp_path / "without.ckpt", weights_only=True)
+    assert ema.read_checkpoint(tmp_path / "without.ckpt", module).format == "plain"
+
+
+def test_a_callback_that_the_first_release_pickled(tmp_path):
+    old = object.__new__(EMACallback)
+    vars(old).update(_strategy="state_dict", _options={"decay": 0.9}, _follower=None, _scores={})
+    old._loaded = ema.StateDictEMA(module := Module(), 0.9).state_dict() | {"step": 5}
+    callback = pickle.loads(pickle.dumps(old))
+    lightning_trainer(tmp_path, callback, max_epochs=1).fit(module, loader(), loader(21))
+    assert callback.average.step == 9

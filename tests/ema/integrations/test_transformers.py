@@ -100,6 +100,7 @@ class Noisy(transformers.Trainer):
 
     def evaluate(self, *arguments, factor=1, **options):
         metrics = super().evaluate(*arguments, **options)
+        self.lowest = min(getattr(self, "lowest", 99), metrics.get("eval_a_loss", 99))
         return metrics | {"eval_scaled": factor * metrics.get("eval_loss", 0)}
 
 
@@ -110,6 +111,7 @@ def check_no_trace(folder, **changes):
     callback = trained(trainer, decay=[0, 0.9])
     assert_same(snapshot(trainer.model), snapshot(without.model))
     assert raw_history(trainer) == raw_history(without)
+    assert trainer.lowest == without.lowest
     for part in "ab":
         raw = curve(trainer, f"eval_{part}_loss")
         assert curve(trainer, f"eval_ema-0_{part}_loss") == raw
@@ -119,7 +121,7 @@ def check_no_trace(folder, **changes):
 
 
 def test_the_trainers_own_evaluation_runs_for_each_average_and_leaves_no_trace(tmp_path):
-    trainer, _ = check_no_trace(tmp_path, eval_on_start=True, skip_memory_metrics=True)
+    trainer, _ = check_no_trace(tmp_path, eval_on_start=True)
     metrics = trainer.evaluate(rows(4, 3), factor=2)
     assert metrics["eval_ema-0.9_scaled"] == 2 * metrics["eval_ema-0.9_loss"]
 
@@ -152,6 +154,8 @@ def test_the_best_average_of_an_adapter_is_loaded(tmp_path):
 
 def test_a_peft_model_costs_only_its_adapters(tmp_path):
     callback = trained(trainer := make(tmp_path, lora(128), max_steps=6), decay=[0.9])
+    with pytest.raises(AttributeError, match="no effect"):
+        callback.average.decay = 0.5
     sizes = {file.name: file.stat().st_size for file in (tmp_path / "checkpoint-3").iterdir()}
     assert sizes["ema.pt"] < 2 * sizes["adapter_model.safetensors"]
     found = ema.read_checkpoint(tmp_path / "checkpoint-6", lora(128))
@@ -206,3 +210,16 @@ def test_sft_trainers_own_metrics_stay_apart(tmp_path, tiny_lm):
     assert raw_history(trainer) == raw_history(without)
     raw = curve(without, "eval_entropy")
     assert curve(trainer, "eval_ema-0_entropy") == raw != curve(trainer, "eval_ema-0.9_entropy")
+
+
+def test_two_callbacks_after_one_that_changes_the_weights(tmp_path):
+    class Clamping(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model.lm_head.weight.data.clamp_(-0.01, 0.01)
+
+    trainer = make(tmp_path, given={"callbacks": [Clamping()]}, max_steps=3)
+    trainer.add_callback(first := EMACallback(trainer, decay=0))
+    trained(trainer, decay=[0.9])
+    assert_same(first.average.weights(), snapshot(trainer.model))
+    assert curve(trainer, "eval_ema-0_loss") == curve(trainer, "eval_loss")
+    assert len(curve(trainer, "eval_ema-0.9_loss")) == 1
