@@ -38,7 +38,7 @@ class View(nn.Module):
         return self._hand_out(result) if isinstance(result, nn.Module | nn.Parameter) else result
 
     def _target(self) -> Any:
-        return self._average._twin(self._name).module.get_submodule(self._path)
+        return self._average._twin(self._name).submodule(self._path)
 
     def _hand_out(self, value: Any) -> Any:
         """A submodule as a view, so that it stays current, and a tensor safe from writes."""

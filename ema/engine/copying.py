@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.torch_private import pytree
+from ema.torch_private import pytree, tables
 
 
 def frozen_copy(model: nn.Module, replaced: Mapping[int, Any] | None = None) -> nn.Module:
     """A deep copy in eval mode. `replaced` gives, by `id`, what stands in for some objects."""
-    modules = list(model.modules())
-    memo = _computed(vars(module) for module in modules) | dict(replaced or {})
+    modules, replaced = list(model.modules()), replaced or {}
+    memo = _computed(vars(module) for module in modules) | dict(replaced)
     for module in reversed(modules):  # a copy of DDP would set up its own communication
         if isinstance(module, nn.parallel.DistributedDataParallel):
             memo[id(module)] = inner = nn.DataParallel(copy.deepcopy(module.module, memo))
@@ -25,7 +25,15 @@ def frozen_copy(model: nn.Module, replaced: Mapping[int, Any] | None = None) -> 
     for module in twin.modules():
         if id(module) not in originals:
             vars(module).update({key: rebinder(value) for key, value in vars(module).items()})
-    return twin.requires_grad_(False).eval()
+    for module, copied in zip(modules, twin.modules(), strict=True):
+        for table, own in zip(tables(module)[:2], tables(copied), strict=False):
+            for key, tensor in table.items():  # TorchScript copies itself without the memo
+                if id(tensor) in replaced:
+                    own[key] = replaced[id(tensor)]
+    for parameter in twin.parameters():
+        if parameter.requires_grad:
+            parameter.detach_()
+    return twin.eval()
 
 
 def copy_of(value: Any, replaced: Mapping[int, Any]) -> Any:

@@ -24,17 +24,31 @@ class Mirror:
 
     def __init__(self, model: nn.Module, twin: nn.Module) -> None:
         self._twins = {id(a): b for a, b in zip(model.modules(), twin.modules(), strict=True)}
+        self._adapted: list[Any] = [m for m in model.modules() if "merged_adapters" in vars(m)]
         self._tables: list[tuple[dict[str, Any], dict[str, Any], list[str]]] = []
         self._hooks: list[tuple[dict[int, Any], dict[int, Any], set[int]]] = []
         for module in model.modules():
             if (copy := self._twins[id(module)]) is module or type(copy) is not type(module):
+                continue
+            if isinstance(
+                module, torch.jit.ScriptModule
+            ):  # its attributes are out of Python's reach
                 continue
             buffers, own = torch_private.tables(module)[1], torch_private.tables(copy)[1]
             saved = [name for name in buffers if torch_private.is_persistent(module, name)]
             self._tables += [(vars(module), vars(copy), [*_TORCHS_OWN]), (buffers, own, saved)]
             for a, b in zip(*map(torch_private.forward_hooks, (module, copy)), strict=True):
                 self._hooks.append((a, b, set(a)))
+        self._refuse_merged()
         self.remember()
+
+    def _refuse_merged(self) -> None:
+        """PEFT's `merge_adapter` adds the raw adapter to the base, which the copy shares."""
+        for layer in self._adapted:
+            for adapter in layer.merged_adapters:
+                pairs = layer.named_parameters()
+                if any(p.requires_grad and adapter in name.split(".") for name, p in pairs):
+                    raise RuntimeError("the model's adapter is merged; unmerge it to call a view")
 
     def _attributes(self) -> Iterator[tuple[tuple[int, str], Any]]:
         for index, (table, _, left_out) in enumerate(self._tables):
@@ -51,6 +65,10 @@ class Mirror:
         self._tensors = [value for value in values if _is_small_tensor(value)]
         self._versions = list(map(torch_private.version, self._tensors))
 
+    def forget(self) -> None:
+        """Have the next `catch_up` copy everything."""
+        self._marks, self._members = {}, []
+
     def differs(self) -> bool:
         """Quick enough for each call."""
         members = gc.get_referents(*self._watched)
@@ -62,6 +80,7 @@ class Mirror:
 
     def catch_up(self, tensors: Mapping[int, Tensor]) -> None:
         """`tensors` has, by the `id` of each of the model's, the copy's."""
+        self._refuse_merged()
         replaced, now = {**self._twins, **tensors}, dict(self._attributes())
         for index, name in self._marks.keys() - now.keys():
             self._tables[index][1].pop(name, None)

@@ -1,5 +1,6 @@
 """A second model that computes with an average, and has as little memory of its own as it can."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Set
@@ -165,30 +166,39 @@ class Twin:
         if self._buffers:
             torch_private.foreach_copy_(list(self._buffers.values()), self._sources)
 
+    def submodule(self, path: str) -> Any:
+        return functools.reduce(getattr, path.split("."), self.module) if path else self.module
+
     def call(self, path: str, method: str, arguments: Any, options: Any) -> Any:
         """Run a method of the submodule at `path`. Its first run is watched."""
-        function = getattr(self.module.get_submodule(path), method)
+        function = getattr(self.submodule(path), method)
         with torch.no_grad():
             if not torch.compiler.is_compiling() and (path, method) not in self._probed:
-                result = self._probe(function, arguments, options)
+                result = self._probe(method, function, arguments, options)
                 self._probed.add((path, method))
                 return result
             try:
                 return function(*arguments, **options)
             finally:
-                self._refuse_overwritten()
+                self._after_call(method)
 
-    def _probe(self, function: Any, arguments: Any, options: Any) -> Any:
+    def _probe(self, method: str, function: Any, arguments: Any, options: Any) -> Any:
         """Finds the parameters that it writes to, and any way in which it reaches raw weights."""
         allowed = storages((arguments, options, self._memory))
         raw = {name: self._entries[name].tensor for name in self._memory}
         probe = Probe(self._memory, {n: t for n, t in raw.items() if storage(t) not in allowed})
+        modules = list(self.module.modules())
         try:
             with probe:
                 result = function(*arguments, **options)
         finally:
             self._written |= probe.written.keys()
             self.loaded &= self._read_versions() == self._versions and not probe.written
+            self._versions = self._read_versions()
+            self._after_call(method)
+        if modules != list(self.module.modules()) and method != "__call__":
+            self.generation, self._structure = -1, []  # the next call makes a new twin
+            raise RuntimeError(f"{method}() changes the layers of a view; call it on module()")
         if probe.read:
             raise RuntimeError(
                 f"the view reached the raw {some(sorted(probe.read))} through a global or another "
@@ -199,15 +209,17 @@ class Twin:
     def state_dict(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
         """Copies, except of what is shared with the live model."""
         live = storages([entry.tensor for entry in self._entries.values() if entry.frozen])
-        state = self.module.get_submodule(path).state_dict(*arguments, **options)
+        state = self.submodule(path).state_dict(*arguments, **options)
         for name, value in state.items():
             if isinstance(value, Tensor) and storages(value) - live:
                 state[name] = value.detach().clone()
         return state
 
     @torch.compiler.disable
-    def _refuse_overwritten(self) -> None:
-        """For a write by an alias or a torch function that the first call did not make."""
+    def _after_call(self, method: str) -> None:
+        if method != "__call__" and not all(p.shared for p in self._parameters.values()):
+            self._mirror.forget()  # its write will be undone, so its note of it must be too
+        # What is left is a write by an alias or a torch function that the first call did not make.
         if (versions := self._read_versions()) == self._versions:
             return
         self.loaded = False

@@ -9,6 +9,7 @@ from ema.foreign import files, layouts, signs
 from ema.foreign.layouts import Found
 
 _OUR_FILE = "ema.pt"  # what our callback adds to a Hugging Face checkpoint
+_ACCELERATE = {"optimizer": "optimizer*.bin", "callbacks": "custom_checkpoint_*.pkl"}
 _NEMO = "-EMA.ckpt"
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl"}
 
@@ -30,7 +31,7 @@ def find(path: Path, format: str | None = None) -> Found:
 def _folder(file: Path, format: str | None) -> Found:
     folder = file.parent
     weights = files.load(file) if file.name.endswith(files.INDEX) else files.load_beside(file)
-    saved = {"state_dict": weights}
+    saved: dict[str, Any] = {"state_dict": weights}
     if format != layouts.PLAIN:
         if found := _diffusers_average(folder, weights):
             return layouts.choose([found], format)
@@ -39,6 +40,10 @@ def _folder(file: Path, format: str | None) -> Found:
         elif stray := _stray_file(folder):
             problem = f"{stray} in it seems to hold an average; give that path to read it"
             raise layouts.UndecidedError(problem, layouts.RAW_ALONE)
+        else:  # where Accelerate's save_state puts an average
+            for key, pattern in _ACCELERATE.items():
+                if paths := sorted(folder.glob(pattern)):
+                    saved[key] = [files.load_beside(path) for path in paths]
     return _with_adapter_config(layouts.recognise(saved, format), file)
 
 

@@ -1,7 +1,8 @@
 """Thin adapters for other training loops. Each module needs its framework installed."""
 
-import functools
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -59,10 +60,27 @@ class Follower:
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:
     """From now on `owner.name(...)` calls `wrapper(*bound, the method, ...)`. Once is enough."""
-    method = inner = getattr(owner, name)
-    while inner is not None:
-        if isinstance(inner, functools.partial) and inner.func == wrapper:
+    method = getattr(owner, name)
+    while method is not None:
+        if isinstance(method, _Wrapped) and method.wrapper == wrapper:
             return
-        inner = getattr(inner, "__wrapped__", None)
-    wrapped = functools.partial(wrapper, *bound, method)
-    setattr(owner, name, functools.update_wrapper(wrapped, method, updated=()))
+        method = getattr(method, "__wrapped__", None)
+    setattr(owner, name, _Wrapped(owner, name, vars(owner).get(name), wrapper, bound))
+
+
+@dataclass(eq=False, repr=False)
+class _Wrapped:
+    """Unlike a closure, this can be pickled and copied along with its trainer."""
+
+    owner: Any
+    name: str
+    earlier: Callable[..., Any] | None  # someone else's wrapper
+    wrapper: Callable[..., Any]
+    bound: tuple[Any, ...]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.earlier or MethodType(getattr(type(self.owner), self.name), self.owner)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.wrapper(*self.bound, self.__wrapped__, *arguments, **options)

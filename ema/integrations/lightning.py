@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 
 from ema.average import Average
 from ema.engine.naming import plain_state
@@ -71,7 +72,7 @@ class EMACallback(Callback):
     def average(self) -> Average:
         """The averages. Reading this before there are any raises a `RuntimeError`."""
         if self._follower is None:
-            raise RuntimeError("there is no average yet; call trainer.fit() first")
+            raise RuntimeError("there is no average in this process; fit, or load a checkpoint")
         return self._follower.average
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -113,6 +114,16 @@ class EMACallback(Callback):
         pl_module.log_dict(
             self._scores, add_dataloader_idx=False, sync_dist=True, rank_zero_only=True
         )
+
+    def on_load_checkpoint(
+        self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Takes over from Lightning's `WeightAveraging`, whose `state_dict` is the average."""
+        theirs = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)
+        if trainer.state.fn == "fit" and "current_model_state" in checkpoint and not theirs:
+            pl_module.load_state_dict(checkpoint["current_model_state"])
+            keys = ("state_dict", "current_model_state", "averaging_state")
+            self.load_state_dict({key: checkpoint[key] for key in keys})
 
     def state_dict(self) -> dict[str, Any]:
         if self._follower and self._follower.follows(self._module):

@@ -184,8 +184,10 @@ class EMACallback(TrainerCallback):
 
     def _load(self, folder: Path) -> None:
         if not (file := folder / self._file_name()).exists():
+            anew = "to begin them there, save a new average's state_dict() under that name"
             raise FileNotFoundError(
-                f"{file} is missing, so the averages cannot resume; {_ELSEWHERE}"
+                f"{file} is missing, so the averages cannot resume; "
+                f"{anew if folder.exists() else _ELSEWHERE}"
             )
         self.average.load_state_dict(torch.load(file, weights_only=True))
 

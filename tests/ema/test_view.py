@@ -208,6 +208,23 @@ def test_a_view_that_began_without_its_adapter_gets_it_back():
     assert_same(avg.view()(X), model(X).detach())
 
 
+def test_merging_adapters_never_leaves_a_view_wrong():
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(4, 4)), config)
+    view, expected = ema.ParameterListEMA(model).view(), model(X).detach()
+    for _ in range(2):
+        view.merge_adapter()
+        assert_same(view(X), expected)
+        with pytest.raises(RuntimeError, match=r"merge_and_unload.. changes the layers.*module"):
+            view.merge_and_unload()
+        assert_same([view(X), model(X).detach()], [expected, expected])
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="adapter is merged"):
+        view(X)
+    model.unmerge_adapter()
+    torch.testing.assert_close(view(X), expected)
+
+
 def test_reading_through_an_alias_copies_nothing(rig):
     run = rig(Writing(lambda m: m.weight[0] @ m.weight.T))
     run.model.weight.requires_grad_(False)
@@ -321,12 +338,14 @@ def test_closures_over_the_model_reach_the_average(rig):
     assert run.model.seen["output"] is seen[1]
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("build", "shape"),
     [
         (lambda: timm.create_model("levit_128s", img_size=64), (2, 3, 64, 64)),
         (lambda: nn.LSTM(4, 4), (3, 2, 4)),
+        (lambda: torch.jit.script(net()), (3, 4)),
+        (lambda: nn.Sequential(torch.jit.script(net())), (3, 4)),
         (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (3, 2, 4)),
         (lambda: nn.utils.weight_norm(nn.Linear(4, 4)), (2, 4)),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), (2, 4)),
@@ -342,6 +361,8 @@ def test_modules_that_derive_something_from_their_weights(build, shape):
             found = view(x)
         with torch.no_grad():
             assert_same(found, avg.module()(x))
+            with avg.applied():
+                torch.testing.assert_close(found, model.eval()(x))
         for parameter in model.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
         avg.update()

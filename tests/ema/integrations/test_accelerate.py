@@ -44,6 +44,9 @@ def check_accumulation_and_resume(folder, before=False):
     train(BATCHES[:6])
     accelerator.save_state(folder)
     accelerator.wait_for_everyone()
+    found = ema.read_checkpoint(folder, net())
+    assert_same([found.weights["0.weight"], found.step], [avg.weights()["0.weight"], 3])
+    assert not found.raw["0.weight"].equal(found.weights["0.weight"])
     train(BATCHES[6:])
     assert avg.step == 6
     accelerator, resumed, train = prepared(before)

@@ -6,7 +6,12 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -311,6 +316,9 @@ def test_early_stopping_on_an_average_and_an_error_in_its_pass(tmp_path):
     trainer = lightning_trainer(tmp_path, stopping, EMACallback(decay=0.9), max_epochs=9)
     trainer.fit(module := Module(), loader(), loader(21))
     assert stopping.stopped_epoch == 1
+    for other in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
+        (scores,) = other.validate(other.lightning_module, loader(21), verbose=False)
+        assert scores["loss/ema-0.9"] == trainer.callback_metrics["loss/ema-0.9"]
     before, callbacks = snapshot(module), list(trainer.callbacks)
     module.on_validation_epoch_end = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
@@ -358,3 +366,39 @@ def test_a_callback_that_the_first_release_pickled(tmp_path):
     callback = pickle.loads(pickle.dumps(old))
     lightning_trainer(tmp_path, callback, max_epochs=1).fit(module, loader(), loader(21))
     assert callback.average.step == 9
+
+
+def test_it_takes_over_from_lightnings_own_averaging(tmp_path):
+    trainer = lightning_trainer(tmp_path, EMAWeightAveraging(decay=0.9), max_epochs=1)
+    trainer.fit(Module(), loader())
+    found = ema.read_checkpoint(path := trainer.checkpoint_callback.best_model_path, Module())
+    seen = []
+
+    class Starting(Module):
+        def on_train_start(self):
+            seen.extend([snapshot(self), callback.average.weights(), callback.average.step])
+
+    callback = EMACallback(decay=0.9)
+    lightning_trainer(tmp_path, callback, max_epochs=2).fit(Starting(), loader(), ckpt_path=path)
+    assert_same(seen, [found.raw, found.weights, found.step])
+
+
+def test_the_callbacks_average_as_a_teacher_resumes(tmp_path):
+    class Student(Module):
+        def on_train_start(self):
+            self.teacher = self.callback.average.view()
+
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            if self.training:
+                loss = loss + (self.model(batch[0]) - self.teacher.model(batch[0])).square().mean()
+            return loss
+
+    def fit(epochs, path=None):
+        module = Student()
+        module.callback = EMACallback(decay=0.9)
+        trainer = lightning_trainer(tmp_path / str(epochs), module.callback, max_epochs=epochs)
+        trainer.fit(module, loader(), loader(21), ckpt_path=path)
+        return snapshot(module), trainer.checkpoint_callback.best_model_path
+
+    assert_same(fit(3, fit(1)[1])[0], fit(3)[0])
