@@ -1,6 +1,5 @@
 """Parameters that read memory which they must never write to."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +51,6 @@ class CopyOnWrite(nn.Parameter):
 
 
 def _owning(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
     def on_a_copy(self: CopyOnWrite, *arguments: Any, **options: Any) -> Any:
         self.own()
         return method(self, *arguments, **options)

@@ -17,6 +17,7 @@ from trainer.train.averaging import build_schedules
 OWN = "tests.user_code"
 NEEDS = {
     "task=dataset": "task.data._target_=torch.utils.data.TensorDataset",
+    "task=regression": "task.data._target_=torch.utils.data.TensorDataset",
     "model=custom": "model._target_=torch.nn.Linear",
 }
 
