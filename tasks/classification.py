@@ -67,10 +67,11 @@ class Classification(DatasetTask):
     @cached_property
     def _class_count(self) -> int:
         labels = {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
-        if 2 * len(labels) < (count := 1 + max(labels)):
+        count, samples = 1 + max(labels), sum(map(len, self.splits.values()))
+        if 2 * len(labels) < count or len(labels) > max(samples / 3, _MOST_NAMES):
             warnings.warn(
-                f"the labels reach {count - 1}, but only {len(labels)} of them occur; "
-                "if they are amounts and no classes, use task=regression",
+                f"the labels reach {count - 1}, and {len(labels)} of them occur in {samples} "
+                "samples; if they are amounts and no classes, use task=regression",
                 stacklevel=2,
             )
         return count

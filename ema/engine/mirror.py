@@ -1,8 +1,11 @@
 """Keeping a copied model's plain attributes, such as a temperature, like the original's."""
 
+import copy
 import enum
 import gc
+import inspect
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from operator import is_
 from typing import Any
 
@@ -15,12 +18,19 @@ from ema.engine.copying import copy_of
 # A larger container or tensor is a store, such as a replay buffer, and no setting.
 MOST_ITEMS, MOST_ELEMENTS = 256, 1 << 16
 
-_DATA = (int, float, complex, str, type(None), enum.Enum, Tensor, torch.dtype, torch.device)
+_DATA = (Number, str, type(None), enum.Enum, Tensor, torch.dtype, torch.device)
 _TORCHS_OWN = vars(nn.Module()).keys()
+_ABSENT = object()
+
+_Key = tuple[int, str]
+_Mark = tuple[Any, list[int], list[Any]]  # a value, what changes with its content, and that content
 
 
 class Mirror:
-    """Follows numbers, strings, tensors, containers of these, and forward hooks."""
+    """Follows numbers, strings, tensors, functions, containers of these, and forward hooks.
+
+    An attribute that the copy has set itself, such as its latest features, stays its own.
+    """
 
     def __init__(self, model: nn.Module, twin: nn.Module) -> None:
         self._twins = {id(a): b for a, b in zip(model.modules(), twin.modules(), strict=True)}
@@ -28,19 +38,29 @@ class Mirror:
         self._tables: list[tuple[dict[str, Any], dict[str, Any], list[str]]] = []
         self._hooks: list[tuple[dict[int, Any], dict[int, Any], set[int]]] = []
         for module in model.modules():
-            if (copy := self._twins[id(module)]) is module or type(copy) is not type(module):
+            if (other := self._twins[id(module)]) is module or type(other) is not type(module):
                 continue
             if isinstance(
                 module, torch.jit.ScriptModule
             ):  # its attributes are out of Python's reach
                 continue
-            buffers, own = torch_private.tables(module)[1], torch_private.tables(copy)[1]
+            buffers, own = torch_private.tables(module)[1], torch_private.tables(other)[1]
             saved = [name for name in buffers if torch_private.is_persistent(module, name)]
-            self._tables += [(vars(module), vars(copy), [*_TORCHS_OWN]), (buffers, own, saved)]
-            for a, b in zip(*map(torch_private.forward_hooks, (module, copy)), strict=True):
+            self._tables += [(vars(module), vars(other), [*_TORCHS_OWN]), (buffers, own, saved)]
+            for a, b in zip(*map(torch_private.forward_hooks, (module, other)), strict=True):
                 self._hooks.append((a, b, set(a)))
+        self._given: dict[_Key, _Mark] = {}  # the copy's attributes, as they were handed to it
+        for key, _ in self._attributes():
+            self._note_given(key)
         self._refuse_merged()
         self.remember()
+
+    def _note_given(self, key: _Key) -> None:
+        self._given[key] = _mark(self._tables[key[0]][1].get(key[1], _ABSENT))
+
+    def _is_own(self, key: _Key) -> bool:
+        held = self._tables[key[0]][1].get(key[1], _ABSENT)
+        return not _same(self._given.get(key, _mark(_ABSENT)), _mark(held))
 
     def _refuse_merged(self) -> None:
         """PEFT's `merge_adapter` adds the raw adapter to the base, which the copy shares."""
@@ -50,13 +70,14 @@ class Mirror:
                 if any(p.requires_grad and adapter in name.split(".") for name, p in pairs):
                     raise RuntimeError("the model's adapter is merged; unmerge it to call a view")
 
-    def _attributes(self) -> Iterator[tuple[tuple[int, str], Any]]:
+    def _attributes(self) -> Iterator[tuple[_Key, Any]]:
         for index, (table, _, left_out) in enumerate(self._tables):
             yield from (((index, name), table[name]) for name in table.keys() - left_out)
 
     def remember(self) -> None:
         self._marks = {key: _mark(value) for key, value in self._attributes()}
-        values = [value for value, *_ in self._marks.values()]
+        values = [part for value, *_ in self._marks.values() for part in _parts(value)]
+        self._empty = [key for key, (value, *_) in self._marks.items() if _is_empty(value)]
         self._watched = [
             *(table for table, *_ in (*self._tables, *self._hooks)),
             *(value for value in values if _is_small_container(value)),
@@ -68,6 +89,16 @@ class Mirror:
     def forget(self) -> None:
         """Have the next `catch_up` copy everything."""
         self._marks, self._members = {}, []
+        for key, _ in self._attributes():
+            self._note_given(key)
+
+    def drop_caches(self) -> None:
+        """After an update: what the copy keeps and the model does not may be of the old weights."""
+        for index, name in self._empty:
+            table, own, _ = self._tables[index]
+            if not _is_empty(own.get(name)) and _is_empty(table.get(name, _ABSENT)):
+                own[name] = copy.copy(table[name])
+                self._note_given((index, name))
 
     def differs(self) -> bool:
         """Quick enough for each call."""
@@ -82,33 +113,57 @@ class Mirror:
         """`tensors` has, by the `id` of each of the model's, the copy's."""
         self._refuse_merged()
         replaced, now = {**self._twins, **tensors}, dict(self._attributes())
-        for index, name in self._marks.keys() - now.keys():
-            self._tables[index][1].pop(name, None)
+        for key in self._marks.keys() - now.keys():
+            self._tables[key[0]][1].pop(key[1], None)
+            self._note_given(key)
         for key, value in now.items():
-            before, after = self._marks.get(key), _mark(value)
-            same = before and before[0] is value and before[1] == after[1]
-            if not same and all(map(_is_data, torch_private.pytree.tree_leaves(value))):
+            if (key in self._marks and _same(self._marks[key], _mark(value))) or self._is_own(key):
+                continue
+            if all(map(_is_data, torch_private.pytree.tree_leaves(value))):
                 self._tables[key[0]][1][key[1]] = copy_of(value, replaced)
-        for hooks, copies, known in self._hooks:  # the copy may have hooks of its own
+                self._note_given(key)
+        for hooks, copies, known in self._hooks:
             for number in known - hooks.keys():
                 copies.pop(number, None)
-            copies.update(
-                {n: copy_of(hook, replaced) for n, hook in hooks.items() if n not in known}
-            )
+            # transformers adds its hooks at the first call that needs them, in the copy too.
+            own = {_code(hook) for number, hook in copies.items() if number not in known} - {None}
+            for number, hook in hooks.items():
+                if number not in known and _code(hook) not in own:
+                    copies[number] = copy_of(hook, replaced)
             known.clear()
             known.update(hooks)
         self.remember()
 
 
-def _mark(value: Any) -> tuple[Any, Any, Any]:
-    """The value, what changes when its content does, and that content, so that its ids stay."""
-    if _is_small_container(value):
-        return value, list(map(id, members := gc.get_referents(value))), members
-    return value, torch_private.version(value) if _is_small_tensor(value) else None, None
+def _code(hook: Any) -> Any:
+    return getattr(getattr(hook, "func", hook), "__code__", None)
+
+
+def _parts(value: Any, depth: int = 3) -> Iterator[Any]:
+    yield value
+    if depth and _is_small_container(value):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts(item, depth - 1)
+
+
+def _mark(value: Any) -> _Mark:
+    parts = list(_parts(value))
+    versions = [torch_private.version(part) for part in parts if _is_small_tensor(part)]
+    return value, [*map(id, parts), *versions], parts
+
+
+def _same(first: _Mark, second: _Mark) -> bool:
+    return first[1] == second[1]
 
 
 def _is_data(leaf: Any) -> bool:
-    return isinstance(leaf, _DATA) or (isinstance(leaf, set) and all(map(_is_data, leaf)))
+    if isinstance(leaf, set):
+        return all(map(_is_data, leaf))
+    return isinstance(leaf, _DATA) or inspect.isroutine(leaf)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list) and not value)
 
 
 def _is_small_container(value: Any) -> bool:

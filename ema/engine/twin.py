@@ -138,6 +138,8 @@ class Twin:
         return True
 
     def _mark_changed(self) -> None:
+        if not self.current:
+            self._mirror.drop_caches()
         # Some modules watch these counts to know when their caches are stale.
         torch.autograd.graph.increment_version(list(self._parameters.values()))
         self._versions, self.current = self._read_versions(), True

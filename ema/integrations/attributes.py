@@ -76,21 +76,24 @@ class Attributes:
     """The attributes of some objects at one moment.
 
     To `depth` levels, containers and tensors other than parameters are remembered with their
-    contents. Of any other object it is remembered only that the attribute held it. Each item of a
-    dict counts as an attribute of its own.
+    contents. Of any other object, or one in `opaque`, it is remembered only that the attribute held
+    it. Each item of a dict counts as an attribute of its own.
     """
 
-    def __init__(self, owners: Iterable[Any], depth: int = 4) -> None:
+    def __init__(self, owners: Iterable[Any], depth: int = 4, opaque: Iterable[Any] = ()) -> None:
+        self._opaque = set(map(id, opaque))
         self._tables: dict[int, dict[Any, Any]] = {}
+        self._orders: dict[int, list[Any]] = {}
         self._saved: dict[tuple[int, Any], _Saved] = {}
         for owner in owners:
             self._add(getattr(owner, "__dict__", {}), depth)
 
     def _add(self, table: dict[Any, Any], depth: int) -> None:
-        self._tables[id(table)] = table
+        self._tables[id(table)], self._orders[id(table)] = table, list(table)
         for name, value in list(table.items()):
-            nested = depth > 0 and isinstance(value, dict)
-            self._saved[id(table), name] = _Saved(value) if nested else _save(value, depth)
+            levels = 0 if id(value) in self._opaque else depth
+            nested = levels > 0 and isinstance(value, dict)
+            self._saved[id(table), name] = _Saved(value) if nested else _save(value, levels)
             if nested and id(value) not in self._tables:
                 self._add(value, depth - 1)
 
@@ -105,13 +108,14 @@ class Attributes:
 
     def put_back(self, only: Iterable[Any] | None = None) -> None:
         """Give the objects these attributes again, or those of them that `only` has keys for."""
-        if only is None:
-            now = [(key, name) for key, table in self._tables.items() for name in table]
-            only = dict.fromkeys([*self._saved, *now])
-        for key, name in only:
+        now = ((key, name) for key, table in self._tables.items() for name in table)
+        for key, name in dict.fromkeys([*self._saved, *now]) if only is None else only:
             table = self._tables.get(key, {})
             if (key, name) not in self._saved:
                 if name in table:
                     del table[name]
             elif (value := self._saved[key, name].put_back()) is not table.get(name, table):
                 table[name] = value
+        for key, table in self._tables.items() if only is None else ():
+            if list(table) != self._orders[key]:
+                _refill(table, {name: table[name] for name in self._orders[key]})

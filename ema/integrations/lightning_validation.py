@@ -79,7 +79,7 @@ def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
         undo.callback(Attributes(others, 0).put_back)
         undo.callback(Attributes([loop], 1).put_back)
         undo.callback(loop.batch_progress.load_state_dict, progress)
-        undo.callback(Attributes(schedulers).put_back)
+        undo.callback(Attributes([*schedulers, *trainer.callbacks], 2).put_back)
         for table in (*tables, *groups):
             undo.callback(table.update, dict(table))
             undo.callback(table.clear)
@@ -95,9 +95,13 @@ def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
 def _deaf(callback: Callback) -> Callback:
     """A copy without hooks, since a module may read such things as the best checkpoint's path."""
     deaf = object.__new__(type(callback))
-    hooks = {name: None for name in vars(Callback) if name.startswith("on_")}
+    hooks = {name: _ignore for name in vars(Callback) if name.startswith("on_")}
     vars(deaf).update(vars(callback) | hooks)
     return deaf
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
 
 
 class _Placeholders(Callback):

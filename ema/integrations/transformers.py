@@ -256,7 +256,10 @@ def _unseen(trainer: Any) -> Iterator[None]:
         undo.callback(_random_state(trainer.args.device))
         undo.callback(history.__delitem__, slice(len(history), None))
         undo.callback(setattr, handler, "callbacks", handler.callbacks)
-        undo.callback(Attributes([trainer], depth=1).put_back)  # a subclass may keep a best score
+        data = trainer.train_dataset, trainer.eval_dataset
+        undo.callback(
+            Attributes([trainer], opaque=data).put_back
+        )  # such as a subclass's best score
         handler.callbacks, trainer.control = [], copy.copy(trainer.control)
         trainer.save_model = lambda *_, **__: None  # it would save the average as raw weights
         yield

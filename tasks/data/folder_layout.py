@@ -15,97 +15,146 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SPLIT_WORD = re.compile("|".join(sorted(_SPLIT_WORDS, key=len, reverse=True)), re.IGNORECASE)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 # Pictures that Pillow reads only with a plugin. They must not be dropped in silence.
 _OTHER_PICTURES = {".heic", ".heif", ".avif", ".jxl"}
 _NOT_PICTURES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib"}
 
 Labelled = list[tuple[Path, str]]
-_Names = list[tuple[str, ...]]  # each picture's folders and name, below the root
+_Names = dict[Path, tuple[str, ...]]  # each picture's folders and name, below the root
 
 
 def find_splits(root: Path, by_class: bool) -> dict[str, Labelled]:
     """The pictures of each split that the folder has, each with the folder that is its class.
 
-    With `by_class`, a lone folder around the classes' folders is not taken for the only class.
+    With `by_class` the classes matter, so folders that only look like them are seen through.
     """
     paths = sorted(_pictures(root), key=lambda path: _composed(path.as_posix()))
     if not paths:
         raise ValueError(f"{root} holds no pictures; put them in one folder for each class")
-    whole = [path.relative_to(root).parts for path in paths]
-    depth = _wrappers(whole)
-    depth -= bool(depth and whole[0][depth - 1].lower() in _SPLIT_WORDS)  # a lone split
-    top, names = root.joinpath(*whole[0][:depth]), _splits_first([name[depth:] for name in whole])
-    if not (folders := _split_folders(top, names)):
-        _warn_of_unknown_splits(top, names)
-        return {"train": _labelled(root, dict(zip(paths, whole, strict=True)), "train", by_class)}
-    if others := sorted({name[0] for name in names if name[1:]} - set(folders.values())):
+    names = {path: path.relative_to(root).parts for path in paths}
+    while by_class and _wrappers(names) and not _exact(names):
+        root, names = root / next(iter(names.values()))[0], _without(names, 1)
+    folders = _exact_splits(root, names, by_class) or (_other_splits(names) if by_class else {})
+    if unused := sorted(_folders(names) - set(folders.values())) if folders else []:
         warnings.warn(
-            f"{top / others[0]} is not train, val or test, so it is not used", stacklevel=2
+            f"{root / unused[0]} is not train, val or test, so it is not used", stacklevel=2
         )
+    parts = {split: (root / f, _inside(names, f)) for split, f in folders.items()}
+    parts = parts or {"train": (root, names)}
+    depth = _wrappers(parts["train"][1]) if by_class else 0
     found = {}
-    for split, folder in folders.items():
-        inside = {p: name[1:] for p, name in zip(paths, names, strict=True) if name[0] == folder}
-        found[split] = _labelled(top / folder, inside, split, by_class)
+    for split, (folder, inside) in parts.items():
+        inside = _without(inside, min(depth, _wrappers(inside)))
+        if by_class and split == "train":
+            _check_classes(folder, inside)
+        found[split] = _labelled(folder, inside, split)
     return {split: files for split, files in found.items() if files}
+
+
+def _folders(names: _Names) -> set[str]:
+    return {name[0] for name in names.values() if name[1:]}
+
+
+def _inside(names: _Names, folder: str) -> _Names:
+    return {path: name[1:] for path, name in names.items() if name[1:] and name[0] == folder}
+
+
+def _without(names: _Names, depth: int) -> _Names:
+    return {path: name[depth:] for path, name in names.items()}
 
 
 def _wrappers(names: _Names) -> int:
     """How many folders hold only one further folder of folders, as an archive leaves them."""
-    depth = 0
-    while all(len(name) > depth + 2 and name[depth] == names[0][depth] for name in names):
+    depth, first = 0, next(iter(names.values()))
+    while all(len(name) > depth + 2 and name[depth] == first[depth] for name in names.values()):
         depth += 1
     return depth
 
 
+def _exact(names: _Names) -> dict[str, str]:
+    return {
+        f: _SPLIT_WORDS[f.lower()] for f in sorted(_folders(names)) if f.lower() in _SPLIT_WORDS
+    }
+
+
+def _exact_splits(root: Path, names: _Names, by_class: bool) -> dict[str, str]:
+    """By split, the folder that has just its name, if there is one for training."""
+    named, folders = _exact(names), _folders(names)
+    splits = {split: folder for folder, split in named.items()}
+    if len(splits) < len(named):
+        raise ValueError(f"{root} has two folders for one split; keep one each of train, val, test")
+    if "train" not in splits:
+        if named and len(named) == len(folders):
+            raise ValueError(f"{root} has {min(named)} but no train folder; add it")
+        return {}
+    vehicle = len(named) == 1 < len(folders) and not _folders(_inside(names, splits["train"]))
+    return {} if vehicle and by_class else splits
+
+
 def _split_of(folder: str) -> str | None:
     """The split in a name such as `training_set`, `seg_test` or `val2017`."""
-    words = [
-        word.lower().removesuffix("set").removesuffix("data") for word in _WORDS.findall(folder)
-    ]
+    words = [w.lower().removesuffix("set").removesuffix("data") for w in _WORDS.findall(folder)]
     splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
 
-def _splits_first(names: _Names) -> _Names:
-    """Turns `class/split/picture` into `split/class/picture`."""
-    if not all(len(name) > 2 for name in names):
-        return names
-    inner = {_split_of(folder) for folder in {name[1] for name in names}}
-    if None in inner or "train" not in inner or len(inner) < 2:
-        return names
-    return [(str(_split_of(name[1])), name[0], *name[2:]) for name in names]
-
-
-def _split_folders(root: Path, names: _Names) -> dict[str, str]:
-    """By split, its folder. Empty if the folders are classes, even if one of them is `train`."""
-    folders = sorted({name[0] for name in names if name[1:]})
-    flat = {name[0] for name in names if len(name) == 2}  # these hold pictures themselves
-    named = {folder: split for folder in folders if (split := _split_of(folder))}
-    exact = {folder: split for folder, split in named.items() if folder.lower() in _SPLIT_WORDS}
-    if "train" in exact.values():  # then `train_old` is a spare, but `test_set` may be needed
-        named = {f: s for f, s in named.items() if f in exact or s not in exact.values()}
-    trains = {folder for folder, split in named.items() if split == "train"}
-    if not trains and named and len(exact) == len(folders):
-        raise ValueError(f"{root} has {folders[0]} but no train folder; add it")
-    if trains <= flat:  # a split without classes, or a class such as `bullet_train`
-        certain = len(exact) > 1 or len(flat - named.keys()) <= len(exact)
-    else:
-        certain = bool(exact) or trains < named.keys() or not _subfolders_differ(names)
-    if not trains or not certain:
-        return {}
+def _other_splits(names: _Names) -> dict[str, str]:
+    """`steam_train` may be a class, so it takes a second split with some of the same classes."""
+    named = {folder: split for folder in sorted(_folders(names)) if (split := _split_of(folder))}
     splits = {split: folder for folder, split in named.items()}
-    if twice := [(f, splits[s]) for f, s in named.items() if splits[s] != f]:
-        first, second = twice[0]
-        raise ValueError(f"{root} has {first} and {second} for one split; rename or move one")
-    return splits
+    if len(splits) < len(named) or "train" not in splits:
+        return {}
+    inside = {split: _inside(names, folder) for split, folder in splits.items()}
+    classes = {split: _folders(_without(part, _wrappers(part))) for split, part in inside.items()}
+    train = classes.pop("train")
+    return splits if any(train & others for others in classes.values()) else {}
 
 
-def _labelled(
-    folder: Path, names: dict[Path, tuple[str, ...]], split: str, by_class: bool
-) -> Labelled:
-    depth = _wrappers(list(names.values())) if by_class else 0
-    files = [(path, _composed(name[depth])) for path, name in names.items() if name[depth + 1 :]]
+def _check_classes(root: Path, names: _Names) -> None:
+    """Folders that are about to be taken for classes may be something else."""
+    below: dict[str, set[tuple[str, ...]]] = {folder: set() for folder in sorted(_folders(names))}
+    for name in names.values():
+        if name[2:]:
+            below[name[0]].add(name[1:-1])
+    inner = {folder: {path[0] for path in paths} for folder, paths in below.items()}
+    for folder, paths in below.items():
+        if len(inner[folder] & (below.keys() - {folder})) > 1:
+            raise ValueError(
+                f"{root / folder} holds the classes once more; remove one of the copies"
+            )
+        for path in sorted(paths):
+            if any(_SPLIT_WORDS.get(part.lower()) == "train" for part in path[:-1]):
+                raise ValueError(
+                    f"{root.joinpath(folder, *path)} is a class in a split, so {folder} is none; "
+                    "set task.root to the folder that holds the splits"
+                )
+    splits = {_split_of(folder) for folder in below}
+    if "train" in splits and len(splits - {None}) > 1:
+        if len({_SPLIT_WORD.sub("", folder) for folder in below}) < len(below):
+            raise ValueError(
+                f"the folders in {root} are splits, but not of the same classes; "
+                "give each one folder for each class, and name them train, val and test"
+            )
+        doubt = "their names are like those of splits"
+    elif any({"train", "test"} <= set(map(_split_of, each)) for each in inner.values()):
+        doubt = "the splits inside them are mixed"
+    elif 2 <= len(inner) <= 3 and len(set(map(frozenset, inner.values()))) == 1 < len(
+        inner[folder]
+    ):
+        doubt = "they hold folders of the same names"
+    else:
+        return
+    warnings.warn(
+        f"the folders in {root} are taken as the classes, though {doubt}; "
+        "for splits, put folders named train, val and test above the classes",
+        stacklevel=2,
+    )
+
+
+def _labelled(folder: Path, names: _Names, split: str) -> Labelled:
+    files = [(path, _composed(name[0])) for path, name in names.items() if name[1:]]
     if not files and split == "train":
         return [(path, "") for path in names]  # one class: enough for a generative model
     if loose := len(names) - len(files):
@@ -114,31 +163,6 @@ def _labelled(
             stacklevel=2,
         )
     return files
-
-
-def _subfolders(names: _Names) -> list[set[str]]:
-    """For each folder, the folders in it."""
-    found: dict[str, set[str]] = {name[0]: set() for name in names if name[1:]}
-    for name in names:
-        if name[2:]:
-            found[name[0]].add(name[1])
-    return list(found.values())
-
-
-def _subfolders_differ(names: _Names) -> bool:
-    first, *others = _subfolders(names)
-    return any(other != first for other in others)
-
-
-def _warn_of_unknown_splits(root: Path, names: _Names) -> None:
-    sets = _subfolders(names)
-    if 2 <= len(sets) <= 3 and len(sets[0]) > 1 and not _subfolders_differ(names):
-        folders = " and ".join(sorted({name[0] for name in names if name[1:]}))
-        warnings.warn(
-            f"{folders} in {root} are taken as the classes, though they hold folders of the same "
-            "names; if they are splits, rename them to train, val and test",
-            stacklevel=2,
-        )
 
 
 def _pictures(folder: Path) -> Iterator[Path]:

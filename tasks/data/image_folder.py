@@ -1,5 +1,6 @@
 """The user's pictures, one sub-folder for each class, as people really keep them."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,22 +36,20 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
 
 def read_image_folder(root: Path, size: int, by_class: bool) -> Splits:
-    """Classes are numbered in the sorted order of their names. Only `by_class` needs them."""
+    """Classes are numbered in the sorted order of their names."""
     if not root.is_dir():
         raise ValueError(f"{root} is no folder; set task.root to the folder of your pictures")
     found = find_splits(root, by_class)
     classes = sorted({label for _, label in found["train"]})
     for split, files in found.items():
-        if by_class and (unknown := sorted({label for _, label in files} - set(classes))):
+        if unknown := sorted({label for _, label in files} - set(classes)):
             raise ValueError(
                 f"{split} has the class {unknown[0]!r}, which train lacks; add it there"
             )
     _hold_out(found)
     number = {label: index for index, label in enumerate(classes)}
     sets = {
-        split: ImageFiles(
-            [path for path, _ in files], [number.get(label, 0) for _, label in files], size
-        )
+        split: ImageFiles([path for path, _ in files], [number[label] for _, label in files], size)
         for split, files in found.items()
     }
     fits = sum(map(len, sets.values())) * 3 * size**2 <= _CACHE_BYTES
@@ -66,7 +65,7 @@ def read_image(path: Path, size: int) -> Tensor:
             image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
             values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-            peak = _float_peak(values) if image.mode == "F" else 65535
+            peak = _float_peak(values, path) if image.mode == "F" else 65535
             image = Image.fromarray((values * 255 / peak).clip(0, 255).round().astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(
@@ -78,13 +77,20 @@ def read_image(path: Path, size: int) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _float_peak(values: np.ndarray) -> int:
-    """The value of white, 1 or 255. Filters overshoot it, and a few pixels may be far off."""
-    low, high = np.quantile(values[values != 0], (0.01, 0.99)) if values.any() else (0, 0)
-    peak = 1 if high <= 1.5 else 255
-    if high > 1.5 * peak or low < -0.5 * peak:
+def _float_peak(values: np.ndarray, path: Path) -> int:
+    """The value of white, 1 or 255. Filters overshoot both a little."""
+    low, high = np.quantile(values, (0.01, 0.99))
+    if high > 1.5 * 255 or low < -max(0.5, high / 4):
         raise ValueError(f"its values go from {low:.3g} to {high:.3g}, not 0 to 1 or 0 to 255")
-    return peak
+    if values.max() <= 1.5:
+        return 1
+    if 0 < high <= 1.5:
+        warnings.warn(
+            f"{path} is nearly black, as a few pixels up to {values.max():.3g} make 255 its white; "
+            "if that should be 1, clip them",
+            stacklevel=2,
+        )
+    return 255
 
 
 def _hold_out(found: dict[str, Labelled]) -> None:

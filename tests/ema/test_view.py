@@ -4,6 +4,7 @@ import gc
 import io
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import timm
@@ -170,12 +171,13 @@ def test_a_way_to_the_raw_weights_is_refused():
 class Tempered(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
-        self.temperature, self.shifts, self.centre = 1.0, {"a": 0.0}, torch.zeros(4)
+        self.temperature, self.shifts, self.centre = 1.0, {"a": [0.0]}, torch.zeros(4)
+        self.squash = torch.relu
         self.register_buffer("mask", torch.ones(4), persistent=False)
 
     def forward(self, x):
-        self.last = super().forward(x)
-        return (self.last - self.centre) * self.mask / self.temperature + self.shifts["a"]
+        self.last = self.squash(super().forward(x))
+        return (self.last - self.centre) * self.mask / self.temperature + self.shifts["a"][0]
 
 
 def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
@@ -186,7 +188,9 @@ def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
         run.wander,
         lambda: model(X),
         lambda: setattr(model, "temperature", 0.5),
-        lambda: model.shifts.update(a=2.0),
+        lambda: setattr(model, "temperature", np.float32(0.25)),
+        lambda: setattr(model, "squash", torch.tanh),
+        lambda: model.shifts["a"].__setitem__(0, 2.0),
         lambda: model.centre.add_(1),
         lambda: model.mask[0].zero_(),
         lambda: setattr(model, "mask", torch.rand(4)),
@@ -197,6 +201,42 @@ def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
         change()
         assert_current(view, run.avg)
     assert len(seen) == 2 * len(changes)
+
+
+def test_what_a_view_computes_stays_its_own(rig):
+    run = rig(model := Tempered())
+    view = run.avg.view()
+    for _ in range(3):
+        run.wander()
+        view(X), model(X)
+        (plain := run.avg.module())(X)
+        assert_same(view.last, plain.last)
+
+
+def test_a_cache_that_training_clears_is_dropped_at_each_update(rig):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            if self.training or self.cache is None:
+                self.cache = None if self.training else 2 * self.weight
+            return x @ (2 * self.weight if self.training else self.cache)
+
+    (model := Caching(4, 4)).cache = None
+    run = rig(model)
+    for _ in range(3):
+        model(X), run.wander()
+        assert_current(run.avg.view(), run.avg)
+
+
+@pytest.mark.parametrize("teacher_first", [False, True])
+def test_the_hidden_states_of_a_transformer(tiny_lm, teacher_first):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)
+    view, tokens = ema.StateDictEMA(model).view(), torch.tensor([[1, 2, 3]])
+    view(tokens)
+    pair = (view, model) if teacher_first else (model, view)
+    for _ in range(3):
+        assert_same(*(each(tokens, output_hidden_states=True).hidden_states for each in pair))
 
 
 def test_a_view_that_began_without_its_adapter_gets_it_back():

@@ -36,5 +36,7 @@ def test_labels_that_are_no_classes_are_refused(labels, message):
 
 def test_whole_numbers_are_classes():
     assert labelled([0.0, torch.tensor(2.0), True]).model_arguments()["num_classes"] == 3
-    with pytest.warns(UserWarning, match="reach 990, but only 2 of them occur"):
+    with pytest.warns(UserWarning, match="reach 990, and 2 of them occur in 10 samples"):
         labelled([120, 990]).model_arguments()
+    with pytest.warns(UserWarning, match="use task=regression"):
+        Classification([(torch.zeros(2), n // 2) for n in range(99)]).model_arguments()

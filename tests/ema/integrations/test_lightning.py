@@ -147,6 +147,9 @@ class Stateful(Module):
             loss = self.trainer.callback_metrics["loss"]
             self.lowest = min(self.lowest, loss.item())
             self.worst(loss)
+            first = next(iter(self.counts))
+            self.counts[first] = self.counts.pop(first)
+            self.trainer.callbacks[0].notes.append(loss.item())
             self.least.clamp_(max=loss)
             self.counts["highest"] = max(self.counts["highest"], loss.item())
             self.log_dict({"least": self.least.clone(), "highest": self.counts["highest"]})
@@ -168,7 +171,7 @@ class Rows(CSVLogger):
 
 class Watcher(lightning.Callback):
     def __init__(self):
-        self.seen = []
+        self.seen, self.notes = [], []
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking:
@@ -191,6 +194,7 @@ def fit_stateful(folder, callbacks, loading, **options):
     trace = {
         "weights": snapshot(module),
         "kept": [module.history, module.lowest, module.batches, module.worst.compute()],
+        "elsewhere": [list(module.counts), watcher.notes],
         "optimizer": trainer.optimizers[0].state_dict(),
         "loops": trainer.fit_loop.state_dict(),
         "metrics": raw(watcher.seen),
@@ -213,7 +217,7 @@ def check_no_trace_and_own_scores(folder, loading, **options):
     for name in NAMES:
         plain = Stateful()
         plain.load_state_dict(callback.average.weights(name))
-        other = lightning_trainer(folder, **options | {"accumulate_grad_batches": 1})
+        other = lightning_trainer(folder, Watcher(), **options | {"accumulate_grad_batches": 1})
         other.validate(plain, loader(21), verbose=False)
         for key in ("loss", "accuracy", "cache", "count", "outputs"):
             assert seen[-1][f"{key}/{name}"] == pytest.approx(other.callback_metrics[key].item())

@@ -79,7 +79,7 @@ def test_image_folder_from_the_command_line(cli):
 
 @pytest.mark.parametrize(
     ("usual", "odd", "expected"),
-    [(0.2, 1.02, 51), (0.2, 40, 51), (0.2, np.nan, 51), (51, 260, 51), (0, 51, 0), (51, -3, 51)],
+    [(0.2, 1.02, 51), (0.2, np.nan, 51), (51, 260, 51), (0, 51, 0), (51, -3, 51)],
 )
 def test_one_pixel_does_not_set_a_float_pictures_scale(tmp_path, usual, odd, expected):
     values = np.full((16, 16), usual, np.float32)
@@ -88,6 +88,14 @@ def test_one_pixel_does_not_set_a_float_pictures_scale(tmp_path, usual, odd, exp
     picture = image_folder.read_image(tmp_path / "a.tiff", 16)
     assert picture[0, 1:].unique().tolist() == [expected]
     assert usual or picture[0, 0, 0] == odd
+
+
+def test_a_float_picture_of_either_scale_is_warned_of(tmp_path):
+    values = np.full((16, 16), 0.9, np.float32)
+    values[0, 0] = 200
+    Image.fromarray(values).save(tmp_path / "a.tiff")
+    with pytest.warns(UserWarning, match=r"a\.tiff is nearly black"):
+        assert image_folder.read_image(tmp_path / "a.tiff", 16).unique().tolist() == [1, 200]
 
 
 @pytest.mark.parametrize("value", [-0.9, 4000.0])
@@ -114,10 +122,9 @@ def arrange(root, layout):
         "training_set/{} test_set/{}",
         "seg_train/seg_train/{} seg_test/seg_test/{}",
         "archive/data/TrainData/{} archive/data/TestData/{}",
-        "train/{} test_images/{}",
+        "train_images/{} test/{}",
         "trainset/{} testset/{}",
         "train2017/{} test2017/{}",
-        "{}/train {}/test",
     ],
 )
 def test_splits_under_other_names(tmp_path, layout):
@@ -128,7 +135,7 @@ def test_splits_under_other_names(tmp_path, layout):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "layout", ["bus car train", "bullet_train car", "steam_train test_tube cat", "x_train/{} y/z"]
+    "layout", ["bus car train", "bullet_train car", "fast_train slow_train", "x_train/{} y/{} z/q"]
 )
 def test_classes_whose_names_are_like_those_of_splits(tmp_path, layout):
     classes = sorted(folder.split("/")[0] for folder in layout.split())
@@ -144,7 +151,10 @@ def test_classes_whose_names_are_like_those_of_splits(tmp_path, layout):
             "'a', 'b', 'c'",
         ),
         ("train/{} train_old/{}", "train_old is not train, val or test", "'a', 'b', 'c'"),
-        ("learn/{} check/{}", "if they are splits, rename them", "'check', 'learn'"),
+        ("train/{} test_blurred/{}", "test_blurred is not train, val or test", "'a', 'b', 'c'"),
+        ("learn/{} check/{}", "they hold folders of the same names", "'check', 'learn'"),
+        ("{}/train {}/test", "the splits inside them are mixed", "'a', 'b', 'c'"),
+        ("steam_train test_tube", "names are like those of splits", "'steam_train', 'test_tube'"),
     ],
 )
 def test_a_doubtful_layout_is_said(tmp_path, layout, warning, classes):
@@ -152,9 +162,20 @@ def test_a_doubtful_layout_is_said(tmp_path, layout, warning, classes):
         assert arrange(tmp_path, layout).endswith(classes)
 
 
-def test_two_folders_for_one_split(tmp_path):
-    with pytest.raises(ValueError, match="test_1 and test_2 for one split"):
-        arrange(tmp_path, "train_1/{} test_1/{} test_2/{}")
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("train_1/{} test_1/{} test_2/{}", "are splits, but not of the same classes"),
+        ("train_images test_images", "are splits, but not of the same classes"),
+        ("flowers/{} flowers/flowers/{}", "holds the classes once more"),
+        ("train/{} train/train/{}", "holds the classes once more"),
+        ("data/train/{} data/test/{} samples", "so data is none; set task.root"),
+        ("fold1/train/{} fold2/train/{}", "so fold1 is none"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(tmp_path, layout, message):
+    with pytest.raises(ValueError, match=message):
+        arrange(tmp_path, layout)
 
 
 def test_a_test_folder_alone_is_not_trained_on(tmp_path):
