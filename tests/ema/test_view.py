@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import ema
-from tests.helpers import assert_same, net, snapshot
+from tests.helpers import assert_same, net, snapshot, train_step
 
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 
@@ -454,3 +454,15 @@ def test_the_live_buffer_stands_in_for_an_average_that_is_not_finite():
     avg.sync()
     model[1].running_var.fill_(5.0)
     assert_current(view, avg)
+
+
+def test_a_hard_target_with_batch_norm_stands_still():
+    model = net()
+    avg = ema.StateDictEMA(model, decay=1)
+    target = avg.view()
+    before = target(X)
+    train_step(model, torch.optim.SGD(model.parameters(), 0.1))
+    avg.update()
+    assert_same(target(X), before)
+    avg.sync()
+    assert_same(target(X), model.eval()(X).detach())

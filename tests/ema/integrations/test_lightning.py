@@ -406,3 +406,12 @@ def test_the_callbacks_average_as_a_teacher_resumes(tmp_path):
         return snapshot(module), trainer.checkpoint_callback.best_model_path
 
     assert_same(fit(3, fit(1)[1])[0], fit(3)[0])
+
+
+def test_testing_inside_applied(tmp_path):
+    trainer = lightning_trainer(tmp_path, callback := EMACallback(decay=0.9), max_epochs=1)
+    trainer.fit(module := Testable(), loader(), loader(21))
+    expected = trainer.callback_metrics["loss/ema-0.9"].item()
+    with callback.average.applied():
+        (scores,) = trainer.test(module, loader(21), verbose=False)
+    assert scores["loss"] == expected

@@ -223,3 +223,12 @@ def test_two_callbacks_after_one_that_changes_the_weights(tmp_path):
     assert_same(first.average.weights(), snapshot(trainer.model))
     assert curve(trainer, "eval_ema-0_loss") == curve(trainer, "eval_loss")
     assert len(curve(trainer, "eval_ema-0.9_loss")) == 1
+
+
+def test_the_callback_joins_a_run_that_began_without_it(tmp_path):
+    (trainer := make(tmp_path, max_steps=3)).train()
+    with pytest.raises(FileNotFoundError, match="to begin them there"):
+        trained(make(tmp_path, max_steps=6), True)
+    state = ema.StateDictEMA(trainer.model, [0.5, 0.9]).state_dict()
+    torch.save(state, tmp_path / "checkpoint-3/ema.pt")
+    assert trained(make(tmp_path, max_steps=6), True).average.step == 3
