@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 # Tests run side by side, and bit-equality across processes needs one thread count.
@@ -12,6 +13,8 @@ from tests.cli import Cli
 from tests.helpers import save_tiny_lm
 
 torch.set_num_threads(1)
+# A shell starts its background jobs with Ctrl-C ignored, and many tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
