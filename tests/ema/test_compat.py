@@ -1,6 +1,7 @@
 """`ema.compat` against torch_ema."""
 
 import copy
+import gc
 import io
 import pickle
 import weakref
@@ -232,6 +233,7 @@ def test_the_average_outlives_its_model(dtype):
     avg = OURS(model.parameters(), 0.5)
     avg.update()
     alone, memory = through_pickle(avg), weakref.ref(model[0].weight.untyped_storage())
+    gc.collect()  # torch 2.9's save leaves a cycle that holds what it saved
     del model
     assert memory() is None
     alone.load_state_dict(avg.state_dict())
