@@ -440,7 +440,8 @@ class Average(ABC):
         Raises:
             RuntimeError: if the average was built without a module, or the module is sharded.
         """
-        twin = frozen_copy(self._whole_model("module()"))
+        model, _ = self._whole_model("module()")
+        twin = frozen_copy(model)
         self.copy_to(twin, name)
         return twin
 
@@ -483,7 +484,7 @@ class Average(ABC):
         live, twin = tracker.live, tracker.twins.get(index)
         with torch.inference_mode(False), torch.no_grad():
             if twin is None or live.changed() or twin.generation != live.generation:
-                model, entries = self._whole_model("view()"), self._entries()
+                model, entries = self._whole_model("view()")
                 if twin is None or not twin.follow(model, entries):
                     twin = tracker.twins[index] = Twin(model, entries, _NOT_COPIED)
                 twin.generation = live.generation
@@ -491,15 +492,16 @@ class Average(ABC):
                 twin.load(live.model, self._values(name), tracker.shadows.stacks.keys())
         return twin
 
-    def _whole_model(self, action: str) -> nn.Module:
+    def _whole_model(self, action: str) -> tuple[nn.Module, dict[str, Entry]]:
         if self._tracker.live.model is None and not self._tracker.live.freed:
             raise RuntimeError(f"{action} needs the model; create the average from it")
-        if any(sharding.is_sharded(entry.tensor) for entry in self._entries().values()):
+        entries = self._entries()
+        if any(sharding.is_sharded(entry.tensor) for entry in entries.values()):
             raise RuntimeError(
                 f"{action} cannot copy a sharded model (FSDP2 or tensor parallelism); "
                 "use applied() or weights()"
             )
-        return cast(nn.Module, self._tracker.live.model)
+        return cast(nn.Module, self._tracker.live.model), entries
 
     @_atomic
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:

@@ -1,6 +1,5 @@
 """Classifying images, or any dataset of (input, label) pairs."""
 
-import math
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,6 +13,7 @@ from tasks import randomness
 from tasks.data import images
 from tasks.data.splits import InMemory, fetch
 from tasks.dataset import DatasetTask
+from tasks.supervised import input_sizes, predict
 
 _MOST_NAMES = 12
 _IGNORED = -100  # by cross-entropy
@@ -60,9 +60,7 @@ class Classification(DatasetTask):
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
         inputs, _ = fetch(self.splits["train"], torch.tensor([0]), seed=0)
-        shape = tuple(images.to_float(inputs, self.image_size).shape[1:])
-        sizes = {"input_shape": shape, "in_features": math.prod(shape), "in_chans": shape[0]}
-        return {"num_classes": classes, **sizes}
+        return {"num_classes": classes, **input_sizes(images.to_float(inputs, self.image_size))}
 
     @cached_property
     def _class_count(self) -> int:
@@ -83,9 +81,8 @@ class Classification(DatasetTask):
         names = getattr(getattr(train, "dataset", train), "classes", None)
         if not isinstance(names, list | tuple) or len(names) != count:
             return f"{super().data_summary()} of the classes 0 to {count - 1}"
-        listed = ", ".join(map(repr, map(str, names[:_MOST_NAMES]))) + ", ..." * (
-            count > _MOST_NAMES
-        )
+        listed = ", ".join(repr(str(name)) for name in names[:_MOST_NAMES])
+        listed += ", ..." if count > _MOST_NAMES else ""
         return f"{super().data_summary()} of {count} classes: {listed}"
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
@@ -101,17 +98,12 @@ class Classification(DatasetTask):
         return inputs, labels.long()
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return F.cross_entropy(_logits(model, batch[0]), batch[1])
+        return F.cross_entropy(predict(model, batch[0]), batch[1])
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        logits, labels = _logits(model, batch[0]), batch[1]
+        logits, labels = predict(model, batch[0]), batch[1]
         loss = F.cross_entropy(logits, labels, reduction="none")
         return {"loss": loss, "accuracy": logits.argmax(1) == labels}
-
-
-def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
-    outputs = model(inputs)
-    return getattr(outputs, "logits", outputs).float()
 
 
 def _labels(dataset: Any) -> Iterable[Any]:

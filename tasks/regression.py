@@ -1,6 +1,5 @@
 """Predicting numbers from any dataset of (input, target) pairs."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from tasks.data import images
 from tasks.data.splits import fetch
 from tasks.dataset import DatasetTask
+from tasks.supervised import input_sizes, predict
 
 
 class Regression(DatasetTask):
@@ -28,9 +28,8 @@ class Regression(DatasetTask):
 
     def model_arguments(self) -> dict[str, Any]:
         inputs, targets = self.prepare(fetch(self.splits["train"], torch.tensor([0]), seed=0), None)
-        shape, outputs = tuple(inputs.shape[1:]), targets.numel()
-        sizes = {"input_shape": shape, "in_features": math.prod(shape), "in_chans": shape[0]}
-        return {"out_features": outputs, "num_classes": outputs, **sizes}  # as timm calls them
+        outputs = targets.numel()  # timm calls them classes
+        return {"out_features": outputs, "num_classes": outputs, **input_sizes(inputs)}
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         if not (len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
@@ -42,8 +41,7 @@ class Regression(DatasetTask):
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         inputs, targets = batch
-        outputs = model(inputs)
-        outputs = getattr(outputs, "logits", outputs).float()
+        outputs = predict(model, inputs)
         if outputs.numel() != targets.numel():  # broadcasting would fit something else
             raise ValueError(
                 f"the model gives shape {tuple(outputs.shape)} for targets of "

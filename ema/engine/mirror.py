@@ -40,10 +40,8 @@ class Mirror:
         for module in model.modules():
             if (other := self._twins[id(module)]) is module or type(other) is not type(module):
                 continue
-            if isinstance(
-                module, torch.jit.ScriptModule
-            ):  # its attributes are out of Python's reach
-                continue
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # its attributes are out of Python's reach
             buffers, own = torch_private.tables(module)[1], torch_private.tables(other)[1]
             saved = [name for name in buffers if torch_private.is_persistent(module, name)]
             self._tables += [(vars(module), vars(other), [*_TORCHS_OWN]), (buffers, own, saved)]
@@ -76,7 +74,7 @@ class Mirror:
 
     def remember(self) -> None:
         self._marks = {key: _mark(value) for key, value in self._attributes()}
-        values = [part for value, *_ in self._marks.values() for part in _parts(value)]
+        values = [part for *_, parts in self._marks.values() for part in parts]
         self._empty = [key for key, (value, *_) in self._marks.items() if _is_empty(value)]
         self._watched = [
             *(table for table, *_ in (*self._tables, *self._hooks)),

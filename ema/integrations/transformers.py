@@ -202,8 +202,9 @@ class EMACallback(TrainerCallback):
         if (file := folder / "trainer_state.json").exists():
             saved = json.loads(file.read_bytes())
             rows = saved["log_history"]
-            theirs, ours = (saved["global_step"], rows), (state.global_step, state.log_history)
-            if json.dumps(theirs) != json.dumps((ours[0], ours[1][: len(rows)])):  # NaN equals NaN
+            theirs = saved["global_step"], rows
+            ours = state.global_step, state.log_history[: len(rows)]
+            if json.dumps(theirs) != json.dumps(ours):  # as text, NaN equals NaN
                 raise ValueError(f"{folder} is not the checkpoint that is resumed; {_ELSEWHERE}")
         return folder
 
@@ -257,9 +258,7 @@ def _unseen(trainer: Any) -> Iterator[None]:
         undo.callback(history.__delitem__, slice(len(history), None))
         undo.callback(setattr, handler, "callbacks", handler.callbacks)
         data = trainer.train_dataset, trainer.eval_dataset
-        undo.callback(
-            Attributes([trainer], opaque=data).put_back
-        )  # such as a subclass's best score
+        undo.callback(Attributes([trainer], opaque=data).put_back)  # a subclass may keep scores
         handler.callbacks, trainer.control = [], copy.copy(trainer.control)
         trainer.save_model = lambda *_, **__: None  # it would save the average as raw weights
         yield

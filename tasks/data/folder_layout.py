@@ -130,7 +130,7 @@ def _check_classes(root: Path, names: _Names) -> None:
                     f"{root.joinpath(folder, *path)} is a class in a split, so {folder} is none; "
                     "set task.root to the folder that holds the splits"
                 )
-    splits = {_split_of(folder) for folder in below}
+    splits, kinds = set(map(_split_of, below)), set(map(frozenset, inner.values()))
     if "train" in splits and len(splits - {None}) > 1:
         if len({_SPLIT_WORD.sub("", folder) for folder in below}) < len(below):
             raise ValueError(
@@ -140,9 +140,7 @@ def _check_classes(root: Path, names: _Names) -> None:
         doubt = "their names are like those of splits"
     elif any({"train", "test"} <= set(map(_split_of, each)) for each in inner.values()):
         doubt = "the splits inside them are mixed"
-    elif 2 <= len(inner) <= 3 and len(set(map(frozenset, inner.values()))) == 1 < len(
-        inner[folder]
-    ):
+    elif 2 <= len(inner) <= 3 and len(kinds) == 1 and len(*kinds) > 1:
         doubt = "they hold folders of the same names"
     else:
         return
