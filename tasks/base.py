@@ -42,6 +42,8 @@ class Context:
     average if the strategy acts, as `rollout` does, and otherwise does nothing. It changes neither
     the model's mode nor whether gradients are recorded.
     """
+    pretrained: bool = False
+    """Whether the model was built with published weights, whose preprocessing then applies."""
 
     def total(self, values: Tensor) -> Tensor:
         """Sum a tensor over all ranks. The task calls this, at the same point on every rank.
@@ -116,10 +118,20 @@ class Task(ABC):
         """
         return {}
 
+    def epoch_size(self) -> int | None:
+        """Return the number of samples in one pass over the training data.
+
+        Called once, before any other hook, and only if a setting is given in epochs.
+
+        Returns:
+            The count over all ranks, or None if the task has no epochs.
+        """
+        return None
+
     def setup(self, model: nn.Module, context: Context) -> None:
         """Take the model and the context. An override must call this method too.
 
-        Called once, before any hook but `model_arguments`. The model is on its device and in
+        Called once, after `model_arguments`. The model is on its device and in
         training mode, but a checkpoint's weights have not been loaded yet.
 
         Args:
@@ -137,6 +149,16 @@ class Task(ABC):
             A line to print, or nothing.
         """
         return ""
+
+    def export_metadata(self) -> dict[str, Any]:
+        """Say what is needed to use the trained model, such as class names and preprocessing.
+
+        Called once before each start or resume of training, after `setup`.
+
+        Returns:
+            JSON values by name, which the run keeps and its exports carry.
+        """
+        return {}
 
     @abstractmethod
     def batches(self) -> Iterator[Any]:
@@ -199,7 +221,7 @@ class Task(ABC):
         raise NotImplementedError
 
     def pictures(self, model: nn.Module) -> dict[str, Tensor]:
-        """Draw images for TensorBoard.
+        """Draw images, for the loggers and as PNG files.
 
         Called at each evaluation during training, for the raw weights and for each average, after
         `evaluate` and in the same mode.

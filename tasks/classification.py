@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks import randomness
+from tasks import augmentation, randomness, supervised
+from tasks.base import Context
 from tasks.data import images
-from tasks.data.splits import InMemory, fetch
+from tasks.data.splits import InMemory
 from tasks.dataset import DatasetTask
-from tasks.supervised import input_sizes, predict
 
 _MOST_NAMES = 12
 _IGNORED = -100  # by cross-entropy
@@ -31,13 +31,24 @@ class Classification(DatasetTask):
         shift: the most pixels by which a picture is shifted at random.
         flip: whether to mirror pictures at random.
         image_size: the height and width to which pictures are resized.
-        mean, std: subtracted from and dividing each channel, as a pretrained model may need.
+        mean, std: subtracted from and dividing each channel. Without both, a pretrained model's
+            own are used.
         workers, eval_batch_size: see `DatasetTask`.
+        transform: for each training picture, "randaugment", "trivialaugment", "autoaugment", a
+            torchvision v2 transform, or a list of these.
+        mixup, cutmix: the alpha with which training batches are mixed in that way, or 0 for none.
+        label_smoothing: the share of each training label that is spread over all classes.
 
     Example:
         >>> Classification("digits").model_arguments()
         {'num_classes': 10, 'input_shape': (1, 8, 8), 'in_features': 64, 'in_chans': 1}
     """
+
+    # For a subclass whose constructor goes straight to DatasetTask's.
+    _transform: Any = None
+    _alphas: tuple[float, float] = (0, 0)
+    _smoothing: float = 0
+    _cropped = False
 
     def __init__(
         self,
@@ -51,7 +62,20 @@ class Classification(DatasetTask):
         std: Sequence[float] | None = None,
         workers: int = 0,
         eval_batch_size: int = 256,
+        *,
+        transform: Any = None,
+        mixup: float = 0,
+        cutmix: float = 0,
+        label_smoothing: float = 0,
     ) -> None:
+        if min(mixup, cutmix) < 0 or not 0 <= label_smoothing < 1:
+            raise ValueError(
+                "mixup and cutmix must be 0 or more, and label_smoothing from 0 to below 1"
+            )
+        # Private, since subclasses may use these names for their own augmentation.
+        self._transform = augmentation.composed(transform) if transform else None
+        self._alphas, self._smoothing = (mixup, cutmix), label_smoothing
+        self._cropped = isinstance(data, str) and data == "image_folder"
         super().__init__(images.load(data, root, image_size), workers, eval_batch_size)
         self.shift, self.flip = (shift, flip) if augment else (0, False)
         self.image_size, self.mean, self.std = image_size, mean, std
@@ -59,8 +83,20 @@ class Classification(DatasetTask):
     def model_arguments(self) -> dict[str, Any]:
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
-        inputs, _ = fetch(self.splits["train"], torch.tensor([0]), seed=0)
-        return {"num_classes": classes, **input_sizes(images.to_float(inputs, self.image_size))}
+        inputs = supervised.first_inputs(self.splits["train"], 1, self.image_size)
+        self._shape = inputs.shape[1:]
+        if len(self._shape) != 3 and (self._transform or any(self._alphas)):
+            raise ValueError(
+                f"the inputs have shape {tuple(self._shape)}, and transform, mixup and cutmix need "
+                "pictures of (channels, height, width); drop them"
+            )
+        return {"num_classes": classes, **supervised.input_sizes(inputs)}
+
+    def setup(self, model: nn.Module, context: Context) -> None:
+        super().setup(model, context)
+        ours = type(self).prepare is Classification.prepare  # another may normalise by itself
+        if context.pretrained and ours and self.mean is None and self.std is None:
+            self.mean, self.std = supervised.expected_statistics(model, self.splits["train"])
 
     @cached_property
     def _class_count(self) -> int:
@@ -77,31 +113,51 @@ class Classification(DatasetTask):
     def data_summary(self) -> str:
         if "_class_count" not in vars(self):  # a subclass reads its labels in its own way
             return super().data_summary()
-        train, count = self.splits["train"], self._class_count
+        count, names = self._class_count, self._class_names()
+        listed = ", ".join(map(repr, names[:_MOST_NAMES])) + ", ..." * (count > _MOST_NAMES)
+        classes = f"{count} classes: {listed}" if names else f"the classes 0 to {count - 1}"
+        return f"{super().data_summary()} of {classes}{supervised.describe(self.mean, self.std)}"
+
+    def export_metadata(self) -> dict[str, Any]:
+        if not hasattr(self, "_shape") or type(self).prepare is not Classification.prepare:
+            return {}  # a subclass reads or prepares its data in its own way
+        names = self._class_names() or list(map(str, range(self._class_count)))
+        steps = supervised.preprocessing(self._shape, self.mean, self.std, self._cropped)
+        return {"label_names": names} | steps
+
+    def _class_names(self) -> list[str]:
+        train = self.splits["train"]
         names = getattr(getattr(train, "dataset", train), "classes", None)
-        if not isinstance(names, list | tuple) or len(names) != count:
-            return f"{super().data_summary()} of the classes 0 to {count - 1}"
-        listed = ", ".join(repr(str(name)) for name in names[:_MOST_NAMES])
-        listed += ", ..." if count > _MOST_NAMES else ""
-        return f"{super().data_summary()} of {count} classes: {listed}"
+        fit = isinstance(names, list | tuple) and len(names) == self._class_count
+        return list(map(str, names or ())) if fit else []
+
+    def _training_set(self) -> Any:
+        train = self.splits["train"]
+        return augmentation.Transformed(train, self._transform) if self._transform else train
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         inputs, labels = batch
         inputs = images.to_float(inputs, self.image_size)
         if position is not None and (self.shift or self.flip):
             draws = randomness.generator(self.context.seed, "augment", position, self.context.rank)
-            inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
-        if self.mean is not None:
-            inputs = inputs - inputs.new_tensor(self.mean).view(-1, 1, 1)
-        if self.std is not None:
-            inputs = inputs / inputs.new_tensor(self.std).view(-1, 1, 1)
-        return inputs, labels.long()
+            inputs = augmentation.shift_and_flip(inputs, self.shift, self.flip, draws)
+        inputs, labels = supervised.normalised(inputs, self.mean, self.std), labels.long()
+        if position is not None and any(self._alphas):
+            context = self.context
+            with randomness.seeded(randomness.derive(context.seed, "mix", position, context.rank)):
+                inputs, labels = augmentation.mixer(*self._alphas, self._class_count)(
+                    inputs, labels
+                )
+        if inputs.dtype == torch.float64:  # numpy's default, and seldom the model's
+            inputs = inputs.to(next(self.model.parameters(), inputs).dtype)
+        return inputs, labels
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return F.cross_entropy(predict(model, batch[0]), batch[1])
+        logits = supervised.predict(model, batch[0])
+        return F.cross_entropy(logits, batch[1], label_smoothing=self._smoothing)
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        logits, labels = predict(model, batch[0]), batch[1]
+        logits, labels = supervised.predict(model, batch[0]), batch[1]
         loss = F.cross_entropy(logits, labels, reduction="none")
         return {"loss": loss, "accuracy": logits.argmax(1) == labels}
 
@@ -131,14 +187,3 @@ def _label(value: Any) -> int:
     except (TypeError, ValueError):
         pass
     raise ValueError(f"a label is {value!r:.40}; number the classes 0, 1, 2 and so on")
-
-
-def shift_and_flip(batch: Tensor, shift: int, flip: bool, draws: torch.Generator) -> Tensor:
-    count, _, height, width = batch.shape
-    rows, columns = torch.randint(2 * shift + 1, (2, count), generator=draws).to(batch.device)
-    windows = F.pad(batch, (shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    batch = windows[torch.arange(count, device=batch.device), :, rows, columns]
-    if flip:
-        mirrored = torch.rand(count, 1, 1, 1, generator=draws).to(batch.device) < 0.5
-        batch = torch.where(mirrored, batch.flip(3), batch)
-    return batch

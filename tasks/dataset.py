@@ -84,6 +84,9 @@ class DatasetTask(Task):
         """
         return batch
 
+    def epoch_size(self) -> int:
+        return len(self.splits["train"])
+
     def data_summary(self) -> str:
         return ", ".join(f"{len(self.splits[name]):,} {name}" for name in SPLITS) + " samples"
 
@@ -91,10 +94,8 @@ class DatasetTask(Task):
         return self.measure(model, batch)["loss"].mean()
 
     def batches(self) -> Iterator[Any]:
-        stream, positions = (
-            _Stream(self.splits["train"], self.context),
-            itertools.count(self.position),
-        )
+        stream = _Stream(self._training_set(), self.context)
+        positions = itertools.count(self.position)
         loader: Any = map(stream.__getitem__, positions)
         if self.workers:
             loader = DataLoader(
@@ -111,7 +112,7 @@ class DatasetTask(Task):
             yield self.prepare(self._on_device(batch), self.position - 1)
 
     def calibration_batches(self, count: int) -> Iterator[Any]:
-        stream = _Stream(self.splits["train"], self.context)
+        stream = _Stream(self._training_set(), self.context)
         return (self.prepare(self._on_device(stream[n]), n) for n in range(count))
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
@@ -164,6 +165,9 @@ class DatasetTask(Task):
                 f"the data changed from {state['sizes']} samples to {sizes}; put it back"
             )
         self.position = state["position"]
+
+    def _training_set(self) -> Any:
+        return self.splits["train"]
 
     def _on_device(self, batch: Any) -> Any:
         if (device := self.context.device).type == "cpu":

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torchvision.utils import make_grid
 
 from tasks import randomness
+from tasks.base import Context
 from tasks.data import images
 from tasks.data.splits import fetch
 from tasks.dataset import DatasetTask
+from tasks.models import diffusers
 
 _FIT_SAMPLES = 4096  # for the principal components
 
@@ -19,9 +21,9 @@ _FIT_SAMPLES = 4096  # for the principal components
 class Diffusion(DatasetTask):
     """Generates images by flow matching, and selects weights by a Fréchet distance.
 
-    The model, called as `model(x, t)`, predicts the velocity from noise (t=0) to data (t=1).
-    Evaluation reports `loss`, `frechet` for generated images, and `frechet_floor`, which is what
-    real training images score.
+    The model, called as `model(x, t)`, predicts the velocity from noise (t=0) to data (t=1). A
+    model of diffusers is called and sampled as that library does it. Evaluation reports `loss`,
+    `frechet` for generated images, and `frechet_floor`, which is what real training images score.
 
     Args:
         data: a built-in set's name, a dataset, or a mapping of splits to datasets.
@@ -39,6 +41,7 @@ class Diffusion(DatasetTask):
 
     metric = "frechet"
     metric_baselines = MappingProxyType({"frechet": "frechet_floor"})
+    _diffusers = False
 
     def __init__(
         self,
@@ -69,13 +72,21 @@ class Diffusion(DatasetTask):
     def model_arguments(self) -> dict[str, Any]:
         return {"input_shape": self.shape, "in_chans": self.shape[0]}
 
+    def setup(self, model: nn.Module, context: Context) -> None:
+        super().setup(model, context)
+        self._diffusers = diffusers.is_diffusers(model)
+
+    def export_metadata(self) -> dict[str, Any]:
+        steps = {"scheduler": diffusers.SCHEDULER, "num_inference_steps": self.sampling_steps}
+        return steps if self._diffusers else {}
+
     def prepare(self, batch: Any, position: int | None) -> Tensor:
         pictures = batch if isinstance(batch, Tensor) else batch[0]
         return images.to_float(pictures, self.image_size) * 2 - 1
 
     def measure(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
         noise, times = torch.randn_like(batch), torch.rand(len(batch), device=batch.device)
-        return {"loss": _flow_loss(model, batch, noise, times)}
+        return {"loss": self._flow_loss(model, batch, noise, times)}
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         dataset, device = self.splits[split], self.context.device
@@ -84,7 +95,7 @@ class Diffusion(DatasetTask):
             batch = self.prepare(fetch(dataset, indices, int(indices[0])), None).to(device)
             # Multiples of the golden ratio cover the times evenly.
             times = ((indices.double() * (math.sqrt(5) - 1) / 2 + 0.5) % 1).float().to(device)
-            return {"loss": _flow_loss(model, batch, self._noise(split, indices), times)}
+            return {"loss": self._flow_loss(model, batch, self._noise(split, indices), times)}
 
         def generated(indices: Tensor) -> dict[str, Tensor]:
             points = self._project(self._sample(model, self._noise(f"{split} samples", indices)))
@@ -102,7 +113,16 @@ class Diffusion(DatasetTask):
         zoom = max(1, 320 // grid.shape[-1])
         return {"samples": grid.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)}
 
+    def _flow_loss(self, model: nn.Module, data: Tensor, noise: Tensor, times: Tensor) -> Tensor:
+        between = noise.lerp(data, times.view(-1, 1, 1, 1))
+        velocity = (
+            diffusers.velocity(model, between, times) if self._diffusers else model(between, times)
+        )
+        return (velocity.float() - (data - noise)).square().flatten(1).mean(1)
+
     def _sample(self, model: nn.Module, x: Tensor) -> Tensor:
+        if self._diffusers:
+            return diffusers.sample(model, x, self.sampling_steps).clamp(-1, 1)
         # The midpoint rule: Euler steps shrink the samples, which would then favour blurry models.
         size = 1 / self.sampling_steps
         for step in range(self.sampling_steps):
@@ -124,11 +144,6 @@ class Diffusion(DatasetTask):
 
     def _project(self, pictures: Tensor) -> Tensor:
         return pictures.flatten(1).cpu().double() @ self.axes
-
-
-def _flow_loss(model: nn.Module, data: Tensor, noise: Tensor, times: Tensor) -> Tensor:
-    between = noise.lerp(data, times.view(-1, 1, 1, 1))
-    return (model(between, times).float() - (data - noise)).square().flatten(1).mean(1)
 
 
 def _principal_axes(points: Tensor, count: int) -> Tensor:

@@ -1,36 +1,44 @@
-"""Fine-tuning a Hugging Face causal language model on a text or JSON Lines file."""
+"""Fine-tuning a Hugging Face causal language model on text or on chats."""
 
 import hashlib
 import math
+import warnings
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tasks import randomness
 from tasks.data import text
-from tasks.data.splits import InMemory
+from tasks.data.chats import IGNORED, Chats, tokenise_chats
+from tasks.data.splits import SPLITS, InMemory
 from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
 from tasks.models.language import load_pretrained
+
+_BLOCK = 64
 
 
 class Language(DatasetTask):
     """Predicts the next token of a text, and reports `loss` and `perplexity`.
 
-    The model is a Hugging Face causal language model. The last blocks of the text are held out.
+    The model is a Hugging Face causal language model. In chats, only the assistant's turns are
+    predicted, and the loss is the mean over their tokens.
 
     Args:
         tokenizer: a model's name on the Hugging Face Hub, or a folder.
         root: a text or JSON Lines file; without one, the Python language reference that ships with
             Python.
-        field: the key of the text in JSON Lines.
-        block: tokens in each sample.
-        eval_blocks: the most samples in the validation split, and in the test split.
+        field: the key of the text, or of a chat's list of messages, in JSON Lines.
+        block: tokens in each sample of a text.
+        eval_blocks: the most blocks or chats in the validation split, and in the test split.
         workers, eval_batch_size: see `DatasetTask`.
+        max_length: the tokens at which a chat is cut.
 
     Raises:
         ValueError: if the file cannot be read as text, is over 2 GB, or has fewer than three
-            blocks of tokens.
+            blocks or chats, or if it has chats and the tokenizer has no template.
         OSError: if the tokenizer cannot be loaded.
 
     Example::
@@ -38,57 +46,88 @@ class Language(DatasetTask):
         python -m trainer task=language task.root=notes.txt +ema=warmup
     """
 
+    _chats: Chats | None = None
+    _tokenizer_name: str | None = None
+
     def __init__(
         self,
         tokenizer: str,
         root: str | None = None,
         field: str = "text",
-        block: int = 64,
+        block: int = _BLOCK,
         eval_blocks: int = 16,
         workers: int = 0,
         eval_batch_size: int = 8,
+        *,
+        max_length: int = 2048,
     ) -> None:
-        if block < 2 or eval_blocks < 1:
-            raise ValueError("block must be 2 or more, and eval_blocks 1 or more")
-        documents = (
-            text.python_reference() if root is None else text.read_documents(str(root), field)
-        )
-        tokens = tokenise(documents, load_pretrained("AutoTokenizer", tokenizer))
-        if len(tokens) < 3 * block:
-            raise ValueError(
-                f"{root} has {len(tokens)} tokens; give {3 * block} or more, or lower task.block"
+        if block < 2 or eval_blocks < 1 or max_length < 2:
+            raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
+        loaded = load_pretrained("AutoTokenizer", tokenizer)
+        self.block, self._tokenizer_name = block, loaded.name_or_path
+        if root is not None and text.holds_chats(str(root), field):
+            if block != _BLOCK:
+                warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
+                max_length = block
+            most = min(max_length, loaded.model_max_length)
+            self._chats = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
+            content, splits = _split_chats(self._chats, eval_blocks)
+        else:
+            documents = (
+                text.python_reference() if root is None else text.read_documents(str(root), field)
             )
-        blocks = tokens[: len(tokens) // block * block].view(-1, block)
+            if len(tokens := tokenise(documents, loaded)) < 3 * block:
+                fix = f"give {3 * block} or more, or lower task.block"
+                raise ValueError(f"{root} has {len(tokens)} tokens; {fix}")
+            content, splits = _split_text(tokens, block, eval_blocks)
         digest = hashlib.sha256()
-        for part in blocks.view(-1).split(1 << 20):
+        for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
-        self.block, self.digest = block, digest.hexdigest()
-        # Held out from the end in one piece, since neighbouring blocks give each other away.
-        held = min(eval_blocks, max(1, len(blocks) // 10))
-        splits = zip(
-            ("train", "val", "test"),
-            blocks.split([len(blocks) - 2 * held, held, held]),
-            strict=True,
-        )
-        super().__init__({name: InMemory(part) for name, part in splits}, workers, eval_batch_size)
+        self.digest = digest.hexdigest()
+        super().__init__(dict(zip(SPLITS, splits, strict=True)), workers, eval_batch_size)
 
     def setup(self, model: nn.Module, context: Any) -> None:
-        limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-        if limit and self.block > limit:
+        limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
+        if self._chats is None and self.block > limit:
             raise ValueError(f"block is {self.block}; this model reads at most {limit} tokens")
+        if self._chats is not None and (longest := int(self._chats.spans.diff().max())) > limit:
+            problem = f"a chat has {longest} tokens, and this model reads at most {limit}"
+            raise ValueError(f"{problem}; set task.max_length={limit}")
         super().setup(model, context)
 
-    def prepare(self, batch: Any, position: int | None) -> tuple[Tensor]:
-        return (batch[0].long(),)
+    def data_summary(self) -> str:
+        if self._chats is None:
+            return super().data_summary()
+        count, learned = len(self._chats.tokens), int(self._chats.learned.count_nonzero())
+        chats = super().data_summary().replace("samples", "chats")
+        return f"{chats} of {count:,} tokens; the loss is on the assistant's {learned:,}"
+
+    def export_metadata(self) -> dict[str, Any]:
+        return {"tokenizer": self._tokenizer_name} if self._tokenizer_name else {}
+
+    def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, ...]:
+        return tuple(part.long() for part in batch)
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        (tokens,) = batch
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits.float()
-        losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
-        return {"loss": losses.view(len(tokens), -1).mean(1)}
+        tokens, labels = batch[0][:, :-1], batch[-1][:, 1:]  # a text's tokens are its labels
+        logits = model(input_ids=tokens, use_cache=False).logits.float()
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        losses = losses.view(len(tokens), -1)
+        if self._chats is None:
+            return {"loss": losses.mean(1)}
+        return {"loss": losses.sum(1), "tokens": (labels != IGNORED).sum(1)}
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        if self._chats is None:
+            return super().loss(model, batch)
+        measured = self.measure(model, batch)
+        # Every token of the batch counts alike, whichever chat and rank it is in.
+        tokens = self.context.total(measured["tokens"].sum().cpu()) / self.context.world_size
+        return measured["loss"].sum() / tokens
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        loss = super().evaluate(model, split)["loss"]
+        means = super().evaluate(model, split)
+        loss = means["loss"] / (1 if self._chats is None else means["tokens"])
         return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,3 +137,21 @@ class Language(DatasetTask):
         if state["digest"] != self.digest:
             raise ValueError("the text or its tokenizer changed since the checkpoint; put it back")
         super().load_state_dict(state)
+
+
+def _split_text(tokens: Tensor, block: int, most: int) -> tuple[list[Tensor], list[InMemory]]:
+    """Held out from the end in one piece, since neighbouring blocks give each other away."""
+    blocks = tokens[: len(tokens) // block * block].view(-1, block)
+    return [blocks], list(map(InMemory, blocks.split(_sizes(len(blocks), most))))
+
+
+def _split_chats(chats: Chats, most: int) -> tuple[list[Tensor], list[InMemory]]:
+    """Held out at random, since files are often sorted by source or topic."""
+    order = torch.randperm(len(chats), generator=randomness.generator("split"))
+    parts = order.split(_sizes(len(chats), most))
+    return [chats.tokens, chats.learned, chats.spans], [chats.subset(part) for part in parts]
+
+
+def _sizes(count: int, most: int) -> list[int]:
+    held = min(most, max(1, count // 10))
+    return [count - 2 * held, held, held]

@@ -1,9 +1,18 @@
-"""What classification and regression ask of a model."""
+"""What classification and regression ask of a model, and what a pretrained one asks of them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+
+from tasks.data import images
+from tasks.data.splits import fetch
+from tasks.extras import require
+
+Statistics = Sequence[float] | None
 
 
 def input_sizes(inputs: Tensor) -> dict[str, Any]:
@@ -16,3 +25,65 @@ def predict(model: nn.Module, inputs: Tensor) -> Tensor:
     """The outputs in float32. A Hugging Face model gives them as `logits`."""
     outputs = model(inputs)
     return getattr(outputs, "logits", outputs).float()
+
+
+def first_inputs(pairs: Any, count: int, image_size: int | None = None) -> Tensor:
+    batch = fetch(pairs, torch.arange(min(count, len(pairs))), seed=0)
+    return images.to_float(batch[0], image_size)
+
+
+def expected_statistics(model: Any, pairs: Any) -> tuple[Statistics, Statistics]:
+    """The mean and std that a pretrained model expects, unless the data is normalised already."""
+    if known := getattr(model, "pretrained_cfg", None):  # timm's name
+        mean, std = known.get("mean"), known.get("std")
+    elif getattr(model, "main_input_name", None) == "pixel_values":
+        loader = require("transformers", extra="transformers").AutoImageProcessor
+        try:
+            processor = loader.from_pretrained(model.name_or_path)
+        except OSError:  # not every model is published with one
+            return None, None
+        mean, std = (
+            (processor.image_mean, processor.image_std) if processor.do_normalize else (None, None)
+        )
+    else:
+        return None, None
+    inputs = first_inputs(pairs, 32)
+    if not (mean and std) or inputs.dim() != 4 or inputs.min() < 0 or inputs.max() > 1:
+        return None, None
+    if inputs.shape[1] == len(mean):
+        return list(mean), list(std)
+    return [sum(mean) / len(mean)], [sum(std) / len(std)]
+
+
+def normalised(inputs: Tensor, mean: Statistics, std: Statistics) -> Tensor:
+    if mean is not None:
+        inputs = inputs - inputs.new_tensor(mean).view(-1, 1, 1)
+    if std is not None:
+        inputs = inputs / inputs.new_tensor(std).view(-1, 1, 1)
+    return inputs
+
+
+def describe(mean: Statistics, std: Statistics) -> str:
+    """The end of a data summary."""
+    given = {name: v for name, v in (("mean", mean), ("std", std)) if v is not None}
+    listed = " and ".join(f"{name} {np.round(v, 4).tolist()}" for name, v in given.items())
+    return listed and f"; normalised with {listed}"
+
+
+def preprocessing(shape: Sequence[int], mean: Statistics, std: Statistics, cropped: bool) -> Any:
+    """How a picture becomes an input of this shape, in the terms of timm's data config."""
+    if len(shape) != 3:
+        return {}
+
+    def for_each_channel(values: Statistics, default: float) -> list[float]:
+        listed = np.ravel(default if values is None else values).astype(float).tolist()
+        return listed * shape[0] if len(listed) == 1 else listed
+
+    return {
+        "input_size": list(shape),
+        "interpolation": "bicubic" if cropped else "bilinear",
+        "crop_mode": "center" if cropped else "squash",
+        "crop_pct": 1.0,
+        "mean": for_each_channel(mean, 0),
+        "std": for_each_channel(std, 1),
+    }

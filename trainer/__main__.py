@@ -13,7 +13,7 @@ COMMANDS = ("compare", "evaluate", "export", "posthoc", "resume")
 
 def main() -> None:
     put_last(os.curdir)
-    arguments = sys.argv[1:]
+    arguments, succeeded = sys.argv[1:], False
     try:
         if arguments and arguments[0] in COMMANDS:
             if arguments[0] != "resume" and importlib.import_module("trainer.ranks").WORLD_SIZE > 1:
@@ -24,6 +24,7 @@ def main() -> None:
             print(page())
         else:
             importlib.import_module("trainer.cli.launch").main(arguments)
+        succeeded = True
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
@@ -35,7 +36,7 @@ def main() -> None:
         sys.exit(130)
     finally:
         if ranks := sys.modules.get("trainer.ranks"):
-            ranks.leave()
+            ranks.leave(together=succeeded)
 
 
 if __name__ == "__main__":

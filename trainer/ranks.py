@@ -39,11 +39,15 @@ def join() -> Any:
     return dist
 
 
-def leave() -> None:
+def leave(together: bool) -> None:
+    """`together`: no rank has failed, so each can wait for the others."""
     if WORLD_SIZE > 1:
         import torch.distributed as dist
 
         if dist.is_initialized():
+            if together:
+                # Gloo's threads abort the process if they still free tensors while Python ends.
+                dist.barrier()
             dist.destroy_process_group()
 
 

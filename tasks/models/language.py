@@ -27,7 +27,12 @@ def causal_lm(name: str, dtype: str = "float32") -> nn.Module:
     """
     if dtype not in ("float32", "bfloat16"):
         raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
-    return load_pretrained("AutoModelForCausalLM", name, dtype=dtype).train()
+    model, report = load_pretrained(
+        "AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True
+    )
+    for key, parameter in model.named_parameters():
+        parameter.reloadable = key not in report["missing_keys"]  # so a run need not store it
+    return model.train()
 
 
 def lora(
@@ -70,7 +75,7 @@ def load_pretrained(kind: str, name: str, **options: Any) -> Any:
     folder = Path(str(name)).expanduser()
     try:
         return getattr(transformers, kind).from_pretrained(
-            folder if folder.is_dir() else name, **options
+            str(folder.resolve()) if folder.is_dir() else name, **options
         )
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]

@@ -98,14 +98,18 @@ def torchvision_model(
         )
     model = models.get_model(name, num_classes=num_classes, **options)
     if weights is not None:
-        state = models.get_model_weights(name).verify(weights).get_state_dict(progress=False)
-        own = model.state_dict()
+        published = models.get_model_weights(name).verify(weights)
+        state, own = published.get_state_dict(progress=False), model.state_dict()
         fitting = {k: v for k, v in state.items() if k not in own or v.shape == own[k].shape}
         lacking = set(model.load_state_dict(fitting, strict=False).missing_keys) - state.keys()
         if lacking := {key for key in lacking if not key.endswith("num_batches_tracked")}:
             raise ValueError(
                 f"the {weights} weights of {name} lack {min(lacking)}; use timm's model"
             )
+        statistics = published.transforms()
+        model.pretrained_cfg = {"mean": statistics.mean, "std": statistics.std}  # as timm has it
+        if getattr(model, "transform_input", None) is False:  # GoogLeNet and Inception
+            model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.5] * 3}
     if in_chans == 1:  # a hook and no wrapper, so that the weights keep torchvision's names
         model.register_forward_pre_hook(_grey_to_colour)
     return model

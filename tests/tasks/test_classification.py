@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from tasks.classification import Classification, shift_and_flip
+from tasks.augmentation import shift_and_flip
+from tasks.classification import Classification
 
 
 def test_shifts_reach_every_neighbour():

@@ -19,7 +19,7 @@ from trainer.store.run import Run
 
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
 # Scores are comparable only between runs that agree on these.
-_SAME_DATA = r"task\.(_target_|data|data\..+|root|env|tokenizer)"
+_SAME_DATA = r"task\.(_target_|data|data\..+|root|env|tokenizer|field)"
 _NOTES = ("<- selected", "within noise", "unfinished")
 
 
@@ -65,11 +65,11 @@ class _Record:
 
 
 def compare(runs: list[Run]) -> list[list[Result]]:
-    """One table for each task and data set."""
+    """One table for each task, data set and metric."""
     tasks = defaultdict(list)
     for record in filter(None, map(_read, runs)):
         same = [v for k, v in record.settings.items() if re.fullmatch(_SAME_DATA, k)]
-        tasks[repr(same)].append(record)
+        tasks[repr([same, record.summary["metric"], record.summary["direction"]])].append(record)
     if not (tables := list(filter(None, map(_compare_alike, tasks.values())))):
         raise UserError("none of these runs has an evaluation yet; wait for train.eval_every steps")
     return tables
@@ -171,14 +171,16 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
     if not steps:
         console.warn(f"{first.run} and its other seeds are left out: they share no evaluated step")
         return []
-    step, results = steps[-1], []
+    ends = [r.summary["step"] if finished else steps[-1] for r in group]  # seeds may stop early
+    step, results = max(ends), []
 
     def scores(name: str, on_test: bool) -> Any:
-        return np.array([(r.test if on_test else r.val)[name][step] for r in group])
+        lines = ((r.test if on_test else r.val)[name] for r in group)
+        return np.array([line[end] for line, end in zip(lines, ends, strict=True)])
 
     for name in names:
         nominal = re.fullmatch(r"ema-([\d.]+)(-[a-z_]+)?", name)
-        decay = float(nominal[1]) if nominal else first.decays.get(name, {}).get(step)
+        decay = float(nominal[1]) if nominal else first.decays.get(name, {}).get(ends[0])
         test = _mean_and_spread(scores(name, True)) if finished else (None, None)
         task = first.summary["metric"], first.summary["direction"]
         val = _mean_and_spread(scores(name, False))

@@ -1,16 +1,20 @@
-"""Writing weights to a file that plain PyTorch opens."""
+"""Writing a run's weights to a file that plain PyTorch opens, or to their library's folder."""
 
+import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from ema.files import save_tensors
-from trainer.errors import UserError
+from trainer.analysis.libraries import SAVERS, library_of
+from trainer.analysis.weights import State, Weights, load_into
+from trainer.errors import UserError, blaming
 from trainer.store.checkpoints import save_file
 
 
-def write(state: dict[str, Any], path: Path, dtype: str | None, metadata: dict[str, str]) -> None:
+def write_file(state: State, path: Path, dtype: str | None, metadata: dict[str, Any]) -> None:
     if dtype:
         state = {key: _cast(key, value, dtype) for key, value in state.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -19,7 +23,45 @@ def write(state: dict[str, Any], path: Path, dtype: str | None, metadata: dict[s
     elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise UserError(f"{others[0]} is no tensor, which safetensors cannot hold; use a .pt file")
     else:
-        save_tensors(path, state, {"format": "pt", **metadata})
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
+        save_tensors(path, state, {"format": "pt", **texts})
+
+
+def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, merge: bool) -> str:
+    """Written aside and then renamed. Returns the line that opens it, with {} for the folder."""
+    model: Any = weights.new_model()
+    if (library := library_of(model)) is None:
+        problem = (
+            f"the model is of none of the libraries whose folders we write ({', '.join(SAVERS)})"
+        )
+        raise UserError(f"{problem}; end -o in .safetensors or .pt")
+    if merge and library != "peft":
+        raise UserError("--merge is for a PEFT model, and this one has no adapters; drop it")
+    if library == "peft" and not merge:
+        _refuse_changes_to_the_base(model, state)
+    load_into(model, state)
+    if merge:  # in float32, since bfloat16 would round much of what was learned away
+        model = model.float().merge_and_unload()
+    if dtype:
+        for key, value in model.state_dict().items():
+            _cast(key, value, dtype)
+        torch.nn.Module.to(model, getattr(torch, dtype))
+    metadata = weights.metadata(ask_task=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", ".", path.parent) as aside, blaming("export"):
+        (folder := Path(aside, "model")).mkdir()
+        opening = SAVERS[library_of(model) or library](model, metadata, folder)
+        folder.rename(path)
+    return opening
+
+
+def _refuse_changes_to_the_base(model: Any, state: State) -> None:
+    """An adapter's folder has no room for them. `model` is as it was built."""
+    own = model.state_dict()
+    adapters = f".{model.active_adapter}"
+    for key, value in state.items():
+        if adapters not in key and key in own and not value.to(own[key].dtype).equal(own[key]):
+            raise UserError(f"training changed {key}, which is in no adapter; add --merge")
 
 
 def _cast(key: str, value: Any, dtype: str) -> Any:

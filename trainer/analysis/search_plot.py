@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from trainer.store import plots
-from trainer.store.loggers import EventWriter
 from trainer.store.run import Run
+from trainer.store.tensorboard import TensorBoard
 
 _NOTE: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 7}
 
@@ -24,9 +24,10 @@ def log(run: Run, rows: list[dict[str, Any]]) -> None:
     shutil.rmtree(folder := run.path / "posthoc", ignore_errors=True)
     folder.mkdir()
     for family, members in _families(rows).items():
-        writer = EventWriter(folder / family, first_step=0)
+        writer = TensorBoard(folder / family, first_step=0)
         for length, row in {round(r["length"]): r for r in members if r["reliable"]}.items():
-            writer.scalars(length, "posthoc", row["val"] | {"predicted_error": row["error"]})
+            values = row["val"] | {"predicted_error": row["error"]}
+            writer.scalars(length, {f"posthoc/{name}": value for name, value in values.items()})
 
 
 def draw(run: Run, rows: list[dict[str, Any]], metrics: list[str], winner: str) -> None:

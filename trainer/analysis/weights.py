@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 import ema
 from ema.schedules import Schedule, decode
@@ -20,6 +21,7 @@ from trainer.store.run import Run
 from trainer.train import build
 from trainer.train.averaging import decay_schedule
 from trainer.train.evaluate import Evaluator
+from trainer.train.frozen_base import filled_in
 from trainer.train.runtime import Runtime
 from trainer.train.state import RAW
 
@@ -27,15 +29,15 @@ State = dict[str, Any]
 
 
 class Weights:
-    """Reading needs neither the data nor the user's code, unless statistics are recomputed."""
+    """Reading needs the model's builder only for a frozen base, and the data only to recompute."""
 
     def __init__(self, run: Run, config: Config) -> None:
         self.run, self.config = run, config
 
     def read(self, name: str | None) -> tuple[str, int, State]:
         """The name that `name` stands for, the step, and a complete state dict."""
-        if name == "best":
-            return self._best()
+        if name and name.partition(":")[0] == "best":
+            return self._best(name.partition(":")[2])
         if name == "posthoc":
             name = self.run.read_json("posthoc.json").get("selected", name)
             if name == RAW:
@@ -49,7 +51,13 @@ class Weights:
             return name, step, state
         averages = saved.get("ema", {}).get("averages", {})
         if name not in averages:
-            known = [RAW, *averages, "best", *["posthoc"] * bool(self.config.ema.snapshot_every)]
+            known = [
+                RAW,
+                *averages,
+                "best",
+                "best:NAME",
+                *["posthoc"] * bool(self.config.ema.snapshot_every),
+            ]
             raise UserError(f"--weights is {name}; this run has {', '.join(known)}")
         return name, step, self.finished(_overlay(state, name, saved))
 
@@ -81,26 +89,37 @@ class Weights:
 
     @cached_property
     def evaluator(self) -> Evaluator:
+        config = self.config
         with self.run.as_launched():
-            runtime = Runtime(self.config.train)
-            task, model = build.build_task(self.config, runtime)
-            build.set_up(task, runtime.place(model), self.config, runtime.device, nullcontext)
+            task = build.build_task(config, runtime := Runtime(config.train))
+            model, _ = build.build_model(config, build.facts_of(task))
+            build.set_up(task, runtime.place(model), config, self.run, runtime.device, nullcontext)
         return Evaluator(task, runtime)
 
+    def new_model(self) -> nn.Module:
+        """The run's model as it is built, on the CPU. An older run needs its data for this."""
+        facts = self.run.read_json("model.json").get("facts")
+        with self.run.as_launched():
+            build.prepare_process(self.config, torch.device("cpu"))
+            if facts is None:
+                facts = build.facts_of(build.build_task(self.config, Runtime(self.config.train)))
+            return build.build_model(self.config, facts)[0]
+
+    def metadata(self, ask_task: bool) -> dict[str, Any]:
+        """The task's `export_metadata`. An older run has not kept it, but can `ask_task`."""
+        if "metadata" in (card := self.run.read_json("model.json")):
+            return card["metadata"]
+        return self.evaluator.task.export_metadata() if ask_task else {}
+
     def _load(self, state: State) -> None:
-        model = self.evaluator.model
-        plain = ema.unwrapped_state_dict(own := model.state_dict())
-        # Snapshots hold tensors only, so any other entry stays as the model has it.
-        others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
-        real_names = dict(zip(plain, own, strict=True))
-        with blaming("the weights no longer fit the run's model", RuntimeError):
-            model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})
+        load_into(self.evaluator.model, state)
 
     @cached_property
     def _checkpoint(self) -> State:
         if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        return checkpoints.load_shared(latest, {}, without=("optimizer", "recorder"))
+        saved = checkpoints.load_shared(latest, {}, without=("optimizer", "recorder"))
+        return filled_in(saved, self.new_model)
 
     def _selected(self) -> str:
         if "selected" in (summary := self.run.summary()):
@@ -111,15 +130,32 @@ class Weights:
         console.warn(f"{self.run} has not finished; {name} led at its last evaluation")
         return name
 
-    def _best(self) -> tuple[str, int, State]:
+    def _best(self, name: str) -> tuple[str, int, State]:
         if not (best := (summary := self.run.summary()).get("best")):
             raise UserError(f"{self.run} has no best weights{_why(summary)}")
+        if name:
+            best = self._best_of(name, summary)
         path = self.run.path / "checkpoints" / best["file"]
         try:
             state = checkpoints.load_file(path)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
             raise UserError(f"{path} is missing or damaged; use other --weights") from None
-        return best["weights"], best["step"], self._without_nan(best["weights"], state)
+        state = self._without_nan(best["weights"], filled_in(state, self.new_model))
+        return best["weights"], best["step"], state
+
+    def _best_of(self, name: str, summary: State) -> State:
+        kept = summary.get("best_of", {}) | {summary["best"]["weights"]: summary["best"]}
+        if name not in kept:
+            raise UserError(
+                f"--weights is best:{name}; this run kept the best of {', '.join(kept)}"
+            )
+        line = curves(self.run.rows(), "val", summary["metric"]).get(name, {})
+        earlier = {str(step): value for step, value in line.items() if step <= kept[name]["step"]}
+        if earlier and (step := int(select(earlier, summary["direction"]))) != kept[name]["step"]:
+            console.warn(
+                f"{name} was better at step {step}, whose weights an older release did not keep"
+            )
+        return kept[name]
 
     def _rebuilt(self, name: str) -> tuple[int, State]:
         searched = self.run.read_json("posthoc.json")
@@ -147,6 +183,15 @@ class Weights:
         if match[1] == "power":
             return ema.Power(float(match[2]))
         return decay_schedule(self.config.ema, ema.Constant(float(match[2])).decay)
+
+
+def load_into(model: nn.Module, state: State) -> None:
+    plain = ema.unwrapped_state_dict(own := model.state_dict())
+    # Snapshots hold tensors only, so any other entry stays as the model has it.
+    others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
+    real_names = dict(zip(plain, own, strict=True))
+    with blaming("the weights no longer fit the run's model", RuntimeError):
+        model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})
 
 
 def _why(summary: State) -> str:

@@ -5,8 +5,8 @@ from importlib import import_module
 
 MOVED = "such as task.root=FOLDER, if the data has moved"
 WEIGHTS_HELP = (
-    "raw, an average's name, best (on validation, at any step), posthoc, or a rebuilt average "
-    "such as posthoc-ema-0.99; by default the selected weights"
+    "raw, an average's name, best (on validation, at any step), best:NAME (the best step of those "
+    "weights), posthoc, or a rebuilt average such as posthoc-ema-0.99; by default the selected ones"
 )
 
 

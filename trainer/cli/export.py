@@ -1,4 +1,4 @@
-"""Write a run's weights under the model's own names, for plain PyTorch."""
+"""Write a run's weights to a file for plain PyTorch, or to a folder that their library opens."""
 
 from pathlib import Path
 
@@ -6,24 +6,43 @@ from trainer import console
 from trainer.cli.arguments import WEIGHTS_HELP, run_parser
 from trainer.errors import UserError
 
+_FILES = (".safetensors", ".pt", ".pth")
+_OTHER_FILES = (".bin", ".ckpt", ".gguf", ".h5", ".npz", ".onnx", ".pkl", ".safetensor", ".zip")
+
 
 def main(arguments: list[str]) -> None:
     parser = run_parser("export", __doc__)
     parser.add_argument("--weights", metavar="NAME", help=WEIGHTS_HELP)
-    parser.add_argument("-o", "--output", required=True, type=Path, help="a .safetensors or .pt")
+    where = "a .safetensors or .pt file, or a new folder for timm, transformers, PEFT or diffusers"
+    parser.add_argument("-o", "--output", required=True, type=Path, help=where)
+    parser.add_argument("--merge", action="store_true", help="fold LoRA's adapters into the model")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     options = parser.parse_intermixed_args(arguments)
+
+    run, output = options.run, options.output.expanduser().resolve()
+    is_file = output.suffix in _FILES
+    if not is_file and output.suffix.lower() in _FILES + _OTHER_FILES:
+        raise UserError(f"-o is {options.output}; end it in .safetensors or .pt, or name a folder")
+    if output.is_relative_to(run.path / "checkpoints") or output.parent == run.path / "snapshots":
+        raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
+    if is_file and options.merge:
+        raise UserError(f"--merge writes a folder, and -o is {options.output}; drop its ending")
+    if not is_file and output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UserError(f"-o is {options.output}, which is in use; name a new or an empty folder")
 
     from trainer.analysis import export
     from trainer.analysis.weights import Weights
     from trainer.cli.overrides import for_scoring
 
-    run, output = options.run, options.output.expanduser().resolve()
-    if output.suffix not in (".safetensors", ".pt", ".pth"):
-        raise UserError(f"-o is {options.output}; end it in .safetensors or .pt")
-    if output.is_relative_to(run.path / "checkpoints") or output.parent == run.path / "snapshots":
-        raise UserError(f"-o is {options.output}, among the run's own files; choose another folder")
-
-    name, step, state = Weights(run, for_scoring(run, options.overrides)).read(options.weights)
-    export.write(state, output, options.dtype, {"weights": name, "step": str(step)})
-    console.say(f"Wrote {name} at step {step} to {options.output}")
+    weights = Weights(run, for_scoring(run, options.overrides))
+    name, step, state = weights.read(options.weights)
+    said = f"Wrote {name} at step {step} to {options.output}"
+    if is_file:
+        metadata = weights.metadata(ask_task=False) | {"weights": name, "step": str(step)}
+        export.write_file(state, output, options.dtype, metadata)
+    else:
+        opening = export.write_folder(weights, state, output, options.dtype, options.merge)
+        said += f"\nOpen it with {opening.format(options.output)}"
+    if name != "raw" and any(".lora_A." in key for key in state):
+        said += "\nIts LoRA factors are each averaged, as they were scored; their product is not."
+    console.say(said)

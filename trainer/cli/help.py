@@ -9,7 +9,7 @@ Commands, each with its own --help:
 
   compare RUN_OR_SWEEP...     means over seeds, and differences from raw
   resume RUN [train.steps=N]  go on from the last checkpoint
-  export RUN -o FILE          write weights for plain PyTorch
+  export RUN -o FILE|FOLDER   write weights for PyTorch, or for their own library
   evaluate RUN                score saved weights again
   posthoc RUN                 rebuild other averages from a +ema=posthoc run
 
@@ -19,8 +19,9 @@ Groups (group=option):
 
 Common settings (key=value):
 
-  seed  optimizer.lr  task.root  train.steps  train.batch_size  train.eval_every
-  train.precision  ema.decay  ema.strategy  checkpoint.every  hydra.run.dir
+  seed  optimizer.lr  task.root  train.steps  train.epochs  train.batch_size
+  train.eval_every  train.patience  train.precision  ema.decay  ema.strategy
+  checkpoint.every  loggers  hydra.run.dir
 
 Flags:
 

@@ -50,7 +50,8 @@ def main(composed: DictConfig) -> float:
         typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
         as_written: Any = OmegaConf.to_container(composed)
         chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
-        return lifecycle.execute(run, config, origin, sweep, chose_decay)
+        config, task = lifecycle.count_epochs(config)
+        return lifecycle.execute(run, config, origin, sweep, chose_decay, task)
     except Exception as error:
         message = str(error) if isinstance(error, UserError | OSError) else None
         if sweep:
@@ -67,6 +68,7 @@ def _check_search_direction(sweeper: DictConfig, config: Config) -> None:
     """A search that minimises a return would run to its end and report the worst trial."""
     if "direction" in sweeper:
         task = locate("task._target_", config.task["_target_"])
-        wanted = {"min": "minimize", "max": "maximize"}.get(getattr(task, "direction", ""))
+        own = getattr(task, "metric", ""), getattr(task, "direction", "")
+        wanted = {"min": "minimize", "max": "maximize"}.get(config.train.selection(*own)[1])
         if wanted and wanted not in str(sweeper.direction):
             raise UserError(f"this task's metric needs hydra.sweeper.direction={wanted}; add it")

@@ -17,6 +17,8 @@ MAX_LENGTH, MAX_DEPTH = 10_000, 16
 
 # These groups have a default, so Hydra would refuse the plus that people expect to type.
 _GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
+# The task files leave these out, because a user's `task._target_` gets every key that they have.
+_OPTIONAL = re.compile(r"task\.(transform(\.\w+)*|mixup|cutmix|label_smoothing|max_length)")
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as in the saved YAML
 _FRACTIONS = ("decay", "sigma_rel", "lr")
 
@@ -42,6 +44,8 @@ def normalise(override: str, sweeping: bool = False) -> str:
         raise UserError(f"{override!r} is no command and no key=value setting; see --help")
     if _GROUP_WITH_PLUS.match(override):
         key = key[1:]
+    if _OPTIONAL.fullmatch(key):
+        key = f"++{key}"
     _refuse_decimal_comma(key, value)
     structured = value.startswith(("[", "{", "'", '"'))
     is_path = not sweeping and key.endswith(("root", "dir", "init_from")) and "," in value
@@ -86,6 +90,10 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
             raise UserError(f"{key} cannot change in an existing run; start a new one")
         if key == "task.root":  # as seen from here, and not from where the run began
             value = value and str(Path(str(value)).expanduser().resolve())
+        if key == "train.steps":
+            section["epochs"] = None
+        if key == "train.epochs" and value is not None:
+            section["steps"] = schema.in_epochs(value)
         section[last] = _SWITCHES.get(str(value), value)
     return schema.parse(plain)
 

@@ -49,4 +49,7 @@ class Preflight(Callback):
 
 def _check(config: DictConfig) -> None:
     with hydra_private.as_current(config):
-        schema.from_hydra(config, config.hydra.runtime.choices)
+        epochs = schema.from_hydra(config, config.hydra.runtime.choices).train.epochs
+    if epochs and "train.steps" in (parse(o).key_or_group for o in config.hydra.overrides.task):
+        fix = "drop it, or add train.epochs=null"
+        raise UserError(f"train.epochs is {epochs}, which would replace your train.steps; {fix}")

@@ -5,13 +5,17 @@ from trainer.errors import UserError
 
 
 def main(arguments: list[str]) -> None:
-    parser = run_parser("resume", __doc__, "such as train.steps=N, to train for longer")
+    parser = run_parser(
+        "resume", __doc__, "such as train.steps=N or train.epochs=N, to train for longer"
+    )
     options = parser.parse_intermixed_args(arguments)
 
     from trainer.cli.overrides import changed_config
     from trainer.train import lifecycle
 
     before, config = options.run.config(), changed_config(options.run, options.overrides)
+    with options.run.as_launched():
+        config, task = lifecycle.count_epochs(config)
     ends_with_run = before.lr_schedule.get("steps") == before.train.steps < config.train.steps
     if ends_with_run and not any(o.startswith("lr_schedule.steps=") for o in options.overrides):
         raise UserError(
@@ -21,4 +25,4 @@ def main(arguments: list[str]) -> None:
         )
 
     with options.run.as_launched():
-        lifecycle.execute(options.run, config, origin=None)
+        lifecycle.execute(options.run, config, origin=None, task=task)

@@ -31,8 +31,7 @@ def instantiate(
     A fact goes to a parameter of its name that the settings leave out or set to `auto`. Lists and
     dicts are plain ones, unless the settings have a `_convert_`.
     """
-    parameters = list(_parameters(locate(f"{key}._target_", settings["_target_"])) or ())
-    unfilled = parameters[len(arguments) + len(settings.get("_args_", ())) :]
+    unfilled = parameter_names(key, settings)[len(arguments) + len(settings.get("_args_", ())) :]
     facts = {
         name: fact
         for name, fact in (facts or {}).items()
@@ -52,6 +51,10 @@ def instantiate(
         built, attributes = partial(built.func, *built.args, **built.keywords), vars(built)
         vars(built).update(attributes)
     return built
+
+
+def parameter_names(key: str, settings: Mapping[str, Any]) -> list[str]:
+    return list(_parameters(locate(f"{key}._target_", settings["_target_"])) or ())
 
 
 def locate(key: str, path: str) -> Any:

@@ -12,8 +12,8 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.config import values
-from trainer.config.values import Count, Device, Flag, Index, Positive, Target, Text, Texts
+from trainer.config import epochs, values
+from trainer.config.values import Count, Device, Flag, Index, Positive, Steps, Target, Text, Texts
 from trainer.errors import UserError, suggest
 
 
@@ -23,11 +23,16 @@ class Section(pydantic.BaseModel, extra="forbid", frozen=True):
 
 
 class Train(Section, frozen=True):
-    steps: Count = 3000
+    steps: Steps = 3000
+    epochs: Positive | None = None  # sets `steps` at the launch
     batch_size: Count = 32  # over all ranks; a step takes `accumulate` batches
     accumulate: Count = 1
-    eval_every: Count = 100
-    log_every: Count = 20
+    eval_every: Steps = 100
+    log_every: Steps = 20
+    metric: Text | None = None  # the task's own, if null
+    direction: Literal["min", "max"] | None = None
+    patience: Count | None = None
+    groups: list[values.Group] = []
     clip: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: Flag = False
@@ -38,9 +43,18 @@ class Train(Section, frozen=True):
     init_weights: Literal["averaged", "raw"] = "averaged"
     init_format: Text | None = None  # for a file that can be read in several ways
 
+    def selection(self, metric: str, direction: str) -> tuple[str, str]:
+        """The metric that selects weights and its direction, given the task's own."""
+        if self.metric in (None, metric):
+            return metric, self.direction or direction
+        if better := self.direction or values.direction_of(self.metric):
+            return self.metric, better
+        fix = "check its spelling, or say what is better with train.direction=min or max"
+        raise UserError(f"train.metric is {self.metric!r}, which is no built-in metric; {fix}")
+
 
 class Checkpoint(Section, frozen=True):
-    every: Count = 1000
+    every: Steps = 1000
     keep: Count = 2
 
 
@@ -50,7 +64,7 @@ class Ema(Section, frozen=True):
     decay: values.Several[values.Decay] | None = None
     sigma_rel: values.Several[values.SigmaRel] | None = None
     half_life: values.Several[Positive] | None = None  # in samples
-    every: Count = 1
+    every: Steps = 1
     start: Index = 0
     dtype: Literal["float32", "float64", "bfloat16"] | None = None
     device: Device | None = None
@@ -60,9 +74,9 @@ class Ema(Section, frozen=True):
     swap_in_place: Flag = False
     buffers: Literal["average", "copy", "recompute"] = "average"
     recompute_batches: Count = 50
-    sync_every: Count | None = None
-    switch_every: Count | None = None
-    snapshot_every: Count | None = None
+    sync_every: Steps | None = None
+    switch_every: Steps | None = None
+    snapshot_every: Steps | None = None
     snapshot_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     options: dict[str, Any] = {}  # for a strategy of your own
 
@@ -89,6 +103,7 @@ class Recipe(Section, frozen=True):
 class Config(Section, frozen=True):
     seed: Index = 0
     imports: Texts = []  # modules to import first, such as one that registers a strategy
+    loggers: values.Loggers = []
     task: Target
     model: Target
     optimizer: Target
@@ -97,6 +112,15 @@ class Config(Section, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     ema: Ema = Ema()
     recipe: Recipe = pydantic.Field(Recipe(), exclude=True)  # saved as the optimizer's settings
+
+
+class InEpochs(Config, frozen=True):
+    """Its lengths are only stand-ins until `in_steps`, which needs the data's size."""
+
+    as_written: dict[str, Any] = pydantic.Field(exclude=True)
+
+    def in_steps(self, steps_per_epoch: int) -> Config:
+        return parse(epochs.in_steps(self.as_written, steps_per_epoch))
 
 
 _KEYS = Config.model_fields
@@ -108,6 +132,8 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
     """Check a composed config. `choices` has the option that was chosen from each group."""
     settings = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
+        if (count := OmegaConf.select(settings, "train.epochs")) is not None:
+            settings.train.steps = in_epochs(count)  # first, as other settings may refer to it
         plain: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no value; set {error.full_key}=...") from None
@@ -129,9 +155,17 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
     return config
 
 
+def in_epochs(count: Any) -> str:
+    """The value of `train.steps` for this `train.epochs`."""
+    if type(count) not in (int, float) or not 1e-6 <= count < 1e9:
+        raise UserError(f"train.epochs is {count!r}; use a number above 0")
+    return f"{count:f}ep"
+
+
 def parse(plain: Any) -> Config:
     try:
-        return Config.model_validate(plain)
+        config = Config.model_validate(counted := epochs.in_steps(plain, steps_per_epoch=1000))
+        return config if counted == plain else InEpochs(**dict(config), as_written=plain)
     except pydantic.ValidationError as error:
         # A misspelt key comes first, since it may be why another is missing.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")

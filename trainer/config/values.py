@@ -13,6 +13,12 @@ from pydantic_core import ErrorDetails
 # As in ema.schedules, whose import would make every refusal wait for torch.
 MAX_AVERAGES, MAX_SIGMA_REL = 64, 0.2886
 RESERVED_NAMES = ("raw", "best", "selected", "checkpoints", "snapshots", "posthoc")
+_BETTER = {"min": r"(.*_)?(loss|error|perplexity|mae|frechet)", "max": r"(.*_)?(accuracy|return)"}
+
+
+def direction_of(metric: str) -> str | None:
+    """Whether lower or higher is better, where the name tells."""
+    return next((way for way, names in _BETTER.items() if re.fullmatch(names, metric)), None)
 
 
 def fix_for(problem: ErrorDetails) -> str:
@@ -26,6 +32,8 @@ def fix_for(problem: ErrorDetails) -> str:
             return f"give 1 to {MAX_AVERAGES} values"
         case "model_type" | "dict_type":
             return "give keys and values"
+        case "list_type":
+            return "give a list, in square brackets"
     return problem["msg"]
 
 
@@ -53,6 +61,21 @@ def _with_target(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _group(settings: dict[str, Any]) -> dict[str, Any]:
+    globs = settings.get("match")
+    globs = [globs] if isinstance(globs, str) else globs
+    if not (isinstance(globs, list) and globs and all(isinstance(glob, str) for glob in globs)):
+        raise ValueError("give each group a match: a glob of names, or a list of them, in quotes")
+    if not isinstance(settings.get("frozen", False), bool):
+        raise ValueError("set frozen to true or false")
+    for name in settings.keys() & {"lr", "weight_decay"}:
+        if type(settings[name]) not in (int, float) or not 0 <= settings[name] < math.inf:
+            raise ValueError(f"set {name} to a number, 0 or more")
+    if settings.get("frozen") and (unused := settings.keys() - {"match", "frozen"}):
+        raise ValueError(f"a frozen group has no use for {min(unused)}; drop one of the two")
+    return settings | {"match": globs}
+
+
 def _folder_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w-]*(\.\d+)?", name) or name.lower() in RESERVED_NAMES:
         raise ValueError(f"{name!r} cannot name an average's folder; choose another name")
@@ -72,6 +95,7 @@ _as_list = BeforeValidator(lambda value: [value] if isinstance(value, str) else 
 Whole = Annotated[StrictInt, _integral, _else("use a whole number")]
 Count = Annotated[Whole, Field(ge=1, lt=2**63), _else("use a whole number, 1 or more")]
 Index = Annotated[Whole, Field(ge=0, lt=2**63), _else("use a whole number, 0 or more")]
+Steps = Annotated[Count, _else("use a whole number of steps, 1 or more, or epochs as in 2ep")]
 Number = Annotated[StrictInt | StrictFloat, _else("use a number, with a decimal point")]
 Positive = Annotated[Number, Field(gt=0, lt=math.inf), _else("use a number above 0")]
 Decay = Annotated[Number, Field(ge=0, le=1), _else(_decay_fix)]
@@ -83,6 +107,9 @@ Texts = Annotated[list[str], _as_list, _else("give a string or a list of strings
 _devices = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
 Device = Annotated[str, _devices, _else("use auto, cpu, cuda, cuda:N or mps")]
 Target = Annotated[dict[str, Any], AfterValidator(_with_target)]
+Group = Annotated[dict[str, Any], AfterValidator(_group)]
+_logger = _else("give a list such as [mlflow,wandb], in which a logger of yours is its import path")
+Loggers = Annotated[list[str | Target], _as_list, _logger]
 
 T = TypeVar("T")
 _target_or_one = Discriminator(lambda value: "target" if _shape(value) == "target" else "one")

@@ -1,4 +1,4 @@
-"""Checkpoints, version 2: one format for one process, DDP and FSDP2. See docs/formats.md."""
+"""Checkpoints, version 3: one format for one process, DDP and FSDP2. See docs/formats.md."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ from trainer.store.metrics import figures
 from trainer.store.run import Run
 from trainer.torch_private import copy_module_versions, pytree
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
 _ALONE = ranks.WORLD_SIZE == 1
 
@@ -32,12 +32,15 @@ class Checkpoints:
     def __init__(self, run: Run) -> None:
         self.run, self.folder = run, run.path / "checkpoints"
 
-    def save(self, shared: dict[str, Any], own: dict[str, Any], keep: int) -> None:
-        """Written aside and then renamed, so that a crash leaves no half checkpoint."""
+    def save(self, shared: dict[str, Any], own: dict[str, Any], best: list[str], keep: int) -> None:
+        """Written aside and then renamed, so that a crash leaves no half checkpoint.
+
+        `best` names the files of best weights that belong to it.
+        """
         progress, partial = shared["progress"], self.folder / ".partial"
         tensors, skeleton = _take_out_tensors(shared)
         manifest = {"version": VERSION, "step": progress["step"], "world_size": ranks.WORLD_SIZE}
-        manifest["best"] = progress["best"] and progress["best"]["file"]
+        manifest["best"] = best
         try:
             ranks.on_main(lambda: _begin(partial, skeleton))
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
@@ -73,7 +76,16 @@ class Checkpoints:
     def save_best(self, state: dict[str, Any], name: str) -> None:
         self.folder.mkdir(exist_ok=True)
         save_file(state, self.folder / name)
-        self._drop_bests(but=name)
+
+    def drop_bests(self, but: list[str]) -> None:
+        """A resume may go back to any kept checkpoint, and needs the best weights of its time."""
+        needed: set[str | None] = set(but)
+        for path in self._newest_first():
+            best = _manifest(path).get("best")
+            needed.update(best if isinstance(best, list) else [best])  # one, before version 3
+        for file in self.folder.glob("best-*.pt"):
+            if file.name not in needed:
+                file.unlink()
 
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"), reverse=True)
@@ -85,14 +97,7 @@ class Checkpoints:
         for old in self._newest_first()[keep:]:
             shutil.rmtree(self.folder / ".old", ignore_errors=True)
             shutil.rmtree(old.rename(self.folder / ".old"))
-        self._drop_bests(but=manifest["best"])
-
-    def _drop_bests(self, but: str | None) -> None:
-        """A resume may go back to any kept checkpoint, and needs the best weights of its time."""
-        needed = {but, *(_manifest(path).get("best") for path in self._newest_first())}
-        for file in self.folder.glob("best-*.pt"):
-            if file.name not in needed:
-                file.unlink()
+        self.drop_bests(but=manifest["best"])
 
 
 def load_shared(
@@ -232,7 +237,7 @@ def _manifest(path: Path) -> dict[str, Any]:
 
 def _damage(path: Path) -> str | None:
     manifest = _manifest(path)
-    if manifest.get("version", VERSION) not in (1, VERSION):
+    if manifest.get("version", VERSION) not in (1, 2, VERSION):
         raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")
     if not {"version", "files", "world_size"} <= manifest.keys():
         return f"{_MANIFEST} is unreadable"

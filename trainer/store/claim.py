@@ -1,5 +1,7 @@
 """Who may write a run's folder: one process at a time, and only with the run's own settings."""
 
+import math
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +19,7 @@ from trainer.store.run import EVENTS, VERSION, Run
 FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
     *("train.device", "train.parallel", "train.compile", "train.max_skips", "ema.swap_in_place"),
+    "loggers",
 )
 _OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
@@ -57,7 +60,8 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
     if taken and not (run.path / "run.json").exists():
         raise UserError(f"{run} is no run but holds {taken[0]}; use another folder")
     if origin is not None and not _started(run):
-        run.write_json("run.json", {"version": VERSION, **origin, "packages": _versions()})
+        identity = {"version": VERSION, "id": secrets.token_hex(8)}
+        run.write_json("run.json", {**identity, **origin, "packages": _versions()})
         run.save_config(config)
         _clear(run)
         return False
@@ -68,7 +72,8 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
             f"{run} has finished with train.steps={before.train.steps}; use another folder, "
             f"or: {run.command('resume')} train.steps={config.train.steps}"
         )
-    return finished and config.train.steps == before.train.steps
+    ends = {(settings.train.steps, settings.train.patience) for settings in (before, config)}
+    return finished and len(ends) == 1
 
 
 def _started(run: Run) -> bool:
@@ -79,7 +84,7 @@ def _started(run: Run) -> bool:
 
 def _clear(run: Run, *more: str) -> None:
     """Remove what a run that never started has written."""
-    for name in ("summary.json", "metrics.jsonl", *more):
+    for name in ("summary.json", "metrics.jsonl", "model.json", *more):
         (run.path / name).unlink(missing_ok=True)
     for events in list(run.path.glob(f"*/{EVENTS}*.ema-trainer")):
         events.unlink()
@@ -91,8 +96,13 @@ def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> 
     old, new = flatten(before.plain()), flatten(after.plain())
     # Only `resume` may point to data that has moved; a new command means other data.
     free = {*FREE_KEYS} - ({"task.root"} if not resuming else set())
+    free.add("train.epochs")  # it counts through train.steps
     if after.train.steps > before.train.steps:
         free.add("train.steps")
+    if resuming and (after.train.patience or math.inf) > (before.train.patience or math.inf):
+        free.add("train.patience")
+    if resuming and before.model["_target_"] == "tasks.models.language.lora":
+        free |= {"model.name", "task.tokenizer"}  # a checkpoint knows its base and its tokens
     changes = [
         f"{key} from {old.get(key)} to {new.get(key)}"
         for key in old | new

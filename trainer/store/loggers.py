@@ -1,72 +1,99 @@
-"""metrics.jsonl and TensorBoard events, which a resume rewinds to its checkpoint.
-
-Each write opens and closes its file, so that a checkpoint knows how long the file is.
-"""
+"""Where a run's figures and pictures go: metrics.jsonl, PNG files, TensorBoard and trackers."""
 
 import os
-import time
+import re
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import methodcaller
+from typing import Any, Protocol
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
+import torch
+from PIL.Image import Image
 from torch import Tensor
-from torch.utils.tensorboard import summary
+from torchvision.transforms.functional import to_pil_image
 
-from trainer import ranks
-from trainer.store.run import EVENTS, Run, to_json
+from ema.files import atomic_write
+from tasks import randomness
+from trainer import console, ranks
+from trainer.errors import describe
+from trainer.store import tensorboard
+from trainer.store.run import Run, to_json
 
-# Unsmoothed, because TensorBoard's smoothing would make the raw curve look like an average's.
-VALIDATION_CURVES = "http://localhost:6006/?tagFilter=%5Eval%2F&smoothing=0#timeseries"
+
+class Logger(Protocol):
+    """Records one of the weights. All get the same tags, so that their curves overlay."""
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def picture(self, step: int, name: str, image: Image) -> None: ...
+
+    def close(self, status: str) -> None: ...
 
 
-class EventWriter:
-    """One TensorBoard run. SummaryWriter writes from a thread, which hides a full disk."""
+class Tracker:
+    """The loggers of one entry of `loggers`. After a failure, they are only closed."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        self.path = folder / f"{EVENTS}{time.time():.6f}.ema-trainer"
-        self.write(file_version="brain.Event:2")
-        # Makes a TensorBoard that is already open forget what it read from this step on.
-        self.write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+    def __init__(self, label: str, make: Callable[..., Logger]) -> None:
+        self._label, self._make, self._failed = label, make, False
+        self._loggers: dict[str, Logger] = {}
 
-    def scalars(self, step: int, prefix: str, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self.write(step=step, summary=summary.scalar(f"{prefix}/{name}", value))
+    def open(self, weights: str, **facts: Any) -> None:
+        if not self._failed:
+            with self._guarded():
+                self._loggers[weights] = self._make(weights=weights, **facts)
 
-    def write(self, **fields: Any) -> None:
-        with self.path.open("ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    def tell(self, weights: str, call: Callable[[Logger], None]) -> None:
+        if not self._failed:
+            with self._guarded():
+                call(self._loggers[weights])
+
+    def close(self, status: str) -> None:
+        for logger in self._loggers.values():
+            with self._guarded():
+                logger.close(status)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        states = randomness.get_states()  # what a tracker draws must not change the training
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not self._failed:
+                cause = describe(error).splitlines()[0][:300]
+                console.warn(
+                    f"the logger {self._label} failed, and training goes on without it ({cause})"
+                )
+            self._failed = True
+        finally:
+            randomness.set_states(states)
 
 
 class Loggers:
     """On ranks other than 0 it writes nothing."""
 
-    def __init__(self, run: Run, names: list[str], step: int, lengths: Mapping[str, int]) -> None:
-        self._folder, self._names = run.path, names if ranks.IS_MAIN else []
+    def __init__(
+        self,
+        run: Run,
+        settings: Mapping[str, dict[str, Any]],
+        trackers: list[Tracker],
+        step: int,
+        lengths: Mapping[str, int],
+    ) -> None:
+        """`settings` are by weights, and `lengths` are those of the checkpoint of this `step`."""
+        self._run, self._names = run, list(settings) if ranks.IS_MAIN else []
+        self._trackers, self._boards = trackers, {}
         if ranks.IS_MAIN:
             run.rewind_rows(step)
-        for name, file in self._event_files().items():
-            if name not in lengths:
-                file.unlink()
-            elif file.stat().st_size > lengths[name]:
-                os.truncate(file, lengths[name])
-        self._writers = {name: EventWriter(run.path / name, step) for name in self._names}
-
-    def hparams(self, settings: Mapping[str, Any], decays: Mapping[str, float]) -> None:
-        """One row of the HParams table for each of the weights."""
-        cells = {
-            key: value if isinstance(value, int | float | str) else str(value)
-            for key, value in settings.items()
-            if value not in (None, []) and key != "ema.decay" and not key.endswith("_target_")
-        }
-        for name, writer in self._writers.items():
-            # The page shows the first five names that differ, in alphabetical order.
-            own = {"ema.weights": name} | ({"ema.decay": decays[name]} if name in decays else {})
-            # Only the second summary: with the first, runs whose keys differ lose their columns.
-            writer.write(summary=summary.hparams(cells | own, {})[1])
+        tensorboard.rewind(run.path, self._names, lengths)
+        for name in self._names:
+            self._boards[name] = tensorboard.TensorBoard(run.path / name, step)
+            if not step:
+                self._boards[name].hparams(settings[name])
+            for tracker in trackers:
+                tracker.open(
+                    name, folder=run.path, record_id=run.record_id(name), settings=settings[name]
+                )
 
     def row(self, step: int, weights: str, split: str, values: Mapping[str, float]) -> None:
         if ranks.IS_MAIN:
@@ -74,22 +101,35 @@ class Loggers:
             for name in own.keys() & values.keys():
                 warnings.warn(f"metrics.jsonl has its own {name}; rename the task's", stacklevel=1)
             line = to_json(own | dict(values) | own)
-            with (self._folder / "metrics.jsonl").open("ab") as file:
+            with (self._run.path / "metrics.jsonl").open("ab") as file:
                 file.write(f"{line}\n".encode())
-            self._writers[weights].scalars(step, split, values)
+            tagged = {f"{split}/{name}": value for name, value in values.items()}
+            self._tell(weights, methodcaller("scalars", step, tagged))
 
     def pictures(self, step: int, weights: str, pictures: Mapping[str, Tensor]) -> None:
-        for tag, picture in pictures.items() if ranks.IS_MAIN else ():
-            image = summary.image(tag, picture.float().nan_to_num(), dataformats="CHW")
-            self._writers[weights].write(step=step, summary=image)
+        for name, picture in pictures.items() if ranks.IS_MAIN else ():
+            pixels = (picture.float().nan_to_num() * 255).clamp(0, 255).to("cpu", torch.uint8)
+            image = to_pil_image(pixels)
+            file = self._run.path / weights / (re.sub(r"[^\w-]", "_", name) + ".png")
+            with atomic_write(file) as unfinished:
+                image.save(unfinished, "PNG")
+            self._tell(weights, methodcaller("picture", step, name, image))
+
+    def close(self, status: str) -> None:
+        for board in self._boards.values():
+            board.close(status)
+        for tracker in self._trackers:
+            tracker.close(status)
 
     def lengths(self) -> dict[str, int]:
         """Puts all that was logged safely on disk, and returns each event file's length."""
-        for path in (self._folder / "metrics.jsonl", *self._event_files().values()):
+        events = tensorboard.event_files(self._run.path, self._names)
+        for path in (self._run.path / "metrics.jsonl", *events.values()):
             with path.open("ab") as file:
                 os.fsync(file.fileno())
-        return {name: file.stat().st_size for name, file in self._event_files().items()}
+        return {name: file.stat().st_size for name, file in events.items()}
 
-    def _event_files(self) -> dict[str, Path]:
-        files = (f for name in self._names for f in (self._folder / name).glob(f"{EVENTS}*"))
-        return {f"{file.parent.name}/{file.name}": file for file in files}
+    def _tell(self, weights: str, call: Callable[[Logger], None]) -> None:
+        call(self._boards[weights])
+        for tracker in self._trackers:
+            tracker.tell(weights, call)

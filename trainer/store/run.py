@@ -1,5 +1,6 @@
-"""A run's folder, version 1. docs/formats.md describes it."""
+"""A run's folder, version 2. docs/formats.md describes it."""
 
+import hashlib
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from trainer.config.schema import Config, parse
 from trainer.errors import UserError
 from trainer.store.metrics import parse_row
 
-VERSION = 1
+VERSION = 2
 EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start
 
 
@@ -52,9 +53,19 @@ class Run:
         raise UserError(f"{path} is no run; give a run's folder{inside}")
 
     def origin(self) -> dict[str, Any]:
-        if (version := (origin := self.read_json("run.json")).get("version")) != VERSION:
+        if (version := (origin := self.read_json("run.json")).get("version")) not in (1, VERSION):
             raise UserError(f"{self} has format version {version}; upgrade ema-trainer")
         return origin
+
+    @property
+    def version(self) -> int:
+        """A run keeps the version that it began with, and with that what its settings meant."""
+        return self.read_json("run.json").get("version", VERSION)
+
+    def record_id(self, weights: str) -> str:
+        """What a tracker knows these weights of this run by, after a resume or a move too."""
+        own = self.read_json("run.json").get("id", str(self.path))  # version 1 has none
+        return hashlib.sha256(f"{own}/{weights}".encode()).hexdigest()[:16]
 
     def config(self) -> Config:
         self.origin()
@@ -108,6 +119,13 @@ class Run:
     def save_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
         self._write("config.yaml", text)
+
+    def save_model_card(self, facts: dict[str, Any], metadata: dict[str, Any]) -> None:
+        """What an export needs to know of the task, so that it can do without the data."""
+        card: dict[str, Any] = {"metadata": metadata}
+        with suppress(TypeError, ValueError):  # a user's facts may be any objects
+            card["facts"] = json.loads(json.dumps(facts))
+        self.write_json("model.json", card)
 
     def _write(self, name: str, text: str) -> None:
         from ema.files import atomic_write  # imports torch, which only reading a run can do without

@@ -18,6 +18,7 @@ from trainer import console, ranks
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
+from trainer.train import groups
 from trainer.train.sharding import local
 from trainer.train.state import TrainState
 
@@ -28,9 +29,14 @@ _MOST_INITIAL_SHARE, _LEAST_RAMP_HORIZON = 0.01, 10
 def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
     steps, device, mode = state.config.train.steps, state.runtime.device, state.runtime.parallel
     where = f"{ranks.WORLD_SIZE} {device.type} ranks ({mode})" if mode else device
-    console.say(f"Training for {steps:,} steps on {where}: {run}")
+    epochs = (
+        f" ({count:g} epoch{'s' * (count != 1)})" if (count := state.config.train.epochs) else ""
+    )
+    console.say(f"Training for {steps:,} steps{epochs} on {where}: {run}")
     if data := state.task.data_summary():
         console.say(f"Data: {data}")
+    for line in groups.describe(state.groups):
+        console.say(line)
     if state.averages:
         with blaming("ema.schedule"):
             describe(state.config, state.schedules, state.averages.acts, chose_decay)

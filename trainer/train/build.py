@@ -1,11 +1,11 @@
 """From settings to objects."""
 
-import inspect
 import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 import ema
@@ -14,16 +14,18 @@ from trainer import console, ranks
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
+from trainer.store.run import Run
+from trainer.train import groups
 from trainer.train.averaging import attach_averages
+from trainer.train.frozen_base import FrozenBase
+from trainer.train.optimization import build_lr_schedule, build_optimizer
 from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
 
 
-def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
-    """The task, which still needs its `setup`, and the model on the CPU, alike on every rank."""
-    for module in config.imports:
-        locate("imports", module)
-    randomness.seed_all(config.seed, runtime.device)
+def build_task(config: Config, runtime: Runtime) -> Task:
+    """The task, which still needs its `set_up`. It seeds what `build_model` then draws."""
+    prepare_process(config, runtime.device)
     built: list[Any] = []
     # Rank 0 goes first, so that it downloads and the others find the files.
     ranks.on_main(lambda: built.append(instantiate("task", config.task)))
@@ -34,53 +36,71 @@ def build_task(config: Config, runtime: Runtime) -> tuple[Task, nn.Module]:
         others = "".join(f"train.parallel={mode}, or " for mode in task.parallel_modes)
         problem = f"{type(task).__name__} cannot run with train.parallel={runtime.parallel}"
         raise UserError(f"{problem}; use {others}one process")
+    return task
+
+
+def prepare_process(config: Config, device: torch.device) -> None:
+    for module in config.imports:
+        locate("imports", module)
+    randomness.seed_all(config.seed, device)
+
+
+def facts_of(task: Task) -> dict[str, Any]:
     with blaming("task"):
-        facts = task.model_arguments()
+        return task.model_arguments()
+
+
+def build_model(config: Config, facts: dict[str, Any]) -> tuple[nn.Module, list[groups.Group]]:
+    """The model on the CPU, alike on every rank, and the groups of its parameters."""
     model = instantiate("model", config.model, facts=facts)
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_ is {config.model['_target_']}; it must give an nn.Module")
-    return task, model if model.training else model.train()
+    found = groups.find(model if model.training else model.train(), config.train.groups)
+    groups.freeze(model, found)
+    return model, found
 
 
-def set_up(task: Task, model: nn.Module, config: Config, device: Any, acting: Any) -> None:
+def set_up(
+    task: Task, model: nn.Module, config: Config, run: Run, device: Any, acting: Any
+) -> None:
+    settings = config.model
+    # As timm, torchvision and transformers ask for them. Version 1 ignored their normalisation.
+    asked = settings.get("pretrained") or settings.get("weights")
+    pretrained = run.version > 1 and bool(asked or settings["_target_"].endswith("from_pretrained"))
     batch, rank, world = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
     with blaming("task"):
-        task.setup(model, Context(device, config.seed, batch, rank, world, acting))
+        task.setup(model, Context(device, config.seed, batch, rank, world, acting, pretrained))
+    if config.train.metric or config.train.direction:
+        chosen: Any = config.train.selection(task.metric, task.direction)
+        task.metric, task.direction = chosen
 
 
-def build(config: Config, folder: Path, fresh: bool) -> TrainState:
-    """`fresh` is false when a checkpoint will replace the weights."""
+def build(config: Config, run: Run, fresh: bool, task: Task | None = None) -> TrainState:
+    """`fresh` is false when a checkpoint will replace the weights. `task` is from `build_task`."""
     runtime = Runtime(config.train)
-    task, model = build_task(config, runtime)
+    task = build_task(config, runtime) if task is None else task
+    model, found = build_model(config, facts := facts_of(task))
+    base = FrozenBase(model)
     if fresh and config.train.init_from:
         _load_initial_weights(model, config)
     model = runtime.place(model)
     forward = runtime.wrap(model)
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    optimizer = _build_stepper("optimizer", config.optimizer, trainable, "optimizer")
-    lr_schedule = _build_stepper("lr_schedule", config.lr_schedule, optimizer, "scheduler")
-    state = TrainState(config, runtime, task, model, forward, optimizer, lr_schedule)
+    optimizer = build_optimizer(config.optimizer, model, found, may_take_model=run.version > 1)
+    _, direction = config.train.selection(task.metric, task.direction)
+    lr_schedule = build_lr_schedule(config.lr_schedule, optimizer, direction)
+    state = TrainState(
+        config, runtime, task, model, forward, optimizer, lr_schedule, facts, found, base
+    )
     if config.ema.strategy:
-        attach_averages(state, folder, fresh)
+        attach_averages(state, run.path, fresh)
     acting = state.applied if state.averages and state.averages.acts else nullcontext
-    set_up(task, model, config, runtime.device, acting)
+    set_up(task, model, config, run, runtime.device, acting)
     uncalibrated = type(task).calibration_batches is Task.calibration_batches
     if config.ema.buffers == "recompute" and uncalibrated and batch_norms(model):
         problem = f"ema.buffers is recompute, but {type(task).__name__} has no calibration_batches"
         raise UserError(f"{problem}; add that method, or use average")
     randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
     return state
-
-
-def _build_stepper(key: str, settings: dict[str, Any], argument: Any, role: str) -> Any:
-    """An optimizer or a scheduler. It needs torch's methods, but not its base class."""
-    kind = type(built := instantiate(key, settings, argument)).__name__
-    if not (hasattr(built, "step") and hasattr(built, "state_dict")):
-        raise UserError(f"{key}: {settings['_target_']} gave a {kind}; give one torch {role}")
-    for p in inspect.signature(built.step).parameters.values():
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-            raise UserError(f"{key} is {kind}, whose step() needs {p.name}; use one that does not")
-    return built
 
 
 def _load_initial_weights(model: nn.Module, config: Config) -> None:

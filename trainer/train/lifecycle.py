@@ -1,5 +1,6 @@
 """One run, from claiming its folder to its report."""
 
+import math
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -7,23 +8,48 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tasks import Task
 from trainer import console, ranks
-from trainer.config.schema import Config
+from trainer.config.schema import Config, InEpochs, flatten
 from trainer.errors import Interrupted, UserError
-from trainer.store import plots
+from trainer.store import plots, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
-from trainer.store.loggers import VALIDATION_CURVES, Loggers
+from trainer.store.loggers import Loggers, Tracker
 from trainer.store.run import Run
+from trainer.store.tensorboard import VALIDATION_CURVES
 from trainer.train import advice, loop
-from trainer.train.build import build
+from trainer.train.build import build, build_task
 from trainer.train.monitor import Monitor
+from trainer.train.runtime import Runtime
 from trainer.train.signals import StopRequests
 from trainer.train.state import TrainState
 
+_STATUSES = {None: "finished", Interrupted: "interrupted", KeyboardInterrupt: "interrupted"}
+
+
+def count_epochs(config: Config) -> tuple[Config, Task | None]:
+    """The settings with every length in steps, and the task if that had to be asked."""
+    if not isinstance(config, InEpochs):
+        return config, None
+    with console.short_warnings():
+        task = build_task(config, Runtime(config.train))
+    if not (samples := task.epoch_size()):
+        raise UserError(
+            f"{type(task).__name__} has no epochs; give train.steps and intervals in steps"
+        )
+    return config.in_steps(
+        math.ceil(samples / (config.train.batch_size * config.train.accumulate))
+    ), task
+
 
 def execute(
-    run: Run, config: Config, origin: Origin, sweep: Path | None = None, chose_decay: bool = False
+    run: Run,
+    config: Config,
+    origin: Origin,
+    sweep: Path | None = None,
+    chose_decay: bool = False,
+    task: Task | None = None,
 ) -> float:
     """Start a run or go on with it, and return the selected weights' validation metric.
 
@@ -31,20 +57,23 @@ def execute(
         origin: how it was launched, for run.json; None for the `resume` command.
         sweep: the folder of the sweep that it is a job of.
         chose_decay: whether the user set `ema.decay`, and so expects it to matter.
+        task: what `count_epochs` built.
     """
     with console.short_warnings(), claimed(run, config, origin, keep=bool(sweep)) as finished:
         checkpoints = Checkpoints(run)
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
-            longer = f"{run.command('resume')} train.steps=N"
-            console.say(f"{run} has finished already; to go on: {longer}")
             summary = run.summary()
+            key = "patience" if summary["step"] < config.train.steps else "steps"
+            longer = f"{run.command('resume')} train.{key}=N"
+            console.say(f"{run} has finished already; to go on: {longer}")
         else:
+            tracking = trackers.find(config.loggers)
             latest = checkpoints.latest(set_aside=True)
-            state = build(config, run.path, fresh=latest is None)
+            state = build(config, run, fresh=latest is None, task=task)
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
-            summary = _train(state, checkpoints, log_lengths)
-        _report(run, summary, sweep)
+            summary = _train(state, checkpoints, tracking, log_lengths)
+        _report(run, config, summary, sweep)
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
 
 
@@ -61,18 +90,23 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
     return shared["logs"]
 
 
-def _train(state: TrainState, checkpoints: Checkpoints, lengths: dict[str, int]) -> dict[str, Any]:
+def _train(
+    state: TrainState, checkpoints: Checkpoints, tracking: list[Tracker], lengths: dict[str, int]
+) -> dict[str, Any]:
     """Returns the summary."""
     run, task = checkpoints.run, state.task
     with StopRequests() as stops, ExitStack() as stack:
-        loggers = Loggers(run, state.names, state.progress.step, lengths)
+        ranks.on_main(lambda: run.save_config(state.config))
+        ranks.on_main(lambda: run.save_model_card(state.facts, task.export_metadata()))
+        loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
+        stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
         monitor = Monitor(state, checkpoints, loggers)
         stack.enter_context(_saying_what_is_kept(monitor, run))
         stack.enter_context(monitor.bar)
         batches = task.batches()
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
 
-        monitor.begin()
+        monitor.write_summary("running")
         loop.train(state, monitor, batches, stops)
         if state.recorder:
             state.recorder.snapshot()
@@ -81,14 +115,32 @@ def _train(state: TrainState, checkpoints: Checkpoints, lengths: dict[str, int])
         return monitor.write_summary("finished", selected=selected, metrics=monitor.metrics)
 
 
-def _report(run: Run, summary: dict[str, Any], sweep: Path | None) -> None:
+def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
+    """For the loggers, by weights. An average's decay is its cap or, if it has none, its last."""
+    shared, last = run.origin()["choices"] | flatten(state.config.plain()), state.config.train.steps
+    shared = {key: value for key, value in shared.items() if key not in ("ema.decay", "loggers")}
+    decays = {
+        name: {"ema.decay": getattr(s, "decay", s(last))} for name, s in state.schedules.items()
+    }
+    return {name: shared | {"ema.weights": name} | decays.get(name, {}) for name in state.names}
+
+
+def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
     console.say(f"\n{console.metrics_table(summary['metrics'], summary['selected'])}\n")
+    if summary["step"] < config.train.steps:
+        waited = f"train.patience={config.train.patience} evaluations without a new best"
+        console.say(f"Stopped early at step {summary['step']}, after {waited}")
+    if config.train.patience and (best := summary["best"]):
+        score = f"val {summary['metric']} {console.number(best['value'])}"
+        console.say(f"--weights best is {best['weights']} at step {best['step']}, with {score}")
     if summary["skipped"]:
         console.say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
     logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
     # From a sweep's own folder, TensorBoard names each run by what varies.
     console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(str(sweep or logs))}")
     console.say(f"         then open {VALIDATION_CURVES}")
+    for picture in sorted((run.path / summary["selected"]).glob("*.png")):
+        console.say(f"Picture: {run}/{summary['selected']}/{picture.name}")
     if (run.path / "snapshots").exists():
         console.say(f"Decays:  {run.command('posthoc')}")
 

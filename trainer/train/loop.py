@@ -11,7 +11,7 @@ from trainer.train.step import BufferGuard, take_step
 
 
 def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: StopRequests) -> None:
-    """Train to `train.steps`.
+    """Train to `train.steps`, or until an evaluation ends the run.
 
     A checkpoint is written before its step is logged and evaluated, so a resume does both again.
     """
@@ -20,14 +20,14 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
     while True:
         done = progress.step >= settings.steps
         stop = state.runtime.highest(max(stops.pending, default=0))
-        if done or stop or progress.step % state.config.checkpoint.every == 0:
+        if monitor.may_end() or stop or progress.step % state.config.checkpoint.every == 0:
             monitor.checkpoint()
         if stop:
             stops.honour(stop)
         if progress.step and progress.step % settings.log_every == 0:
             monitor.log_training()
         if done or (progress.step and progress.step % settings.eval_every == 0):
-            monitor.evaluate(final=done)
+            done = monitor.evaluate()
         if done:
             return
 

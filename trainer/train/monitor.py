@@ -1,5 +1,6 @@
 """What the loop records as it goes: checkpoints, training rows and evaluations."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from torch import Tensor
 
 import ema
 from trainer import console, ranks
-from trainer.config.schema import flatten
 from trainer.errors import UserError
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
 from trainer.torch_private import pytree
 from trainer.train.evaluate import Evaluator
+from trainer.train.optimization import Plateau
 from trainer.train.sharding import local, whole
 from trainer.train.state import RAW, TrainState
 
@@ -29,16 +30,6 @@ class Monitor:
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
 
-    def begin(self) -> None:
-        config, run = self.state.config, self.checkpoints.run
-        self.write_summary("running")
-        ranks.on_main(lambda: run.save_config(config))
-        if ranks.IS_MAIN and not self.state.progress.step:
-            # Each average's cap or, if it has none, its last decay.
-            last, schedules = config.train.steps, self.state.schedules
-            decays = {name: getattr(s, "decay", s(last)) for name, s in schedules.items()}
-            self.loggers.hparams(run.origin()["choices"] | flatten(config.plain()), decays)
-
     def checkpoint(self) -> None:
         state, step = self.state, self.state.progress.step
         if step == self.saved_step:
@@ -48,7 +39,8 @@ class Monitor:
         if state.runtime.highest(int(not finite)):
             raise UserError(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
-        self.checkpoints.save(shared, state.rank_state(), state.config.checkpoint.keep)
+        best, keep = state.progress.best_files, state.config.checkpoint.keep
+        self.checkpoints.save(shared, state.rank_state(), best, keep)
         self.saved_step = step
         self.write_summary("running")
 
@@ -60,23 +52,41 @@ class Monitor:
         self.loggers.row(progress.step, RAW, "train", figures | progress.diagnostics)
         progress.pending_metrics, progress.diagnostics = [], {}
 
-    def evaluate(self, final: bool) -> None:
+    def may_end(self) -> bool:
+        """Whether the run ends at this step, unless its evaluation finds a new best."""
+        settings, progress = self.state.config.train, self.state.progress
+        if progress.step >= settings.steps:
+            return True
+        waited = progress.step - (progress.best["step"] if progress.best else 0)
+        due = progress.step % settings.eval_every == 0
+        return due and waited >= (settings.patience or math.inf) * settings.eval_every
+
+    def evaluate(self) -> bool:
+        """Score all weights on validation. If the run ends here, on test too, and return True."""
         state, step = self.state, self.state.progress.step
+        last = step >= state.config.train.steps
         for name in state.names:
+            self.metrics[name] = {}
             with self._holding(name):
-                splits = ("val", "test") if final else ("val",)
-                self.metrics[name] = {split: self.evaluator.score(split) for split in splits}
+                self._score(name, "val")
+                self._keep_if_best(name)
+                if last:
+                    self._score(name, "test")
                 self.loggers.pictures(step, name, self.evaluator.pictures())
-            for split, values in self.metrics[name].items():
-                self.loggers.row(step, name, split, values)
             if state.averages and name != RAW:
                 decay, distance = state.averages.decays[name], state.averages.distance(name)
                 self.loggers.row(step, name, "ema", {"decay": decay, "distance": distance})
-        self._keep_best()
+        self._publish_best()
         scores = self._scores()
         shown = dict.fromkeys([RAW, self.leader(), *state.names][:3]) if len(scores) > 3 else scores
         listed = "  ".join(f"{name} {console.number(scores[name])}" for name in shown)
         self.bar.note(step, f"val {state.task.metric}: {listed}")
+        if isinstance(state.lr_schedule, Plateau):
+            state.lr_schedule.observe(scores[RAW])  # so that training depends on no average
+        for name in state.names if self.may_end() and not last else ():
+            with self._holding(name):
+                self._score(name, "test")
+        return self.may_end()
 
     def leader(self) -> str:
         return select(self._scores(), self.state.task.direction)
@@ -85,7 +95,7 @@ class Monitor:
         task, progress = self.state.task, self.state.progress
         summary = {"status": status, "step": self.saved_step, **more}
         summary |= {"metric": task.metric, "direction": task.direction}
-        summary |= {"best": progress.best, "skipped": progress.skipped}
+        summary |= {"best": progress.best, "best_of": progress.best_of, "skipped": progress.skipped}
         ranks.on_main(lambda: self.checkpoints.run.write_json("summary.json", summary))
         return summary
 
@@ -100,14 +110,31 @@ class Monitor:
     def _scores(self) -> dict[str, float]:
         return {name: m["val"][self.state.task.metric] for name, m in self.metrics.items()}
 
-    def _keep_best(self) -> None:
-        progress, direction = self.state.progress, self.state.task.direction
-        value = self._scores()[name := self.leader()]
-        if cost(value, direction) < cost(progress.best and progress.best["value"], direction):
-            with self._holding(name):
-                weights = ema.unwrapped_state_dict(self.state.model)
-                weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
-                file = f"best-{progress.step:010d}.pt"
-                ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
-            progress.best = {"step": progress.step, "weights": name, "value": value, "file": file}
+    def _score(self, name: str, split: str) -> None:
+        self.metrics[name][split] = self.evaluator.score(split)
+        self.loggers.row(self.state.progress.step, name, split, self.metrics[name][split])
+
+    def _keep_if_best(self, name: str) -> None:
+        """Save the weights that the model holds, if they are the best of this name so far."""
+        state, step = self.state, self.state.progress.step
+        value = self.metrics[name]["val"][state.task.metric]
+        if self._beats(value, state.progress.best_of.get(name)):
+            weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
+            weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
+            file = f"best-{step:010d}-{name}.pt"
+            ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
+            best = {"step": step, "weights": name, "value": value, "file": file}
+            state.progress.best_of[name] = best
+
+    def _publish_best(self) -> None:
+        progress = self.state.progress
+        if new := [best for best in progress.best_of.values() if best["step"] == progress.step]:
+            for best in new:
+                if self._beats(best["value"], progress.best):
+                    progress.best = best
             self.write_summary("running")
+            ranks.on_main(lambda: self.checkpoints.drop_bests(but=progress.best_files))
+
+    def _beats(self, value: float, best: dict[str, Any] | None) -> bool:
+        direction = self.state.task.direction
+        return cost(value, direction) < cost(best and best["value"], direction)

@@ -12,6 +12,9 @@ from ema.schedules import Schedule
 from tasks import Task, randomness
 from trainer.config.schema import Config
 from trainer.errors import blaming
+from trainer.train.frozen_base import FrozenBase, filled_in
+from trainer.train.groups import Group
+from trainer.train.optimization import Plateau
 from trainer.train.runtime import Runtime
 from trainer.train.sharding import reshard
 
@@ -30,6 +33,12 @@ class Progress:
     """The task's figures for the next training row. After a resume it may not have them."""
     best: dict[str, Any] | None = None
     """The step, name, value and file of the best weights on validation so far."""
+    best_of: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The same for each of the weights."""
+
+    @property
+    def best_files(self) -> list[str]:
+        return sorted({best["file"] for best in (self.best, *self.best_of.values()) if best})
 
 
 @dataclass
@@ -41,7 +50,11 @@ class TrainState:
     forward: nn.Module
     """The model, in its DDP and compile wrappers."""
     optimizer: torch.optim.Optimizer
-    lr_schedule: torch.optim.lr_scheduler.LRScheduler
+    lr_schedule: torch.optim.lr_scheduler.LRScheduler | Plateau
+    facts: dict[str, Any]
+    """What the task told the model's builder."""
+    groups: list[Group]
+    base: FrozenBase
     schedules: dict[str, Schedule] = field(default_factory=dict)
     """Each average's decay schedule, by its name."""
     averages: ema.Average | None = None
@@ -71,7 +84,7 @@ class TrainState:
         saved, names = self.optimizer.state_dict(), self._parameter_names()
         by_name = {names[index]: slots for index, slots in saved["state"].items()}
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
-        return {
+        shared = {
             "model": self.model.state_dict(),
             "buffers": list(ema.unwrapped_state_dict(buffers)),
             "averaged": self._averaged_names(),
@@ -81,12 +94,14 @@ class TrainState:
             "progress": asdict(self.progress),
             **{name: averager.state_dict() for name, averager in self.averagers.items()},
         }
+        return self.base.left_out(shared)
 
     def rank_state(self) -> dict[str, Any]:
         device = self.runtime.device
         return {"task": self.task.state_dict(), "random": randomness.get_states(device)}
 
     def load(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
+        shared = filled_in(shared, lambda: self.model)
         index = {name: index for index, name in enumerate(self._parameter_names())}
         with blaming("cannot resume: the model's code or data changed", RuntimeError):
             self.model.load_state_dict(shared["model"])

@@ -90,8 +90,9 @@ def test_every_config_file_composes(choice):
         ("lr_schedule._target_=builtins.repr ~lr_schedule.warmup", ["gave a str"]),
         ("optimizer._target_=torch.optim.LBFGS ~optimizer.weight_decay", ["needs closure"]),
         (
-            "lr_schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau ~lr_schedule.warmup",
-            ["ReduceLROnPlateau", "needs metrics"],
+            "lr_schedule._target_=timm.scheduler.StepLRScheduler ~lr_schedule.warmup "
+            "+lr_schedule.decay_t=5",
+            ["StepLRScheduler", "needs epoch"],
         ),
         (f"+ema=warmup imports=[{OWN}] ema.strategy=nothing", ["must give an ema.Average"]),
         ("+ema=warmup +ema.options.rate=1", ["rate is no option of state_dict"]),

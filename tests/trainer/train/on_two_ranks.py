@@ -18,6 +18,7 @@ from tests.helpers import assert_same, net, train_step
 from trainer import ranks
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
+from trainer.store.run import Run
 from trainer.train import build, step
 from trainer.train.evaluate import Evaluator
 
@@ -88,7 +89,7 @@ def the_trainer_agrees_across_ranks(mode):
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         line = f"ema=warmup train.parallel={mode} train.device=cpu"
         config = from_hydra(compose("config", line.split()), {"ema": "warmup"})
-    run = build.build(config, Path(), fresh=True)
+    run = build.build(config, Run(Path()), fresh=True)
     batches, guard = run.task.batches(), step.BufferGuard(run.model)
     for _ in range(3):
         assert step.take_step(run, batches, guard)

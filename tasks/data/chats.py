@@ -1,0 +1,157 @@
+"""Chats as tokens, through the tokenizer's template, with the assistant's turns marked."""
+
+import json
+import re
+import warnings
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from tasks.data.splits import InMemory
+from tasks.data.text import whole_characters
+
+IGNORED = -100  # by cross-entropy
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MOST_CHARACTERS = 10**6  # in one chat, which is tokenised at once
+
+Messages = list[dict[str, Any]]
+
+
+class Chats(InMemory):
+    """Some of the chats that lie end to end in `tokens`, each given by its start and its end.
+
+    A batch is (tokens, labels), padded on the right, where a causal model never looks.
+    """
+
+    def __init__(self, tokens: Tensor, learned: Tensor, spans: Tensor) -> None:
+        super().__init__(spans)
+        self.tokens, self.learned, self.spans = tokens, learned, spans
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        parts = [slice(*span) for span in self.spans[index].view(-1, 2).tolist()]
+        tokens, learned = (
+            pad_sequence([values[part] for part in parts], batch_first=True)
+            for values in (self.tokens, self.learned)
+        )
+        return tokens, tokens.where(learned, IGNORED)
+
+    def subset(self, indices: Tensor) -> "Chats":
+        return Chats(self.tokens, self.learned, self.spans[indices])
+
+
+def tokenise_chats(
+    records: Iterable[tuple[str, dict[str, Any]]], field: str, tokenizer: Any, max_length: int
+) -> Chats:
+    if not tokenizer.chat_template:
+        raise ValueError(
+            f"the tokenizer of {tokenizer.name_or_path} has no chat template; set model.name to a "
+            "model for chats, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    tokens, learned, spans = array("i"), array("b"), array("q")
+    notes = defaultdict(list)
+    for where, record in tqdm(records, "Tokenising", unit=" chats", delay=3, disable=None):
+        try:
+            ids, marks = _encode(
+                where, _messages(where, record[field]), record.get("tools"), tokenizer
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(
+                f"{where} does not suit the chat template ({error}); mend it"
+            ) from None
+        if not any(marks[1:]):
+            notes["have no turn of the assistant, and are left out"].append(where)
+        elif not any(marks[1:max_length]):
+            notes[f"reach task.max_length={max_length} before any reply, and are left out"].append(
+                where
+            )
+        else:
+            if len(ids) > max_length:
+                notes[f"are cut at task.max_length={max_length} tokens"].append(where)
+            spans.extend([len(tokens), len(tokens) + min(len(ids), max_length)])
+            tokens.extend(ids[:max_length])
+            learned.extend(marks[:max_length])
+    problems = [
+        f"{len(at):,} of the chats {note} (the first is {at[0]})" for note, at in notes.items()
+    ]
+    if len(spans) < 2 * 3:
+        raise ValueError("; ".join([*problems, "give 3 or more chats to learn from"]))
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return Chats(
+        torch.frombuffer(tokens, dtype=torch.int32),
+        torch.frombuffer(learned, dtype=torch.bool),
+        torch.frombuffer(spans, dtype=torch.int64).view(-1, 2),
+    )
+
+
+def _messages(where: str, messages: Any) -> Messages:
+    """Templates print whatever they are given, and pass over roles that they do not know."""
+    for message in messages if isinstance(messages, list) and messages else [messages]:
+        if not isinstance(message, dict) or "role" not in message or message is messages:
+            example = '[{"role": "user", "content": "..."}, ...]'
+            raise ValueError(f"{where} has {json.dumps(message):.60}; write a chat as {example}")
+        if message["role"] not in _ROLES:
+            raise ValueError(f"{where} has the role {message['role']!r}; use {', '.join(_ROLES)}")
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            message["content"] = ""
+        elif not isinstance(content, str):
+            raise ValueError(f"{where} has the content {json.dumps(content):.40}; give a string")
+    return messages
+
+
+def _encode(
+    where: str, messages: Messages, tools: Any, tokenizer: Any
+) -> tuple[list[int], list[bool]]:
+    """The tokens, and for each whether the assistant writes it."""
+
+    def render(turns: Messages, **options: Any) -> Any:
+        return tokenizer.apply_chat_template(turns, tools=tools, **{"tokenize": False} | options)
+
+    text = whole_characters(where, render(messages))
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(f"{where} has over {_MOST_CHARACTERS:,} characters; shorten or remove it")
+    if re.search(r"{%-?\s*generation\s*-?%}", tokenizer.get_chat_template(tools=tools)):
+        own = {"return_dict": True, "return_assistant_tokens_mask": True, "verbose": False}
+        marked = render(messages, tokenize=True, **own)
+        return marked["input_ids"], marked["assistant_masks"]
+    replies = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            asked = render(messages[:index], add_generation_prompt=True) if index else None
+            replies.append(
+                _reply(where, text, asked, render(messages[: index + 1]), message["content"])
+            )
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ends = [end for _, end in encoded["offset_mapping"]]
+    return encoded["input_ids"], [any(a < end <= b for a, b in replies) for end in ends]
+
+
+def _reply(
+    where: str, text: str, asked: str | None, answered: str, content: str
+) -> tuple[int, int]:
+    """Where a reply lies in the whole chat, given the chat up to its prompt and up to its end."""
+    if asked is not None and text.startswith(answered) and answered.startswith(asked):
+        return len(asked), len(answered)
+    # Some templates write the last turn in a way of its own, or drop earlier turns' thoughts.
+    content = content.rpartition("</think>")[2].strip()
+    start = _shared(text, asked or "")
+    if not content or (found := text.find(content, start)) < 0:
+        fix = "mark replies with {% generation %} in the template"
+        raise ValueError(f"{where} has a reply that the chat template rewrites; {fix}")
+    end, closing = found + len(content), answered.rpartition(content)[2]
+    return found if asked is None else start, end + _shared(text[end:], closing)
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common start."""
+    return sum(takewhile(bool, map(eq, first, second)))

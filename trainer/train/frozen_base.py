@@ -1,0 +1,80 @@
+"""Pretrained weights that are frozen, which a run names in its files and does not store."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import UserError
+from trainer.torch_private import copy_module_versions, pytree
+from trainer.train.sharding import whole
+
+_PREFIX = "base://"
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class FrozenBase:
+    """The frozen parameters that a model's builder loaded, and marked as `reloadable`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = model.named_parameters(remove_duplicate=False)
+        self._known = {
+            name: (parameter.dtype, _checksum(parameter))
+            for name, parameter in named
+            if getattr(parameter, "reloadable", False) and not parameter.requires_grad
+        }
+
+    def left_out(self, state: Any) -> Any:
+        """The state with references for the tensors, averages too, that still equal the base."""
+
+        def refer(path: tuple[Any, ...], leaf: Any) -> Any:
+            name = getattr(path[-1], "key", None)
+            if name not in self._known or not isinstance(leaf, Tensor):
+                return leaf
+            dtype, checksum = self._known[name]
+            loaded = (value := whole(leaf)).to(dtype)
+            if _checksum(loaded) != checksum or not loaded.to(value.dtype).equal(value):
+                return leaf
+            return f"{_PREFIX}{str(leaf.dtype).removeprefix('torch.')}/{checksum}/{name}"
+
+        return _mapped(refer, state) if self._known else state
+
+
+def filled_in(state: Any, fresh_model: Callable[[], nn.Module]) -> Any:
+    """The state with tensors for its references. The model is only asked for if there are any."""
+    if not any(map(_is_reference, pytree.tree_leaves(state))):
+        return state
+    parameters = dict(fresh_model().named_parameters(remove_duplicate=False))
+
+    def fill(_: tuple[Any, ...], leaf: Any) -> Any:
+        if not _is_reference(leaf):
+            return leaf
+        dtype, checksum, name = leaf.removeprefix(_PREFIX).split("/", 2)
+        if name not in parameters or _checksum(whole(parameters[name])) != int(checksum):
+            raise UserError(
+                f"the frozen base has changed since this run was saved, at {name}; put it back, "
+                "or set model.name to a folder that has it as it was"
+            )
+        return parameters[name].detach().to(getattr(torch, dtype))
+
+    return _mapped(fill, state)
+
+
+def _mapped(function: Callable[..., Any], state: Mapping[str, Any]) -> Any:
+    mapped = pytree.tree_map_with_path(function, state)
+    if isinstance(state.get("model"), Mapping):
+        copy_module_versions(state["model"], mapped["model"])
+    return mapped
+
+
+def _is_reference(leaf: Any) -> bool:
+    return isinstance(leaf, str) and leaf.startswith(_PREFIX)
+
+
+def _checksum(tensor: Tensor) -> int:
+    """The CRC-32 of each row's sum of bit patterns, so that little has to leave the device."""
+    rows = torch.atleast_1d(tensor.detach()).view(_BITS[tensor.element_size()])
+    sums = rows.unsqueeze(-1).flatten(1).sum(1, dtype=torch.int64)
+    return zlib.crc32(sums.cpu().numpy().tobytes())

@@ -1,0 +1,98 @@
+"""`train.groups`: parameters that are frozen, or have optimizer settings of their own, by name."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import UserError
+from trainer.train.runtime import batch_norms
+
+
+@dataclass
+class Group:
+    globs: list[str]
+    names: list[str]
+    """Names, and no parameters, because sharding replaces those."""
+    frozen: bool | None
+    options: dict[str, Any]
+
+
+def find(model: nn.Module, settings: list[dict[str, Any]]) -> list[Group]:
+    """A parameter belongs to the first group that matches any of its names."""
+    free: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        free[parameter].append(name)
+    known, groups = [name for names in free.values() for name in names], []
+    for entry in settings:
+        options = dict(entry)
+        globs, frozen = options.pop("match"), options.pop("frozen", None)
+        for glob in globs:
+            if not _matches(known, [glob]):
+                raise UserError(
+                    f"train.groups has {glob!r}, which matches nothing; {_hint(glob, known)}"
+                )
+        taken = {p: free.pop(p)[0] for p in list(free) if _matches(free[p], globs)}
+        if not taken:
+            problem = (
+                f"train.groups has {_label(globs)}, whose parameters are all in earlier groups"
+            )
+            raise UserError(f"{problem}; the first match wins, so move it up")
+        if frozen is None and not any(parameter.requires_grad for parameter in taken):
+            problem = f"train.groups has {_label(globs)}, whose parameters are all frozen"
+            raise UserError(f"{problem}; add frozen: false to train them")
+        groups.append(Group(globs, list(taken.values()), frozen, options))
+    return groups
+
+
+def freeze(model: nn.Module, groups: list[Group]) -> None:
+    """A frozen BatchNorm layer keeps its statistics too."""
+    parameters = dict(model.named_parameters())
+    for group in groups:
+        for name in group.names if group.frozen is not None else ():
+            parameters[name].requires_grad_(not group.frozen)
+    frozen = {parameters[name] for group in groups if group.frozen for name in group.names}
+    for norm in batch_norms(model):
+        if (own := set(norm.parameters())) and own <= frozen:
+            norm.eval()
+    if frozen and not any(parameter.requires_grad for parameter in parameters.values()):
+        raise UserError("train.groups freezes the whole model; leave some parameters to train")
+
+
+def for_optimizer(model: nn.Module, groups: list[Group]) -> list[Any]:
+    """What torch's optimizers take. The parameters with the optimizer's own settings come first."""
+    rest = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    special = [
+        {"params": [rest.pop(name) for name in group.names if name in rest], **group.options}
+        for group in groups
+        if group.options
+    ]
+    if not special:
+        return list(rest.values())
+    return [{"params": list(rest.values())}, *special] if rest else special
+
+
+def describe(groups: list[Group]) -> Iterator[str]:
+    for group in groups:
+        settings = [f"{name} {value}" for name, value in group.options.items()]
+        listed = "frozen" if group.frozen else ", ".join(settings) or "trained"
+        yield f"Group {_label(group.globs)}: {len(group.names)} tensors, {listed}"
+
+
+def _matches(names: list[str], globs: list[str]) -> bool:
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _label(globs: list[str]) -> str:
+    return ", ".join(map(repr, globs))
+
+
+def _hint(glob: str, names: list[str]) -> str:
+    for wider in (f"{glob}.*", f"*{glob}", f"*{glob}*"):
+        if _matches(names, [wider]):
+            return f"did you mean {wider!r}?"
+    return f"the nearest names are {', '.join(difflib.get_close_matches(glob, names, cutoff=0))}"
