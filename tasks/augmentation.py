@@ -48,7 +48,7 @@ def composed(given: Any) -> v2.Compose:
 
 def mixer(mixup: float, cutmix: float, classes: int) -> Callable[..., Any]:
     """Mixes a batch's pictures and labels. Given both ways, each batch gets one of them."""
-    ways = {v2.MixUp: mixup, v2.CutMix: cutmix}
+    ways = {v2.MixUp: float(mixup), v2.CutMix: float(cutmix)}
     return v2.RandomChoice([way(alpha=a, num_classes=classes) for way, a in ways.items() if a])
 
 

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import torch
 from torch import nn
@@ -42,20 +43,34 @@ def train_step(model, optimizer, inputs=None):
     optimizer.step()
 
 
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}A:{{ m.content }}<end>"
+    "{% else %}Q:{{ m.content }}?{% endif %}{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
+)
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate(contents)]
+
+
 def save_tiny_lm(folder, width=16, layers=2):
-    """A GPT-2 with its embeddings tied, a byte tokenizer, and a text."""
+    """A GPT-2 with its embeddings tied, a byte tokenizer, a text and some chats."""
     import tokenizers
     import transformers
 
     alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>").save_pretrained(
-        folder
-    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
     sizes = {"n_embd": width, "n_layer": layers, "n_head": 2, "n_positions": 64}
     config = transformers.GPT2Config(vocab_size=257, bos_token_id=0, eos_token_id=0, **sizes)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     (folder / "text.txt").write_text("".join(f"{n} and one is {n + 1}.\n" for n in range(300)))
+    chats = [
+        chat(*[f"{n} twice", str(2 * n), "and?", "é" * (n % 5)][: 2 + n % 2 * 2]) for n in range(60)
+    ]
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats))
     return folder

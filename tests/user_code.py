@@ -95,3 +95,46 @@ ema.register("tree")(lambda model, **options: ema.StateDictEMA(model[2].state_di
 @ema.register("rows")
 def rows(model, **options):
     return ema.StateDictEMA({"rows": model[1].weight.detach()[:5]}, **options)
+
+
+class Scripted(Classification):
+    """Its validation loss is the next of `scores` after every ten batches."""
+
+    def __init__(self, scores, **settings):
+        super().__init__(**settings)
+        self.scores = scores
+
+    def evaluate(self, model, split):
+        return {"loss": self.scores[self.position // 10 - 1]}
+
+
+def pictures(low):
+    pixels = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(pixels + low, torch.arange(40) % 2)
+
+
+def for_the_head(model, **options):
+    return torch.optim.AdamW(model[-1].parameters(), **options)
+
+
+class Diary:
+    """A logger that writes down its calls. It draws random numbers, and may fail."""
+
+    def __init__(self, folder, weights, fails_at=None):
+        self.file, self.fails_at = folder / f"{weights}.diary", fails_at
+
+    def scalars(self, step, values):
+        if step == self.fails_at:
+            raise ConnectionError("the server is away")
+        torch.rand(1)
+        self.write(step, *values)
+
+    def picture(self, step, name, image):
+        self.write(step, name, image.size)
+
+    def close(self, status):
+        self.write(status)
+
+    def write(self, *words):
+        with self.file.open("a") as file:
+            print(*words, file=file)

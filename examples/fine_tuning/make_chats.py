@@ -7,7 +7,18 @@ from pathlib import Path
 
 MODULES = (
     *("ast", "base64", "calendar", "cmath", "codecs", "functools", "heapq", "inspect", "itertools"),
-    *("locale", "logging", "math", "operator", "os", "platform", "random", "re", "shutil", "signal"),
+    *(
+        "locale",
+        "logging",
+        "math",
+        "operator",
+        "os",
+        "platform",
+        "random",
+        "re",
+        "shutil",
+        "signal",
+    ),
     *("socket", "statistics", "sys", "tempfile", "threading", "time", "traceback"),
 )
 

@@ -4,8 +4,9 @@ import json
 import re
 import warnings
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -22,6 +23,7 @@ from tasks.data.text import whole_characters
 IGNORED = -100  # by cross-entropy
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MOST_CHARACTERS = 10**6  # in one chat, which is tokenised at once
+_MARK = "\ue000"  # a character for private use, which no template writes
 
 Messages = list[dict[str, Any]]
 
@@ -124,32 +126,43 @@ def _encode(
         own = {"return_dict": True, "return_assistant_tokens_mask": True, "verbose": False}
         marked = render(messages, tokenize=True, **own)
         return marked["input_ids"], marked["assistant_masks"]
-    replies = []
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            asked = render(messages[:index], add_generation_prompt=True) if index else None
-            replies.append(
-                _reply(where, text, asked, render(messages[: index + 1]), message["content"])
-            )
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ends = [end for _, end in encoded["offset_mapping"]]
-    return encoded["input_ids"], [any(a < end <= b for a, b in replies) for end in ends]
+    marks = [False] * len(ends)
+    for index in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
+        start, said, end = _reply(render, messages, index, text)
+        # At least one token after the words, or the model would never learn to stop.
+        last = min(max(bisect_right(ends, end), bisect_right(ends, said) + 1), len(ends))
+        for position in range(bisect_right(ends, start), last):
+            marks[position] = True
+    return encoded["input_ids"], marks
 
 
 def _reply(
-    where: str, text: str, asked: str | None, answered: str, content: str
-) -> tuple[int, int]:
-    """Where a reply lies in the whole chat, given the chat up to its prompt and up to its end."""
-    if asked is not None and text.startswith(answered) and answered.startswith(asked):
-        return len(asked), len(answered)
-    # Some templates write the last turn in a way of its own, or drop earlier turns' thoughts.
-    content = content.rpartition("</think>")[2].strip()
-    start = _shared(text, asked or "")
-    if not content or (found := text.find(content, start)) < 0:
-        fix = "mark replies with {% generation %} in the template"
-        raise ValueError(f"{where} has a reply that the chat template rewrites; {fix}")
-    end, closing = found + len(content), answered.rpartition(content)[2]
-    return found if asked is None else start, end + _shared(text[end:], closing)
+    render: Callable[..., str], messages: Messages, index: int, text: str
+) -> tuple[int, int, int]:
+    """In the whole chat's text: where a turn starts, where its words end, and where it ends.
+
+    Some templates write the last turn in a way of their own, or drop earlier turns' thoughts, so
+    the chat up to a turn need not be the start of the whole.
+    """
+    asked = render(messages[:index], add_generation_prompt=True) if index else ""
+    answered, words = render(messages[: index + 1]), messages[index]["content"]
+    marked = [*messages]
+    marked[index] = messages[index] | {"content": words.rstrip() + _MARK}
+
+    def after_the_words(real: str, turns: Messages) -> str:
+        return real[len(real) - _shared(real[::-1], render(turns)[::-1]) :]
+
+    rest = after_the_words(text, marked)
+    said = len(text) - len(rest)  # 0 if the template leaves the words out
+    start = _shared(text, asked) if index else max(said - len(words.strip()), 0)
+    if text.startswith(answered) and (said or messages[index].get("tool_calls")):
+        return start, max(start, said), len(answered)
+    if not said:
+        raise TemplateError("it leaves out a reply")
+    closing = after_the_words(answered, marked[: index + 1])
+    return start, max(start, said), said + _shared(rest, closing)
 
 
 def _shared(first: str, second: str) -> int:

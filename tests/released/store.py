@@ -39,6 +39,10 @@ RUNS = {
     ),
     "language": f"+ema=warmup {LANGUAGE}",
     "lora": f"+ema=parameter_list {LANGUAGE} model=lora model.rank=1",
+    "chats": (
+        "+ema=warmup task=language model=lora model.rank=1 model.name=lm task.root=lm/chats.jsonl "
+        "task.field=messages task.eval_blocks=2 train.patience=9"
+    ),
     "own_code": (
         "+ema=constant imports=[own_code] task._target_=own_code.Noted ema.strategy=no_biases "
         "model.width=1"

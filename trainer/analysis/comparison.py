@@ -186,6 +186,7 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         val = _mean_and_spread(scores(name, False))
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
         result.curve = {s: [record.val[name][s] for record in group] for s in steps}
+        result.curve[step] = scores(name, False).tolist()
         if name != "raw":
             paired = scores(name, finished) - scores("raw", finished)
             result.difference, spread = _mean_and_spread(paired)

@@ -24,6 +24,7 @@ TASKS = {
         "task=language model.name={0} task.root={0}/text.txt task.block=16 task.eval_blocks=2"
     ),
 }
+OTHERS = {"chats": "task=language model.name={0} task.root={0}/chats.jsonl task.field=messages"}
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 CASES = [
     *(f"{task} +ema={strategy}" for task in TASKS for strategy in STRATEGIES),
@@ -32,13 +33,15 @@ CASES = [
     "digits model=mlp train.precision=fp16 lr_schedule=cosine lr_schedule.warmup=5",
     "ppo +ema=rollout ema.decay=1 ema.sync_every=8 task.env=Pendulum-v1",
     "language +ema=parameter_list model=lora model.dtype=bfloat16",
+    "digits +ema=warmup task.transform=randaugment task.mixup=0.4 task.cutmix=1 task.workers=2",
+    "chats +ema=warmup model=lora",
 ]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_resuming_is_bit_equal(cli, tiny_lm, case):
     task, _, rest = case.partition(" ")
-    line = f"{TASKS[task].format(tiny_lm)} {rest} checkpoint.every=13 checkpoint.keep=3"
+    line = f"{(TASKS | OTHERS)[task].format(tiny_lm)} {rest} checkpoint.every=13 checkpoint.keep=3"
     straight = cli.train("straight", line)
     # As after a crash: logs and snapshots are ahead of the last checkpoint, which is in mid-epoch.
     shutil.copytree("straight", "resumed")

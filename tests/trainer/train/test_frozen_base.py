@@ -1,0 +1,68 @@
+"""A frozen base is named in a run's files, and not stored."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.cli import assert_same_run
+from tests.helpers import assert_same, save_tiny_lm
+
+LORA = "task=language model=lora model.rank=1 model.name=lm task.root=lm/text.txt task.block=8"
+
+
+@pytest.fixture
+def base(cli):
+    return save_tiny_lm(Path("lm"), width=128) / "model.safetensors"
+
+
+@pytest.mark.parametrize(
+    "line", ["+ema=parameter_list", "+ema=warmup ema.decay=[0.5,0.9] model.dtype=bfloat16"]
+)
+def test_a_run_is_smaller_than_its_base_and_exports_whole(cli, base, line):
+    run = cli.train("run", f"{LORA} {line}")
+    stored = sum(f.stat().st_size for f in (run.path / "checkpoints").rglob("*") if f.is_file())
+    assert stored < base.stat().st_size
+    for name in ("best", *run.summary()["metrics"]):
+        cli(f"export run --weights {name} -o out.safetensors")
+        found = load_file("out.safetensors")["base_model.model.lm_head.weight"]
+        expected = load_file(base)["transformer.wte.weight"]
+        assert_same(found.float(), (expected.bfloat16() if "bfloat" in line else expected).float())
+
+
+def test_a_changed_base_is_noticed_and_a_moved_one_is_found(cli, base):
+    line = f"{LORA} +ema=warmup"
+    straight, run = cli.train("straight", f"{line} train.steps=40"), cli.train("run", line)
+    shutil.copytree("lm", "moved")
+    weights = load_file(base)
+    weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"].flip(0)
+    save_file(weights, base, {"format": "pt"})
+    for command in (
+        "resume run train.steps=40",
+        "export run -o x.pt",
+        "evaluate run --weights best",
+    ):
+        message = cli.fails(command)
+        assert "the frozen base has changed" in message and "wpe.weight" in message
+    cli("resume run train.steps=40 model.name=moved")
+    assert_same_run(run, straight)
+
+
+def test_what_cannot_be_loaded_again_is_stored(cli, base):
+    """One tensor is missing from the base, and another comes from other weights."""
+    weights = load_file(base)
+    del weights["transformer.wpe.weight"]
+    save_file(weights, base, {"format": "pt"})
+    cli.train("first", LORA)
+    cli("export first -o start.pt")
+    start = torch.load("start.pt")
+    start["base_model.model.transformer.ln_f.bias"] += 1
+    torch.save(start, "start.pt")
+    run = cli.train("run", f"{LORA} train.init_from=start.pt")
+    best = torch.load(run.path / "checkpoints" / run.summary()["best"]["file"])
+    kept = {k for k, v in best.items() if torch.is_tensor(v) and "lora_" not in k}
+    assert kept == {f"base_model.model.transformer.{k}" for k in ("wpe.weight", "ln_f.bias")}
+    cli("export run -o end.pt")
+    assert_same(*({k: w[k] for k in kept} for w in (start, torch.load("end.pt"))))
