@@ -94,12 +94,12 @@ def test_a_long_chat_is_cut_with_a_warning(learned):
 def test_a_bad_chat_is_refused_by_its_line(tiny_lm, tmp_path, messages, part):
     lines = [json.dumps({"messages": each}) for each in (TWO_TURNS, messages, TWO_TURNS)]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match=f"line 2 .*{part}"):
+    with pytest.raises(ValueError, match=rf"line 2 .*{part}"):
         Language(str(tiny_lm), str(file), "messages")
 
 
 def test_a_model_without_a_template(learned):
-    with pytest.raises(ValueError, match="has no chat template; set model.name"):
+    with pytest.raises(ValueError, match=r"has no chat template; set model.name"):
         learned("")
 
 
