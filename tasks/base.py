@@ -5,11 +5,27 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+
+class _Undeclared:
+    """Stands for a model that the task has not asked for."""
+
+    def __init__(self, name: str) -> None:
+        self._fix = f'the task uses context.{name}; give its class needs = ("{name}",)'
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(self._fix)
+
+    def __getattr__(self, _: str) -> NoReturn:
+        raise AttributeError(vars(self).get("_fix"))
+
+
+_NO_TEACHER, _NO_REFERENCE = _Undeclared("teacher"), _Undeclared("reference")
 
 
 @dataclass(frozen=True)
@@ -39,11 +55,19 @@ class Context:
     """Inside `with acting():` the model holds the weights that should act.
 
     The trainer never calls it; a task does, to collect data in `batches`. It applies the first
-    average if the strategy acts, as `rollout` does, and otherwise does nothing. It changes neither
+    average if the strategy acts, as `rollout` does, and otherwise warns once. It changes neither
     the model's mode nor whether gradients are recorded.
     """
     pretrained: bool = False
     """Whether the model was built with published weights, whose preprocessing then applies."""
+    teacher: Any = _NO_TEACHER
+    """A module that computes with the first average, for a task that `needs` "teacher".
+
+    It is always current, in eval mode, and passes no gradients. Its submodules and methods work as
+    the model's do.
+    """
+    reference: Any = _NO_REFERENCE
+    """The same for the weights of step 0, for a task that `needs` "reference"."""
 
     def total(self, values: Tensor) -> Tensor:
         """Sum a tensor over all ranks. The task calls this, at the same point on every rank.
@@ -64,8 +88,8 @@ class Task(ABC):
 
     Every rank builds its own task and gets every call. The trainer calls `model_arguments`, builds
     the model, and calls `setup`, then `load_state_dict` if it resumes, then `batches`. Each step
-    calls `loss`. After the optimizer's step come, where they are due and in this order,
-    `diagnostics`, `state_dict`, and `evaluate` with `pictures`.
+    calls `loss`. After the optimizer's step come, where they are due and in this order, the
+    averages' update, `after_step`, `diagnostics`, `state_dict`, and `evaluate` with `pictures`.
 
     For fixed datasets, subclass `DatasetTask`, which needs only one method.
 
@@ -102,6 +126,23 @@ class Task(ABC):
     that one as a line across the metric.
     """
 
+    needs: ClassVar[tuple[str, ...]] = ()
+    """Those of "teacher", "reference" and "acting" that the task takes from its context, and
+    "trained" if it cannot start from random weights. A run that lacks one is refused at its start.
+    """
+    phases: ClassVar[tuple[str, ...]] = ()
+    """The names of submodules that each have an optimizer, in the order of their turns in a step.
+    With none, one optimizer trains the whole model.
+    """
+    averaged_part: ClassVar[str] = ""
+    """The name of the one submodule that is averaged and exported, if not the whole model."""
+    steps_per_update = 1
+    """The averages update after this many steps, such as those of one rollout, and their decays are
+    for one update. It is read once, before `setup`.
+    """
+
+    phase: str
+    """In a task with `phases`, the one for which a batch is drawn and `loss` is called."""
     model: nn.Module
     """The model without DDP or compile wrappers, from `setup` on."""
     context: Context
@@ -174,18 +215,30 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Any]:
         """Compute the loss of one batch.
 
         Called for each training batch, in training mode and under the run's autocast; the trainer
         does the backward pass. It is also called on `calibration_batches`, in the mode given there.
 
         Args:
-            model: the model, perhaps in a DDP or compiled wrapper: only call it.
+            model: the model, perhaps in a DDP or compiled wrapper: only call it. In a task with
+                `phases`, it is the submodule whose turn it is, and `self.model` has the others.
             batch: an item of `batches`.
 
         Returns:
-            The batch's mean loss, as a scalar.
+            The batch's mean loss, as a scalar. Or a mapping with that as "loss", and further
+            numbers whose means are logged like it; every rank must give the same names.
+        """
+
+    def after_step(self, step: int) -> None:  # noqa: B027
+        """Do whatever follows a step, such as clamping weights or ending a rollout.
+
+        Called after each step's last optimizer and the averages' update, and before that step's
+        checkpoint. A skipped batch is no step.
+
+        Args:
+            step: the number of steps taken, from 1.
         """
 
     @abstractmethod

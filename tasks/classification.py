@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from tasks import augmentation, randomness, supervised
+from tasks.augmentation import shift_and_flip
 from tasks.base import Context
 from tasks.data import images
 from tasks.data.splits import InMemory
@@ -38,17 +40,20 @@ class Classification(DatasetTask):
             torchvision v2 transform, or a list of these.
         mixup, cutmix: the alpha with which training batches are mixed in that way, or 0 for none.
         label_smoothing: the share of each training label that is spread over all classes.
+        published_crop: whether a folder's pictures are cropped exactly as timm does it, which is up
+            to a pixel off centre. The trainer turns it on for a pretrained model.
 
     Example:
         >>> Classification("digits").model_arguments()
         {'num_classes': 10, 'input_shape': (1, 8, 8), 'in_features': 64, 'in_chans': 1}
     """
 
-    # For a subclass whose constructor goes straight to DatasetTask's.
-    _transform: Any = None
-    _alphas: tuple[float, float] = (0, 0)
-    _smoothing: float = 0
-    _cropped = False
+    # Mangled, since users' subclasses have such names for their own augmentation.
+    __transform: Any = None
+    __alphas: tuple[float, float] = (0, 0)
+    __smoothing: float = 0
+    __cropped = False
+    __shape: Any = None
 
     def __init__(
         self,
@@ -67,16 +72,17 @@ class Classification(DatasetTask):
         mixup: float = 0,
         cutmix: float = 0,
         label_smoothing: float = 0,
+        published_crop: bool = False,
     ) -> None:
         if min(mixup, cutmix) < 0 or not 0 <= label_smoothing < 1:
             raise ValueError(
                 "mixup and cutmix must be 0 or more, and label_smoothing from 0 to below 1"
             )
-        # Private, since subclasses may use these names for their own augmentation.
-        self._transform = augmentation.composed(transform) if transform else None
-        self._alphas, self._smoothing = (mixup, cutmix), label_smoothing
-        self._cropped = isinstance(data, str) and data == "image_folder"
-        super().__init__(images.load(data, root, image_size), workers, eval_batch_size)
+        self.__transform = augmentation.composed(transform) if transform else None
+        self.__alphas, self.__smoothing = (mixup, cutmix), label_smoothing
+        self.__cropped = isinstance(data, str) and data == "image_folder"
+        splits = images.load(data, root, image_size, published_crop=published_crop)
+        super().__init__(splits, workers, eval_batch_size)
         self.shift, self.flip = (shift, flip) if augment else (0, False)
         self.image_size, self.mean, self.std = image_size, mean, std
 
@@ -84,11 +90,11 @@ class Classification(DatasetTask):
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
         inputs = supervised.first_inputs(self.splits["train"], 1, self.image_size)
-        self._shape = inputs.shape[1:]
-        if len(self._shape) != 3 and (self._transform or any(self._alphas)):
+        self.__shape = inputs.shape[1:]
+        if len(self.__shape) != 3 and (self.__transform or any(self.__alphas)):
             raise ValueError(
-                f"the inputs have shape {tuple(self._shape)}, and transform, mixup and cutmix need "
-                "pictures of (channels, height, width); drop them"
+                f"the inputs have shape {tuple(self.__shape)}, and transform, mixup and cutmix "
+                "need pictures of (channels, height, width); drop them"
             )
         return {"num_classes": classes, **supervised.input_sizes(inputs)}
 
@@ -113,53 +119,61 @@ class Classification(DatasetTask):
     def data_summary(self) -> str:
         if "_class_count" not in vars(self):  # a subclass reads its labels in its own way
             return super().data_summary()
-        count, names = self._class_count, self._class_names()
+        count, names = self._class_count, self.__class_names()
         listed = ", ".join(map(repr, names[:_MOST_NAMES])) + ", ..." * (count > _MOST_NAMES)
         classes = f"{count} classes: {listed}" if names else f"the classes 0 to {count - 1}"
         return f"{super().data_summary()} of {classes}{supervised.describe(self.mean, self.std)}"
 
     def export_metadata(self) -> dict[str, Any]:
-        if not hasattr(self, "_shape") or type(self).prepare is not Classification.prepare:
+        if self.__shape is None or type(self).prepare is not Classification.prepare:
             return {}  # a subclass reads or prepares its data in its own way
-        names = self._class_names() or list(map(str, range(self._class_count)))
-        steps = supervised.preprocessing(self._shape, self.mean, self.std, self._cropped)
+        names = self.__class_names() or list(map(str, range(self._class_count)))
+        steps = supervised.preprocessing(self.__shape, self.mean, self.std, self.__cropped)
         return {"label_names": names} | steps
 
-    def _class_names(self) -> list[str]:
+    def __class_names(self) -> list[str]:
         train = self.splits["train"]
         names = getattr(getattr(train, "dataset", train), "classes", None)
         fit = isinstance(names, list | tuple) and len(names) == self._class_count
         return list(map(str, names or ())) if fit else []
 
-    def _training_set(self) -> Any:
+    def _source_of_batches(self) -> Any:
         train = self.splits["train"]
-        return augmentation.Transformed(train, self._transform) if self._transform else train
+        return augmentation.Transformed(train, self.__transform) if self.__transform else train
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         inputs, labels = batch
         inputs = images.to_float(inputs, self.image_size)
         if position is not None and (self.shift or self.flip):
             draws = randomness.generator(self.context.seed, "augment", position, self.context.rank)
-            inputs = augmentation.shift_and_flip(inputs, self.shift, self.flip, draws)
+            inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
         inputs, labels = supervised.normalised(inputs, self.mean, self.std), labels.long()
-        if position is not None and any(self._alphas):
+        if position is not None and any(self.__alphas):
             context = self.context
             with randomness.seeded(randomness.derive(context.seed, "mix", position, context.rank)):
-                inputs, labels = augmentation.mixer(*self._alphas, self._class_count)(
+                inputs, labels = augmentation.mixer(*self.__alphas, self._class_count)(
                     inputs, labels
                 )
         if inputs.dtype == torch.float64:  # numpy's default, and seldom the model's
             inputs = inputs.to(next(self.model.parameters(), inputs).dtype)
         return inputs, labels
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: nn.Module, batch: Any) -> Any:
         logits = supervised.predict(model, batch[0])
-        return F.cross_entropy(logits, batch[1], label_smoothing=self._smoothing)
+        return F.cross_entropy(logits, batch[1], label_smoothing=self.__smoothing)
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, labels = supervised.predict(model, batch[0]), batch[1]
         loss = F.cross_entropy(logits, labels, reduction="none")
         return {"loss": loss, "accuracy": logits.argmax(1) == labels}
+
+
+def labels_of(dataset: Any) -> list[int]:
+    """Each sample's class, without reading the samples where that can be avoided."""
+    if isinstance(dataset, Subset):
+        whole = labels_of(dataset.dataset)
+        return [whole[index] for index in dataset.indices]
+    return list(map(_label, _labels(dataset)))
 
 
 def _labels(dataset: Any) -> Iterable[Any]:

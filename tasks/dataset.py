@@ -84,17 +84,17 @@ class DatasetTask(Task):
         """
         return batch
 
-    def epoch_size(self) -> int:
+    def epoch_size(self) -> int | None:
         return len(self.splits["train"])
 
     def data_summary(self) -> str:
         return ", ".join(f"{len(self.splits[name]):,} {name}" for name in SPLITS) + " samples"
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: nn.Module, batch: Any) -> Any:
         return self.measure(model, batch)["loss"].mean()
 
     def batches(self) -> Iterator[Any]:
-        stream = _Stream(self._training_set(), self.context)
+        stream = _Stream(self._source_of_batches(), self.context)
         positions = itertools.count(self.position)
         loader: Any = map(stream.__getitem__, positions)
         if self.workers:
@@ -112,7 +112,7 @@ class DatasetTask(Task):
             yield self.prepare(self._on_device(batch), self.position - 1)
 
     def calibration_batches(self, count: int) -> Iterator[Any]:
-        stream = _Stream(self._training_set(), self.context)
+        stream = _Stream(self._source_of_batches(), self.context)
         return (self.prepare(self._on_device(stream[n]), n) for n in range(count))
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
@@ -166,7 +166,7 @@ class DatasetTask(Task):
             )
         self.position = state["position"]
 
-    def _training_set(self) -> Any:
+    def _source_of_batches(self) -> Any:
         return self.splits["train"]
 
     def _on_device(self, batch: Any) -> Any:

@@ -46,8 +46,8 @@ class Language(DatasetTask):
         python -m trainer task=language task.root=notes.txt +ema=warmup
     """
 
-    _chats: Chats | None = None
-    _tokenizer_name: str | None = None
+    __chats: Chats | None = None
+    __tokenizer_name: str | None = None
 
     def __init__(
         self,
@@ -64,14 +64,14 @@ class Language(DatasetTask):
         if block < 2 or eval_blocks < 1 or max_length < 2:
             raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
         loaded = load_pretrained("AutoTokenizer", tokenizer)
-        self.block, self._tokenizer_name = block, loaded.name_or_path
+        self.block, self.__tokenizer_name = block, loaded.name_or_path
         if root is not None and text.holds_chats(str(root), field):
             if block != _BLOCK:
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
                 max_length = block
             most = min(max_length, loaded.model_max_length)
-            self._chats = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
-            content, splits = _split_chats(self._chats, eval_blocks)
+            self.__chats = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
+            content, splits = _split_chats(self.__chats, eval_blocks)
         else:
             documents = (
                 text.python_reference() if root is None else text.read_documents(str(root), field)
@@ -88,37 +88,38 @@ class Language(DatasetTask):
 
     def setup(self, model: nn.Module, context: Any) -> None:
         limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
-        if self._chats is None and self.block > limit:
+        if self.__chats is None and self.block > limit:
             raise ValueError(f"block is {self.block}; this model reads at most {limit} tokens")
-        if self._chats is not None and (longest := int(self._chats.spans.diff().max())) > limit:
+        if self.__chats is not None and (longest := int(self.__chats.spans.diff().max())) > limit:
             problem = f"a chat has {longest} tokens, and this model reads at most {limit}"
             raise ValueError(f"{problem}; set task.max_length={limit}")
         super().setup(model, context)
 
     def data_summary(self) -> str:
-        if self._chats is None:
+        if self.__chats is None:
             return super().data_summary()
-        count, learned = len(self._chats.tokens), int(self._chats.learned.count_nonzero())
+        count, learned = len(self.__chats.tokens), int(self.__chats.learned.count_nonzero())
         chats = super().data_summary().replace("samples", "chats")
         return f"{chats} of {count:,} tokens; the loss is on the assistant's {learned:,}"
 
     def export_metadata(self) -> dict[str, Any]:
-        return {"tokenizer": self._tokenizer_name} if self._tokenizer_name else {}
+        return {"tokenizer": self.__tokenizer_name} if self.__tokenizer_name else {}
 
-    def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, ...]:
-        return tuple(part.long() for part in batch)
+    def prepare(self, batch: Any, position: int | None) -> Any:
+        stored = isinstance(batch, list | tuple) and getattr(batch[0], "dtype", None) == torch.int32
+        return tuple(part.long() for part in batch) if stored else batch  # else a subclass's own
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         tokens, labels = batch[0][:, :-1], batch[-1][:, 1:]  # a text's tokens are its labels
         logits = model(input_ids=tokens, use_cache=False).logits.float()
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         losses = losses.view(len(tokens), -1)
-        if self._chats is None:
+        if self.__chats is None:
             return {"loss": losses.mean(1)}
         return {"loss": losses.sum(1), "tokens": (labels != IGNORED).sum(1)}
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if self._chats is None:
+        if self.__chats is None:
             return super().loss(model, batch)
         measured = self.measure(model, batch)
         # Every token of the batch counts alike, whichever chat and rank it is in.
@@ -127,16 +128,28 @@ class Language(DatasetTask):
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         means = super().evaluate(model, split)
-        loss = means["loss"] / (1 if self._chats is None else means["tokens"])
+        loss = means["loss"] / (1 if self.__chats is None else means["tokens"])
         return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"digest": self.digest}
+        return super().state_dict() | {"digest": self.digest, "model": _settings_of(self.model)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["digest"] != self.digest:
             raise ValueError("the text or its tokenizer changed since the checkpoint; put it back")
+        before, now = state.get("model", {}), _settings_of(self.model)
+        for key in sorted(before.keys() & now.keys()):  # a newer transformers may have more
+            if before[key] != now[key]:
+                change = f"{key} from {before[key]} to {now[key]}"
+                raise ValueError(f"the model's config.json has changed {change}; put it back")
         super().load_state_dict(state)
+
+
+def _settings_of(model: nn.Module) -> dict[str, Any]:
+    """Those of its config that describe the model, and not where or how it was loaded."""
+    settings: Any = getattr(getattr(model, "config", None), "to_dict", dict)()
+    plain = {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
+    return {k: v for k, v in plain.items() if not k.startswith(("_", "transformers_"))}
 
 
 def _split_text(tokens: Tensor, block: int, most: int) -> tuple[list[Tensor], list[InMemory]]:

@@ -34,25 +34,27 @@ def first_inputs(pairs: Any, count: int, image_size: int | None = None) -> Tenso
 
 def expected_statistics(model: Any, pairs: Any) -> tuple[Statistics, Statistics]:
     """The mean and std that a pretrained model expects, unless the data is normalised already."""
-    if known := getattr(model, "pretrained_cfg", None):  # timm's name
-        mean, std = known.get("mean"), known.get("std")
-    elif getattr(model, "main_input_name", None) == "pixel_values":
-        loader = require("transformers", extra="transformers").AutoImageProcessor
-        try:
-            processor = loader.from_pretrained(model.name_or_path)
-        except OSError:  # not every model is published with one
-            return None, None
-        mean, std = (
-            (processor.image_mean, processor.image_std) if processor.do_normalize else (None, None)
-        )
-    else:
-        return None, None
+    known = getattr(model, "pretrained_cfg", None) or _processor_settings(model)  # timm's name
+    mean, std = known.get("mean"), known.get("std")
     inputs = first_inputs(pairs, 32)
     if not (mean and std) or inputs.dim() != 4 or inputs.min() < 0 or inputs.max() > 1:
         return None, None
     if inputs.shape[1] == len(mean):
         return list(mean), list(std)
     return [sum(mean) / len(mean)], [sum(std) / len(std)]
+
+
+def _processor_settings(model: Any) -> dict[str, Any]:
+    if getattr(model, "main_input_name", None) != "pixel_values":
+        return {}
+    loader = require("transformers", extra="transformers").AutoImageProcessor
+    try:
+        processor = loader.from_pretrained(model.name_or_path)
+    except (OSError, ValueError):  # not every model is published with one
+        return {}
+    if getattr(processor, "do_normalize", False):
+        return {"mean": processor.image_mean, "std": processor.image_std}
+    return getattr(processor, "data_config", {})  # a model of timm's, in transformers' wrapper
 
 
 def normalised(inputs: Tensor, mean: Statistics, std: Statistics) -> Tensor:

@@ -5,6 +5,10 @@ from torch import nn
 
 import ema
 from tasks.classification import Classification
+from tasks.gan import GAN
+from tasks.models.denoisers import ResidualMLP
+from tasks.models.language import lora
+from tasks.semi_supervised import SemiSupervised
 
 
 class Buggy(nn.Linear):
@@ -113,6 +117,12 @@ def pictures(low):
     return torch.utils.data.TensorDataset(pixels + low, torch.arange(40) % 2)
 
 
+def rescaled_lora(mark_reloadable, **settings):
+    model = lora(mark_reloadable=mark_reloadable, **settings)
+    model.transformer.wpe.weight.data *= 2
+    return model
+
+
 def for_the_head(model, **options):
     return torch.optim.AdamW(model[-1].parameters(), **options)
 
@@ -138,3 +148,51 @@ class Diary:
     def write(self, *words):
         with self.file.open("a") as file:
             print(*words, file=file)
+
+
+def from_pretrained(input_shape, width, depth):
+    """Passes for a trained model."""
+    return ResidualMLP(input_shape, width, depth)
+
+
+def brightness(pictures):
+    return pictures.mean((1, 2, 3))
+
+
+class Critic(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(64, 1), nn.Sigmoid())
+
+
+class Mislabelled(SemiSupervised):
+    """Every picture that should have lost its label has the label 0."""
+
+    def setup(self, model, context):
+        super().setup(model, context)
+        labels = self.splits["train"].tensors[1]
+        labels[~torch.isin(torch.arange(len(labels)), self.labelled)] = 0
+
+
+class Anchored(Classification):
+    needs = ("teacher", "reference")
+
+    def evaluate(self, model, split):
+        models = {
+            "own": model,
+            "teacher": self.context.teacher,
+            "reference": self.context.reference,
+        }
+        outputs = {name: each(torch.ones(1, 1, 8, 8)).sum() for name, each in models.items()}
+        return super().evaluate(model, split) | outputs
+
+
+class Forgetful(Classification):
+    def loss(self, model, batch):
+        return (model(batch[0]) - self.context.teacher(batch[0])).square().mean()
+
+
+class Stumbling(GAN):
+    """One batch of each phase gives no number."""
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (torch.nan if self.position in (3, 7) else 1)

@@ -7,6 +7,8 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from datetime import date
+from functools import cache
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -67,7 +69,7 @@ def tokenise_chats(
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(
-                f"{where} does not suit the chat template ({error}); mend it"
+                f"{where} does not suit the chat template ({error}); mend it, or use another model"
             ) from None
         if not any(marks[1:]):
             notes["have no turn of the assistant, and are left out"].append(where)
@@ -104,25 +106,39 @@ def _messages(where: str, messages: Any) -> Messages:
         if message["role"] not in _ROLES:
             raise ValueError(f"{where} has the role {message['role']!r}; use {', '.join(_ROLES)}")
         content = message.get("content")
-        if content is None and message.get("tool_calls"):
+        if isinstance(content, list) and content and all(map(_is_text, content)):
+            message["content"] = "".join(part["text"] for part in content)
+        elif content is None and message.get("tool_calls"):
             message["content"] = ""
         elif not isinstance(content, str):
             raise ValueError(f"{where} has the content {json.dumps(content):.40}; give a string")
     return messages
 
 
+def _is_text(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )
+
+
 def _encode(
     where: str, messages: Messages, tools: Any, tokenizer: Any
 ) -> tuple[list[int], list[bool]]:
     """The tokens, and for each whether the assistant writes it."""
+    template = _undated(tokenizer.get_chat_template(tools=tools))
 
     def render(turns: Messages, **options: Any) -> Any:
-        return tokenizer.apply_chat_template(turns, tools=tools, **{"tokenize": False} | options)
+        fixed = {"tools": tools, "chat_template": template, "tokenize": False}
+        return tokenizer.apply_chat_template(turns, **fixed | options)
 
     text = whole_characters(where, render(messages))
+    for index in (n for n, message in enumerate(messages) if message.get("tool_calls")):
+        silent = {key: value for key, value in messages[index].items() if key != "tool_calls"}
+        if render([*messages[:index], silent]) == render(messages[: index + 1]):
+            raise TemplateError("it leaves out tool calls")
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"{where} has over {_MOST_CHARACTERS:,} characters; shorten or remove it")
-    if re.search(r"{%-?\s*generation\s*-?%}", tokenizer.get_chat_template(tools=tools)):
+    if re.search(r"{%-?\s*generation\s*-?%}", template):
         own = {"return_dict": True, "return_assistant_tokens_mask": True, "verbose": False}
         marked = render(messages, tokenize=True, **own)
         return marked["input_ids"], marked["assistant_masks"]
@@ -163,6 +179,13 @@ def _reply(
         raise TemplateError("it leaves out a reply")
     closing = after_the_words(answered, marked[: index + 1])
     return start, max(start, said), said + _shared(rest, closing)
+
+
+@cache
+def _undated(template: str) -> str:
+    """A template that prints the date would give other tokens when a run resumes tomorrow."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: json.dumps(date(2025, 1, 1).strftime(found[2])), template)
 
 
 def _shared(first: str, second: str) -> int:

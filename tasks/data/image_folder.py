@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms.functional import InterpolationMode, center_crop, resize
 
 from tasks import randomness
 from tasks.data.folder_layout import Labelled, find_splits
@@ -18,24 +20,29 @@ _CACHE_BYTES = 2 << 30
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
-    def __init__(self, paths: list[Path], labels: list[int], size: int) -> None:
+    def __init__(
+        self, paths: list[Path], labels: list[int], size: int, published_crop: bool
+    ) -> None:
         self.paths, self.targets, self.size = paths, labels, size
+        self.read = partial(read_image, size=size, published_crop=published_crop)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return read_image(self.paths[index], self.size), self.targets[index]
+        return self.read(self.paths[index]), self.targets[index]
 
     def in_memory(self) -> InMemory:
         images = torch.empty(len(self), 3, self.size, self.size, dtype=torch.uint8)
         with ThreadPoolExecutor() as pool:
-            for index, image in enumerate(pool.map(lambda p: read_image(p, self.size), self.paths)):
+            for index, image in enumerate(pool.map(self.read, self.paths)):
                 images[index] = image
         return InMemory(images, torch.tensor(self.targets))
 
 
-def read_image_folder(root: Path, size: int, by_class: bool) -> Splits:
+def read_image_folder(
+    root: Path, size: int, by_class: bool, published_crop: bool = False
+) -> Splits:
     """Classes are numbered in the sorted order of their names."""
     if not root.is_dir():
         raise ValueError(f"{root} is no folder; set task.root to the folder of your pictures")
@@ -49,7 +56,9 @@ def read_image_folder(root: Path, size: int, by_class: bool) -> Splits:
     _hold_out(found)
     number = {label: index for index, label in enumerate(classes)}
     sets = {
-        split: ImageFiles([path for path, _ in files], [number[label] for _, label in files], size)
+        split: ImageFiles(
+            [path for path, _ in files], [number[label] for _, label in files], size, published_crop
+        )
         for split, files in found.items()
     }
     fits = sum(map(len, sets.values())) * 3 * size**2 <= _CACHE_BYTES
@@ -58,8 +67,11 @@ def read_image_folder(root: Path, size: int, by_class: bool) -> Splits:
     return splits
 
 
-def read_image(path: Path, size: int) -> Tensor:
-    """Upright, RGB, scaled and cropped at the centre to `size`."""
+def read_image(path: Path, size: int, published_crop: bool = False) -> Tensor:
+    """Upright, RGB, scaled and cropped at the centre to `size`.
+
+    A `published_crop` is torchvision's and timm's, at whole pixels of the scaled picture.
+    """
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -71,7 +83,11 @@ def read_image(path: Path, size: int) -> Tensor:
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
-        image = ImageOps.fit(image.convert("RGB"), (size, size))
+        image = image.convert("RGB")
+        if published_crop:
+            image = center_crop(resize(image, [size], InterpolationMode.BICUBIC), [size])
+        else:
+            image = ImageOps.fit(image, (size, size))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OSError(f"cannot read the image {path} ({error}); convert or remove it") from None
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)

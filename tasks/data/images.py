@@ -23,7 +23,13 @@ _IDX_FILES = {
 _DOWNLOAD_TIMEOUT = 8  # seconds; torchvision sets none
 
 
-def load(data: Any, root: str | None, image_size: int | None, by_class: bool = True) -> Splits:
+def load(
+    data: Any,
+    root: str | None,
+    image_size: int | None,
+    by_class: bool = True,
+    published_crop: bool = False,
+) -> Splits:
     """The splits of a built-in set by name, or of the user's own datasets."""
     if not isinstance(data, str):
         return complete_splits(data)
@@ -35,7 +41,7 @@ def load(data: Any, root: str | None, image_size: int | None, by_class: bool = T
         raise ValueError(f"{data} needs a folder; set task.root=FOLDER")
     folder = Path(str(root)).expanduser()
     if data == "image_folder":
-        return read_image_folder(folder, image_size or 64, by_class)
+        return read_image_folder(folder, image_size or 64, by_class, published_crop)
     return complete_splits(_cifar10(folder) if data == "cifar10" else _idx_set(data, folder))
 
 

@@ -1,5 +1,6 @@
 """Hugging Face causal language models, trained fully or through LoRA."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,18 @@ from torch import nn
 
 from tasks.extras import require
 
+Marker = Callable[[Iterable[nn.Parameter]], None]
 
-def causal_lm(name: str, dtype: str = "float32") -> nn.Module:
+
+def causal_lm(
+    name: str, dtype: str = "float32", *, mark_reloadable: Marker | None = None
+) -> nn.Module:
     """Load a pretrained causal language model, to train all its weights.
 
     Args:
         name: a model's name on the Hugging Face Hub, or a folder.
         dtype: the weights' type, "float32" or "bfloat16".
+        mark_reloadable: from the trainer, to be told of the parameters that were loaded.
 
     Returns:
         The model, in training mode.
@@ -30,8 +36,10 @@ def causal_lm(name: str, dtype: str = "float32") -> nn.Module:
     model, report = load_pretrained(
         "AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True
     )
-    for key, parameter in model.named_parameters():
-        parameter.reloadable = key not in report["missing_keys"]  # so a run need not store it
+    if mark_reloadable:
+        mark_reloadable(
+            p for key, p in model.named_parameters() if key not in report["missing_keys"]
+        )
     return model.train()
 
 
@@ -41,11 +49,13 @@ def lora(
     rank: int = 8,
     alpha: int = 16,
     modules: str | list[str] = "all-linear",
+    *,
+    mark_reloadable: Marker | None = None,
 ) -> nn.Module:
     """Load a pretrained causal language model, freeze it, and add LoRA adapters.
 
     Args:
-        name, dtype: as for `causal_lm`.
+        name, dtype, mark_reloadable: as for `causal_lm`.
         rank: the adapters' rank.
         alpha: an adapter's output is scaled by `alpha / rank`.
         modules: the layers to adapt, as PEFT's `target_modules`.
@@ -57,7 +67,8 @@ def lora(
 
         python -m trainer task=language model=lora +ema=parameter_list
     """
-    peft, model = require("peft", extra="language"), causal_lm(name, dtype)
+    peft = require("peft", extra="language")
+    model = causal_lm(name, dtype, mark_reloadable=mark_reloadable)
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -79,6 +90,6 @@ def load_pretrained(kind: str, name: str, **options: Any) -> Any:
         )
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise OSError(
-            f"cannot load {name!r} ({cause}); set model.name to a Hub name or a folder"
-        ) from None
+        cause = cause if folder.is_dir() else f"it is no folder here, and as a Hub name: {cause}"
+        fix = "set model.name to a Hub name or a folder"
+        raise OSError(f"cannot load {name!r} ({cause}); {fix}") from None

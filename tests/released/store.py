@@ -43,6 +43,10 @@ RUNS = {
         "+ema=warmup task=language model=lora model.rank=1 model.name=lm task.root=lm/chats.jsonl "
         "task.field=messages task.eval_blocks=2 train.patience=9"
     ),
+    "gan": (
+        "+ema=optimizer_state task=gan model.width=2 task.latent=2 task.samples=64 "
+        "task.components=4 train.batch_size=8 phases.discriminator.steps=2"
+    ),
     "own_code": (
         "+ema=constant imports=[own_code] task._target_=own_code.Noted ema.strategy=no_biases "
         "model.width=1"

@@ -44,6 +44,14 @@ def test_labels_are_mixed_as_the_pictures_are(way):
     assert len({float(shares.max(1).values.min()) for _, shares in mixed}) > 2
 
 
+def test_a_subclass_keeps_its_own_private_names():
+    task = task_with()
+    task._transform, task._smoothing = v2.RandomHorizontalFlip(p=1), 0.5
+    batch = next(task.batches())
+    assert batch[0].equal(next((plain := task_with()).batches())[0])
+    assert task.loss(task.model, batch) == plain.loss(plain.model, batch)
+
+
 def test_label_smoothing():
     task = task_with(label_smoothing=0.2)
     pictures, labels = batch = next(task.batches())

@@ -20,7 +20,7 @@ from trainer.store.run import Run
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
 # Scores are comparable only between runs that agree on these.
 _SAME_DATA = r"task\.(_target_|data|data\..+|root|env|tokenizer|field)"
-_NOTES = ("<- selected", "within noise", "unfinished")
+_NOTES = ("<- selected", "active", "within noise", "unfinished")
 
 
 @dataclass
@@ -45,6 +45,8 @@ class Result:
     """Half the width of the difference's 95% interval (paired t)."""
     within_noise: bool | None = None
     selected: bool = False
+    active: bool = False
+    """Whether training read this average, so that its decay shaped the run's other weights too."""
     curve: dict[int, list[float]] = field(default_factory=dict)
     """By step, each seed's validation metric."""
 
@@ -81,7 +83,7 @@ def table(results: list[Result]) -> str:
         return text if deviation is None else f"{text} ± {console.number(deviation)}"
 
     def cells(r: Result) -> list[str]:
-        notes = compress(_NOTES, (r.selected, r.within_noise, not r.finished))
+        notes = compress(_NOTES, (r.selected, r.active, r.within_noise, not r.finished))
         scores = spread(r.val_mean, r.val_std), spread(r.test_mean, r.test_std)
         last = spread(r.difference, r.margin, "+"), ", ".join(notes)
         return [r.settings or "-", r.weights, str(r.step), str(r.seeds), *scores, *last]
@@ -92,6 +94,14 @@ def table(results: list[Result]) -> str:
 
 
 def verdict(results: list[Result]) -> str:
+    caveat = (
+        "\nTraining read the averages marked active: another decay for one needs a new run, and "
+        "raw is not what a run without it would give."
+    )
+    return _winner(results) + caveat * any(result.active for result in results)
+
+
+def _winner(results: list[Result]) -> str:
     best = next(result for result in results if result.selected)
     split, score = ("test", best.test_mean) if best.finished else ("val", best.val_mean)
     name = f"{best.weights} ({best.settings})" if best.settings else best.weights
@@ -109,7 +119,7 @@ def verdict(results: list[Result]) -> str:
 def _read(run: Run) -> _Record | None:
     try:
         summary, rows = run.summary(), run.rows(note_damage=True)
-        settings, origin = flatten(run.config().plain()), run.origin()
+        settings, origin = _settings(run), run.origin()
     except (UserError, OSError) as error:
         summary, rows = {"error": error}, []
     metric, done = summary.get("metric", ""), summary.get("status") == "finished"
@@ -125,6 +135,16 @@ def _read(run: Run) -> _Record | None:
     if summary["status"] == "failed":
         console.warn(f"{run} failed, and counts as unfinished: {summary['error']}")
     return _Record(run, settings, origin, summary, val, test, curves(rows, "ema", "decay"), done)
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    """With what the config leaves open, if it changes the result."""
+    settings, used = flatten(run.config().plain()), run.read_json("model.json").get("metadata", {})
+    if settings.get("task.mean") is None and any(used.get("mean", ())):
+        settings["task.mean"] = used["mean"]  # a pretrained model's own
+    if settings["train.patience"] or settings["lr_schedule._target_"].endswith("OnPlateau"):
+        settings["eval_every"] = settings["train.eval_every"]
+    return settings
 
 
 def _compare_alike(records: list[_Record]) -> list[Result]:
@@ -172,7 +192,7 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         console.warn(f"{first.run} and its other seeds are left out: they share no evaluated step")
         return []
     ends = [r.summary["step"] if finished else steps[-1] for r in group]  # seeds may stop early
-    step, results = max(ends), []
+    step, active, results = max(ends), first.run.active_average(), []
 
     def scores(name: str, on_test: bool) -> Any:
         lines = ((r.test if on_test else r.val)[name] for r in group)
@@ -185,6 +205,7 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         task = first.summary["metric"], first.summary["direction"]
         val = _mean_and_spread(scores(name, False))
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
+        result.active = name == active
         result.curve = {s: [record.val[name][s] for record in group] for s in steps}
         result.curve[step] = scores(name, False).tolist()
         if name != "raw":

@@ -89,7 +89,12 @@ def _label(result: Result, results: list[Result]) -> str:
     sharing = [r.settings.split() for r in results if _identity(r) == _identity(result)]
     common = [word for word in result.settings.split() if all(word in s for s in sharing)]
     common = [word for word in common if word != result.weights.replace("ema-", "ema.decay=")]
-    words = [result.weights, *common, *["(unfinished)"] * (not result.finished)]
+    words = [
+        result.weights,
+        *["(active)"] * result.active,
+        *common,
+        *["(unfinished)"] * (not result.finished),
+    ]
     label = textwrap.fill(" ".join(words), 52, max_lines=2, subsequent_indent="  ")
     return label.replace("$", r"\$")  # or Matplotlib would read a formula
 
@@ -101,8 +106,14 @@ def _against_decay(panel: Axes, shown: Shown, families: list[list[Result]]) -> N
     # Side by side, so that one family's range does not hide another's.
     shifts = {_family(f[0]): 1.03 ** (n - (len(families) - 1) / 2) for n, f in enumerate(families)}
     for members in families:  # in grey, since a colour is one curve
-        line = sorted((place(r) * shifts[_family(r)], r.val_mean) for r in members if place(r))
-        panel.plot(*np.reshape(line, (-1, 2)).T, ".-", color="0.75", linewidth=1)
+        # A line joins active averages with each other, and passive ones of the same training.
+        trained_by = {r.settings: r.weights for r in members if r.active}
+        lines = defaultdict(list)
+        for r in filter(place, members):
+            point = place(r) * shifts[_family(r)], r.val_mean
+            lines[r.active or trained_by.get(r.settings)].append(point)
+        for line in lines.values():
+            panel.plot(*np.transpose(sorted(line)), ".-", color="0.75", linewidth=1)
     for result, colour in shown:
         seeds = result.curve[result.step]
         if result.weights == "raw":

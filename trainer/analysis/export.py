@@ -1,6 +1,7 @@
 """Writing a run's weights to a file that plain PyTorch opens, or to their library's folder."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 
 from ema.files import save_tensors
 from trainer.analysis.libraries import SAVERS, library_of
-from trainer.analysis.weights import State, Weights, load_into
 from trainer.errors import UserError, blaming
 from trainer.store.checkpoints import save_file
+from trainer.train.weights import State, Weights, load_into
 
 
 def write_file(state: State, path: Path, dtype: str | None, metadata: dict[str, Any]) -> None:
@@ -29,7 +30,7 @@ def write_file(state: State, path: Path, dtype: str | None, metadata: dict[str, 
 
 def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, merge: bool) -> str:
     """Written aside and then renamed. Returns the line that opens it, with {} for the folder."""
-    model: Any = weights.new_model()
+    model: Any = weights.new_model().get_submodule(weights.part)
     if (library := library_of(model)) is None:
         problem = (
             f"the model is of none of the libraries whose folders we write ({', '.join(SAVERS)})"
@@ -40,19 +41,33 @@ def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, 
     if library == "peft" and not merge:
         _refuse_changes_to_the_base(model, state)
     load_into(model, state)
-    if merge:  # in float32, since bfloat16 would round much of what was learned away
-        model = model.float().merge_and_unload()
+    if merge:
+        model = _merged(model)
     if dtype:
         for key, value in model.state_dict().items():
             _cast(key, value, dtype)
         torch.nn.Module.to(model, getattr(torch, dtype))
     metadata = weights.metadata(ask_task=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(".partial", ".", path.parent) as aside, blaming("export"):
+    with (
+        TemporaryDirectory(".partial", ".", path.parent) as aside,
+        blaming("export"),
+        weights.run.as_launched(),
+    ):
         (folder := Path(aside, "model")).mkdir()
         opening = SAVERS[library_of(model) or library](model, metadata, folder)
         folder.rename(path)
     return opening
+
+
+def _merged(model: Any) -> Any:
+    model = model.float()  # bfloat16 would round much of what was learned away
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    for layer in (m.base_layer for m in model.modules() if hasattr(m, "base_layer")):
+        if uses[layer.weight] > 1:  # or its adapter would be merged into the tied layer too
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def _refuse_changes_to_the_base(model: Any, state: State) -> None:

@@ -71,7 +71,8 @@ def _save_processor(metadata: Metadata, folder: Path) -> None:
     from PIL.Image import Resampling
 
     if "tokenizer" in metadata:
-        transformers.AutoTokenizer.from_pretrained(metadata["tokenizer"]).save_pretrained(folder)
+        source = str(Path(metadata["tokenizer"]).expanduser())
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     if "input_size" in metadata:
         _, height, width = metadata["input_size"]
         whole, crops = {"height": height, "width": width}, metadata["crop_mode"] == "center"

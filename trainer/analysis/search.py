@@ -6,12 +6,12 @@ import ema
 from ema.schedules import Schedule, encode
 from trainer import console
 from trainer.analysis import search_plot
-from trainer.analysis.weights import Weights
 from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.store import plots
 from trainer.store.metrics import select
 from trainer.store.run import Run
+from trainer.train.weights import Weights
 
 _WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 _DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
@@ -50,6 +50,11 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
         state = weights.finished(weights.rebuild(schedules[winner], step).weights)
     test = weights.score(state, "test")["test"]
     _print(rows, winner, test, raw_step if winner == "raw" else step)
+    if active := run.active_average():
+        console.say(
+            f"Training read {active}. These are other averages of the weights that it led to, and "
+            "do not tell which decay would train best; that takes a run for each."
+        )
     results = {"version": 1, "step": step, "metric": task.metric, "selected": winner, "test": test}
     try:
         run.write_json("posthoc.json", results | {"results": rows})

@@ -13,16 +13,19 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with every digit")
     options = parser.parse_intermixed_args(arguments)
 
-    import ema
-    from trainer.analysis.weights import Weights
     from trainer.cli.overrides import for_scoring
     from trainer.store.run import to_json
+    from trainer.train.initial import read_file
+    from trainer.train.weights import Weights
 
     weights, step = Weights(options.run, for_scoring(options.run, options.overrides)), None
     if Path(name := options.weights or "").is_file():
+        task, model = weights.evaluator.task, weights.evaluator.model
         with blaming("--weights"):
-            found = ema.read_checkpoint(name, weights.evaluator.model)
+            part, found = read_file(Path(name), task, model)
         state = found.weights or found.raw or {}
+        if part is not model:  # the other parts are the run's
+            state = weights.read("raw")[2] | {f"{weights.part}.{k}": v for k, v in state.items()}
     else:
         name, step, state = weights.read(options.weights)
     metrics = weights.score(state, "val", "test")

@@ -31,12 +31,14 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"-o is {options.output}, which is in use; name a new or an empty folder")
 
     from trainer.analysis import export
-    from trainer.analysis.weights import Weights
     from trainer.cli.overrides import for_scoring
+    from trainer.train.weights import Weights
 
     weights = Weights(run, for_scoring(run, options.overrides))
     name, step, state = weights.read(options.weights)
-    said = f"Wrote {name} at step {step} to {options.output}"
+    state = weights.exported(state)
+    part = weights.part and f"the {weights.part} of "
+    said = f"Wrote {part}{name} at step {step} to {options.output}"
     if is_file:
         metadata = weights.metadata(ask_task=False) | {"weights": name, "step": str(step)}
         export.write_file(state, output, options.dtype, metadata)

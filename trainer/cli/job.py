@@ -50,7 +50,7 @@ def main(composed: DictConfig) -> float:
         typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
         as_written: Any = OmegaConf.to_container(composed)
         chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
-        config, task = lifecycle.count_epochs(config)
+        config, task = lifecycle.count_epochs(run, config)
         return lifecycle.execute(run, config, origin, sweep, chose_decay, task)
     except Exception as error:
         message = str(error) if isinstance(error, UserError | OSError) else None

@@ -18,7 +18,9 @@ MAX_LENGTH, MAX_DEPTH = 10_000, 16
 # These groups have a default, so Hydra would refuse the plus that people expect to type.
 _GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
 # The task files leave these out, because a user's `task._target_` gets every key that they have.
-_OPTIONAL = re.compile(r"task\.(transform(\.\w+)*|mixup|cutmix|label_smoothing|max_length)")
+_OPTIONAL = re.compile(
+    r"task\.((transform|reward)(\.\w+)*|mixup|cutmix|label_smoothing|max_length)|phases\..+"
+)
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as in the saved YAML
 _FRACTIONS = ("decay", "sigma_rel", "lr")
 
@@ -90,6 +92,13 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
             raise UserError(f"{key} cannot change in an existing run; start a new one")
         if key == "task.root":  # as seen from here, and not from where the run began
             value = value and str(Path(str(value)).expanduser().resolve())
+        if (
+            key in ("model.name", "task.tokenizer")
+            and (folder := Path(str(value)).expanduser()).is_dir()
+        ):
+            value = str(folder.resolve())
+        if key == "model.name" and plain["task"].get("tokenizer", ()) == section.get("name"):
+            plain["task"]["tokenizer"] = value  # as at the launch
         if key == "train.steps":
             section["epochs"] = None
         if key == "train.epochs" and value is not None:

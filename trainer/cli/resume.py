@@ -11,18 +11,20 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from trainer.cli.overrides import changed_config
+    from trainer.config.schema import flatten
     from trainer.train import lifecycle
 
     before, config = options.run.config(), changed_config(options.run, options.overrides)
     with options.run.as_launched():
-        config, task = lifecycle.count_epochs(config)
-    ends_with_run = before.lr_schedule.get("steps") == before.train.steps < config.train.steps
-    if ends_with_run and not any(o.startswith("lr_schedule.steps=") for o in options.overrides):
-        raise UserError(
-            f"lr_schedule.steps is {before.train.steps}, and a run of {config.train.steps} steps "
-            f"would have had other learning rates; add lr_schedule.steps={before.train.steps} "
-            "to go on at the final rate, or start a new run"
-        )
+        config, task = lifecycle.count_epochs(options.run, config)
+    for key, steps in flatten(before.plain()).items():
+        ends_with_run = key.endswith("lr_schedule.steps") and steps == before.train.steps
+        confirmed = any(override.startswith(f"{key}=") for override in options.overrides)
+        if ends_with_run and steps < config.train.steps and not confirmed:
+            raise UserError(
+                f"{key} is {steps}, and a run of {config.train.steps} steps would have had other "
+                f"learning rates; add {key}={steps} to go on at the final rate, or start a new run"
+            )
 
     with options.run.as_launched():
         lifecycle.execute(options.run, config, origin=None, task=task)

@@ -7,8 +7,13 @@ _EPOCHS = re.compile(r"(\d*\.?\d+) ?ep(ochs?)?")
 # Not every key: elsewhere `10ep` may be the name of a folder.
 _LENGTHS = re.compile(
     r"train\.steps|(train|checkpoint|ema)\.(\w+_)?every|ema\.start"
-    r"|(optimizer|lr_schedule|ema\.(schedule|decay|options))\..+"
+    r"|((phases\..+\.)?(optimizer|lr_schedule)|ema\.(schedule|decay|options))\..+"
 )
+
+
+def is_length(key: str) -> bool:
+    # A plateau's patience and cooldown count evaluations.
+    return bool(_LENGTHS.fullmatch(key)) and not key.endswith((".patience", ".cooldown"))
 
 
 def in_steps(settings: Any, steps_per_epoch: int, key: str = "") -> Any:
@@ -22,7 +27,7 @@ def in_steps(settings: Any, steps_per_epoch: int, key: str = "") -> Any:
         return {k: in_steps(v, steps_per_epoch, f"{prefix}{k}") for k, v in settings.items()}
     if isinstance(settings, list):
         return [in_steps(value, steps_per_epoch, key) for value in settings]
-    found = isinstance(settings, str) and _LENGTHS.fullmatch(key) and _EPOCHS.fullmatch(settings)
+    found = isinstance(settings, str) and is_length(key) and _EPOCHS.fullmatch(settings)
     if not found:
         return settings
     count = float(found[1])

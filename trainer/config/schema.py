@@ -5,6 +5,8 @@ runs did before it existed; if new runs should do something else, set that in co
 """
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal, Self
 
 import pydantic
@@ -49,13 +51,14 @@ class Train(Section, frozen=True):
             return metric, self.direction or direction
         if better := self.direction or values.direction_of(self.metric):
             return self.metric, better
-        fix = "check its spelling, or say what is better with train.direction=min or max"
+        fix = "use one such as loss or accuracy, or for your own add train.direction=min or max"
         raise UserError(f"train.metric is {self.metric!r}, which is no built-in metric; {fix}")
 
 
 class Checkpoint(Section, frozen=True):
     every: Steps = 1000
     keep: Count = 2
+    best_of_each: Flag = True  # else only the best weights of all are kept
 
 
 class Ema(Section, frozen=True):
@@ -93,6 +96,15 @@ class Ema(Section, frozen=True):
         return self
 
 
+class Phase(Section, frozen=True):
+    """Its settings are laid over the run's, or replace them if they have another `_target_`."""
+
+    steps: Count = 1  # optimizer steps in each of its turns
+    clip: Positive | None = None
+    optimizer: dict[str, Any] = {}
+    lr_schedule: dict[str, Any] = {}
+
+
 class Recipe(Section, frozen=True):
     """What a task or model asks of AdamW, so that `optimizer=sgd` does not inherit it."""
 
@@ -108,10 +120,17 @@ class Config(Section, frozen=True):
     model: Target
     optimizer: Target
     lr_schedule: Target
+    phases: dict[str, Phase] = {}
     train: Train = Train()
     checkpoint: Checkpoint = Checkpoint()
     ema: Ema = Ema()
     recipe: Recipe = pydantic.Field(Recipe(), exclude=True)  # saved as the optimizer's settings
+
+    @property
+    def pretrained(self) -> bool:
+        """If the model has published weights, in timm's, torchvision's or transformers' way."""
+        asked = self.model.get("pretrained") or self.model.get("weights")
+        return bool(asked) or self.model["_target_"].endswith("from_pretrained")
 
 
 class InEpochs(Config, frozen=True):
@@ -144,6 +163,10 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
         keys = plain[group] if isinstance(plain.get(group), dict) else None
         if keys is not None and "_target_" not in keys and (group in keys or group not in _KEYS):
             raise UserError(f"the {group} file needs the first line: # @package _global_")
+    for key, value in flatten(plain).items() if count else ():
+        if value == in_epochs(count) and not epochs.is_length(key):
+            problem = f"{key} refers to train.steps, which with train.epochs is not yet known"
+            raise UserError(f"{problem}; give a number of steps for one of them")
     config = parse(plain)
     no_preset = choices.get("ema") in (None, "none")
     if no_preset or config.ema.strategy is None:
@@ -171,15 +194,18 @@ def parse(plain: Any) -> Config:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     # The location's further parts lie inside one setting's value.
     path = [str(part) for part in problem["loc"]]
-    path = path[: 2 if path and isinstance(DEFAULTS.get(path[0]), dict) else 1]
+    depth = (
+        3 if path[:1] == ["phases"] else 1 + bool(path and isinstance(DEFAULTS.get(path[0]), dict))
+    )
+    path = path[:depth]
     key, value = ".".join(path) or "the config", problem["input"]
     if problem["type"] == "missing":
         raise UserError(f"{key} is missing; set it (a config of your own starts from `config`)")
     if problem["type"] == "extra_forbidden":
-        known = DEFAULTS[path[0]] if path[1:] else _KEYS
+        known = Phase.model_fields if path[2:] else DEFAULTS[path[0]] if path[1:] else _KEYS
         fix = suggest(key, [".".join([*path[:-1], name]) for name in known])
         raise UserError(f"{key} (set to {value!r:.60}) is no setting; {fix}")
-    whole = plain[path[0]][path[1]] if path[1:] else value
+    whole = reduce(getitem, path, plain) if path[1:] else value
     raise UserError(f"{key} is {whole!r:.80}; {values.fix_for(problem)}")
 
 

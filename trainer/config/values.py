@@ -13,7 +13,10 @@ from pydantic_core import ErrorDetails
 # As in ema.schedules, whose import would make every refusal wait for torch.
 MAX_AVERAGES, MAX_SIGMA_REL = 64, 0.2886
 RESERVED_NAMES = ("raw", "best", "selected", "checkpoints", "snapshots", "posthoc")
-_BETTER = {"min": r"(.*_)?(loss|error|perplexity|mae|frechet)", "max": r"(.*_)?(accuracy|return)"}
+_BETTER = {
+    "min": r"(.*_)?(loss|error|perplexity|mae|frechet)",
+    "max": r"(.*_)?(accuracy|return|reward)",
+}
 
 
 def direction_of(metric: str) -> str | None:

@@ -107,6 +107,9 @@ def load_shared(
     saved = load_file(path / "state.pt")
     if _manifest(path)["version"] == 1:
         saved = _from_version_1(saved, Run(path.parents[1]))
+    if _manifest(path)["version"] < 3:
+        pairs = saved["progress"]["pending_metrics"]
+        saved["progress"]["pending_metrics"] = [{"loss": a, "grad_norm": b} for a, b in pairs]
     skeleton = {name: part for name, part in saved.items() if name not in without}
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
 

@@ -19,7 +19,7 @@ from trainer.store.run import EVENTS, VERSION, Run
 FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
     *("train.device", "train.parallel", "train.compile", "train.max_skips", "ema.swap_in_place"),
-    "loggers",
+    *("loggers", "checkpoint.best_of_each"),
 )
 _OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
@@ -101,7 +101,7 @@ def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> 
         free.add("train.steps")
     if resuming and (after.train.patience or math.inf) > (before.train.patience or math.inf):
         free.add("train.patience")
-    if resuming and before.model["_target_"] == "tasks.models.language.lora":
+    if resuming and before.model["_target_"].startswith("tasks.models.language."):
         free |= {"model.name", "task.tokenizer"}  # a checkpoint knows its base and its tokens
     changes = [
         f"{key} from {old.get(key)} to {new.get(key)}"

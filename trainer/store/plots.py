@@ -20,7 +20,9 @@ def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str)
     rows = run.rows()
     last = next(row for row in reversed(rows) if row["split"] == "val")
     shown = panel_metrics(figures(last), metric, baselines)
-    wanted = [*(("val", name) for name in shown), ("train", "loss"), ("ema", "distance")]
+    trained = next((figures(row) for row in rows if row["split"] == "train"), {})
+    losses = [("train", name) for name in trained if name.rpartition("/")[2] == "loss"]
+    wanted = [*(("val", name) for name in shown), *losses, ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}
     figure, axes = panels(len(found))
     styles = {name: {"color": f"C{n}"} for n, name in enumerate(list(found["val", metric])[1:])}

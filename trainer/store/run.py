@@ -84,6 +84,14 @@ class Run:
             error = f"its summary.json is damaged; {self.command('resume')} writes it again"
             return {"status": "damaged", "error": error}
 
+    def active_average(self) -> str | None:
+        """The average that training read, if any. Older summaries do not say."""
+        if "active" in (summary := self.summary()):
+            return summary["active"]
+        read = (settings := self.config().ema).strategy == "rollout" or settings.switch_every
+        names = (row["weights"] for row in self.rows() if row["split"] == "ema")
+        return next(names, None) if read else None
+
     def rows(self, note_damage: bool = False) -> list[dict[str, Any]]:
         """The whole lines of metrics.jsonl."""
         file = self.path / "metrics.jsonl"
@@ -120,9 +128,9 @@ class Run:
         text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
         self._write("config.yaml", text)
 
-    def save_model_card(self, facts: dict[str, Any], metadata: dict[str, Any]) -> None:
+    def save_model_card(self, facts: dict[str, Any], part: str, metadata: dict[str, Any]) -> None:
         """What an export needs to know of the task, so that it can do without the data."""
-        card: dict[str, Any] = {"metadata": metadata}
+        card: dict[str, Any] = {"part": part, "metadata": metadata}
         with suppress(TypeError, ValueError):  # a user's facts may be any objects
             card["facts"] = json.loads(json.dumps(facts))
         self.write_json("model.json", card)

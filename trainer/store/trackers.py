@@ -87,7 +87,7 @@ class WandB:
             job_type=weights,
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
         )
         self._run.config.update(dict(settings), allow_val_change=True)
         # W&B's own step may never go back, as a resumed run's does.

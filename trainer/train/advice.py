@@ -19,6 +19,7 @@ from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
 from trainer.train import groups
+from trainer.train.optimization import Plateau
 from trainer.train.sharding import local
 from trainer.train.state import TrainState
 
@@ -35,11 +36,15 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
     console.say(f"Training for {steps:,} steps{epochs} on {where}: {run}")
     if data := state.task.data_summary():
         console.say(f"Data: {data}")
+    _check_evaluations(state)
     for line in groups.describe(state.groups):
         console.say(line)
     if state.averages:
         with blaming("ema.schedule"):
-            describe(state.config, state.schedules, state.averages.acts, chose_decay)
+            interval = state.task.steps_per_update
+            describe(state.config, state.schedules, bool(state.active), chose_decay, interval)
+    if state.active:
+        console.say(f"Training reads {state.active}, so another decay for it needs another run")
     if recorder := state.recorder:
         count = math.ceil((steps - state.progress.step) / recorder.snapshot_every)
         model = sum(p.numel() for p in state.model.parameters() if not nn.parameter.is_lazy(p))
@@ -49,12 +54,34 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
             console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
 
 
-def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool) -> None:
-    """`chosen`: the user picked the decays, and so expects them to matter."""
-    settings, steps = config.ema, config.train.steps
+def _check_evaluations(state: TrainState) -> None:
+    settings = state.config.train
+    plateaus = [p.lr_schedule for p in state.phases if isinstance(p.lr_schedule, Plateau)]
+    waits = {"train.patience": settings.patience} if settings.patience else {}
+    if plateaus:
+        waits["lr_schedule.patience"] = 1 + max(plateau.patience for plateau in plateaus)
+    for key, wait in waits.items():
+        if (wait + 1) * settings.eval_every >= settings.steps:
+            count = math.ceil(settings.steps / settings.eval_every)
+            problem = f"{key} can never run out, since the run evaluates only {count} times"
+            console.warn(f"{problem}; lower train.eval_every")
+
+
+def describe(
+    config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool, interval: int = 1
+) -> None:
+    """Say what each average is, and warn of those that cannot be what was meant.
+
+    Args:
+        acts: whether training reads the first.
+        chosen: whether the user picked the decays, and so expects them to matter.
+        interval: the steps for each update.
+    """
+    settings, steps = config.ema, config.train.steps // interval
+    unit = "steps" if interval == 1 else f"updates of {interval} steps"
     if (updates := steps - settings.start) < settings.every:
         key, value = ("start", settings.start) if updates < 1 else ("every", settings.every)
-        console.warn(f"ema.{key} is {value}, so nothing is averaged in {steps} steps; lower it")
+        console.warn(f"ema.{key} is {value}, so nothing is averaged in {steps} {unit}; lower it")
         return
     for index, (name, schedule) in enumerate(schedules.items()):
         acting = acts and index == 0
@@ -62,7 +89,7 @@ def describe(config: Config, schedules: Mapping[str, Schedule], acts: bool, chos
         final, share = schedule(updates), 0.0 if synced else initial_share(schedule, updates)
         span = f"horizon {horizon(final):,.0f}"
         span = f"synced every {settings.sync_every}" if synced and final == 1 else span
-        figures = f"final decay {final:.6g}, {span} steps, initial weights {share:.2%}"
+        figures = f"final decay {final:.6g}, {span} {unit}, initial weights {share:.2%}"
         console.say(f"{name}{' (acts)' * acting}: {figures}")
         if share > _MOST_INITIAL_SHARE:
             problem = f"will still be {share:.1%} initial weights after {updates:,} updates"

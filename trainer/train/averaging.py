@@ -12,6 +12,7 @@ from trainer.config.instantiate import instantiate
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.train import advice
+from trainer.train.phases import Phase, submodule
 from trainer.train.runtime import find_device
 from trainer.train.state import TrainState
 
@@ -27,9 +28,12 @@ def decay_schedule(settings: Ema, decay: float) -> Schedule:
     return instantiate("ema.schedule", schedule, decay)
 
 
-def build_schedules(config: Config, fresh: bool = True) -> dict[str, Schedule]:
+def build_schedules(
+    config: Config, fresh: bool = True, steps_per_update: int = 1
+) -> dict[str, Schedule]:
     """The run's averages by name: for `ema.decay`, then `ema.sigma_rel`, then `ema.half_life`."""
-    settings, samples = config.ema, config.train.batch_size * config.train.accumulate
+    settings = config.ema
+    samples = config.train.batch_size * config.train.accumulate * steps_per_update
     makers: dict[str, Callable[[float], Schedule]] = {
         "decay": lambda value: decay_schedule(settings, value),
         "sigma_rel": ema.Power,
@@ -62,8 +66,11 @@ def _each(key: str, given: Any, make: Callable[[float], Schedule]) -> Any:
 
 
 def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
-    settings, model = state.config.ema, state.model
-    state.schedules = build_schedules(state.config, fresh)
+    settings, task, part = state.config.ema, state.task, type(state.task).averaged_part
+    model = submodule(task, state.model, part)
+    # The optimizer that a strategy may follow.
+    phase = next((p for p in state.phases if f"{part}.".startswith(f"{p.name}.")), state.phases[-1])
+    state.schedules = build_schedules(state.config, fresh, task.steps_per_update)
     device = find_device(settings.device, "ema.device") if settings.device else None
     strategy = str(settings.strategy)
     with blaming("ema"):
@@ -82,11 +89,34 @@ def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
     tracked = [p for p in model.parameters() if everything or p.requires_grad]
     advice.check_memory(settings, tracked, len(state.schedules), device or state.runtime.device)
     with blaming("ema", ValueError, TypeError, OSError, ImportError):
-        state.averages = ema.create(strategy, model, state.optimizer, **options)
+        state.averages = ema.create(strategy, model, phase.optimizer, **options)
     if not hasattr(state.averages, "applied"):
         raise UserError(f"ema.strategy is {strategy}, which must give an ema.Average")
+    if isinstance(state.averages, ema.OptimizerEMA):
+        _check_following(state, phase, model)
     if every := settings.snapshot_every:
         dtype = getattr(torch, settings.snapshot_dtype)
         state.recorder = ema.posthoc.Recorder(
-            model, folder / "snapshots", every, dtype=dtype, like=state.averages, device=device
+            state.model,
+            folder / "snapshots",
+            every,
+            dtype=dtype,
+            like=state.averages,
+            device=device,
         )
+
+
+def _check_following(state: TrainState, phase: Phase, averaged: torch.nn.Module) -> None:
+    """Such an average updates at each step of one optimizer, and holds that one's parameters."""
+    name, others = type(state.task).__name__, [p for p in state.phases if p is not phase]
+    unfollowed = {parameter for other in others for parameter in other.parameters}
+    if (unfollowed - set(phase.parameters)) & set(averaged.parameters()):
+        problem = f"{name} has several, and no averaged_part within one"
+    elif state.task.steps_per_update > 1:
+        problem = "this task updates its averages less often"
+    else:
+        return
+    strategy = (
+        f"ema.strategy is {state.config.ema.strategy}, which follows each step of one optimizer"
+    )
+    raise UserError(f"{strategy}, but {problem}; use ema.strategy=parameter_list")

@@ -40,8 +40,11 @@ class Evaluator:
                 for norm in norms:
                     norm.reset_running_stats()
                     norm.train().momentum = None
-                for batch in self.task.calibration_batches(batches):
-                    self.task.loss(self.model, batch)
+                for phase in type(self.task).phases or [""]:
+                    if phase:
+                        self.task.phase = phase
+                    for batch in self.task.calibration_batches(batches):
+                        self.task.loss(self.model.get_submodule(phase), batch)
             finally:
                 for norm, momentum in zip(norms, momenta, strict=True):
                     norm.momentum = momentum

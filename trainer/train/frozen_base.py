@@ -1,7 +1,7 @@
 """Pretrained weights that are frozen, which a run names in its files and does not store."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,15 +16,21 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class FrozenBase:
-    """The frozen parameters that a model's builder loaded, and marked as `reloadable`."""
+    """The parameters that a model's builder can load again, and that are frozen."""
 
-    def __init__(self, model: nn.Module) -> None:
-        named = model.named_parameters(remove_duplicate=False)
-        self._known = {
-            name: (parameter.dtype, _checksum(parameter))
-            for name, parameter in named
-            if getattr(parameter, "reloadable", False) and not parameter.requires_grad
-        }
+    def __init__(self) -> None:
+        self._marked: dict[Tensor, tuple[torch.dtype, int]] = {}
+        self._known: dict[str, tuple[torch.dtype, int]] = {}
+
+    def mark(self, parameters: Iterable[Tensor]) -> None:
+        """The builder calls this. What it then computes from them may differ on another machine."""
+        self._marked |= {p: (p.dtype, _checksum(p)) for p in parameters}
+
+    def find_in(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter in self._marked and not parameter.requires_grad:
+                self._known[name] = self._marked[parameter]
+        self._marked = {}
 
     def left_out(self, state: Any) -> Any:
         """The state with references for the tensors, averages too, that still equal the base."""
@@ -74,7 +80,8 @@ def _is_reference(leaf: Any) -> bool:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """The CRC-32 of each row's sum of bit patterns, so that little has to leave the device."""
-    rows = torch.atleast_1d(tensor.detach()).view(_BITS[tensor.element_size()])
-    sums = rows.unsqueeze(-1).flatten(1).sum(1, dtype=torch.int64)
+    """The CRC-32 of each row's and each column's sum of bit patterns: little leaves the device."""
+    bits = torch.atleast_1d(tensor.detach()).view(_BITS[tensor.element_size()])
+    rows = bits.unsqueeze(-1).flatten(1)
+    sums = torch.cat([rows.sum(axis, dtype=torch.int64) for axis in (1, 0)])
     return zlib.crc32(sums.cpu().numpy().tobytes())

@@ -1,6 +1,5 @@
 """`train.groups`: parameters that are frozen, or have optimizer settings of their own, by name."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,13 +62,14 @@ def freeze(model: nn.Module, groups: list[Group]) -> None:
         raise UserError("train.groups freezes the whole model; leave some parameters to train")
 
 
-def for_optimizer(model: nn.Module, groups: list[Group]) -> list[Any]:
+def for_optimizer(model: nn.Module, part: nn.Module, groups: list[Group]) -> list[Any]:
     """What torch's optimizers take. The parameters with the optimizer's own settings come first."""
-    rest = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    own = set(part.parameters())
+    rest = {name: p for name, p in model.named_parameters() if p.requires_grad and p in own}
     special = [
         {"params": [rest.pop(name) for name in group.names if name in rest], **group.options}
         for group in groups
-        if group.options
+        if group.options and rest.keys() & group.names
     ]
     if not special:
         return list(rest.values())
@@ -95,4 +95,5 @@ def _hint(glob: str, names: list[str]) -> str:
     for wider in (f"{glob}.*", f"*{glob}", f"*{glob}*"):
         if _matches(names, [wider]):
             return f"did you mean {wider!r}?"
-    return f"the nearest names are {', '.join(difflib.get_close_matches(glob, names, cutoff=0))}"
+    starts = list(dict.fromkeys(name.partition(".")[0] for name in names))
+    return f"the names start with {', '.join(starts[:12])}, as in {names[0]} and {names[-1]}"

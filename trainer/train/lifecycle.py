@@ -18,7 +18,7 @@ from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import Loggers, Tracker
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
-from trainer.train import advice, loop
+from trainer.train import advice, initial, loop
 from trainer.train.build import build, build_task
 from trainer.train.monitor import Monitor
 from trainer.train.runtime import Runtime
@@ -28,12 +28,12 @@ from trainer.train.state import TrainState
 _STATUSES = {None: "finished", Interrupted: "interrupted", KeyboardInterrupt: "interrupted"}
 
 
-def count_epochs(config: Config) -> tuple[Config, Task | None]:
+def count_epochs(run: Run, config: Config) -> tuple[Config, Task | None]:
     """The settings with every length in steps, and the task if that had to be asked."""
     if not isinstance(config, InEpochs):
         return config, None
     with console.short_warnings():
-        task = build_task(config, Runtime(config.train))
+        task = build_task(config, run, Runtime(config.train))
     if not (samples := task.epoch_size()):
         raise UserError(
             f"{type(task).__name__} has no epochs; give train.steps and intervals in steps"
@@ -63,13 +63,16 @@ def execute(
         checkpoints = Checkpoints(run)
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             summary = run.summary()
-            key = "patience" if summary["step"] < config.train.steps else "steps"
-            longer = f"{run.command('resume')} train.{key}=N"
-            console.say(f"{run} has finished already; to go on: {longer}")
+            longer = f"; to go on: {run.command('resume')} train.steps=N"
+            console.say(
+                f"{run} has finished already{longer * (summary['step'] >= config.train.steps)}"
+            )
         else:
             tracking = trackers.find(config.loggers)
             latest = checkpoints.latest(set_aside=True)
-            state = build(config, run, fresh=latest is None, task=task)
+            fresh = latest is None
+            load_initial = initial.load if fresh and config.train.init_from else None
+            state = build(config, run, fresh, task, load_initial)
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
             summary = _train(state, checkpoints, tracking, log_lengths)
@@ -97,7 +100,11 @@ def _train(
     run, task = checkpoints.run, state.task
     with StopRequests() as stops, ExitStack() as stack:
         ranks.on_main(lambda: run.save_config(state.config))
-        ranks.on_main(lambda: run.save_model_card(state.facts, task.export_metadata()))
+        ranks.on_main(
+            lambda: run.save_model_card(
+                state.facts, type(task).averaged_part, task.export_metadata()
+            )
+        )
         loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
         monitor = Monitor(state, checkpoints, loggers)
@@ -117,7 +124,8 @@ def _train(
 
 def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
     """For the loggers, by weights. An average's decay is its cap or, if it has none, its last."""
-    shared, last = run.origin()["choices"] | flatten(state.config.plain()), state.config.train.steps
+    shared = run.origin()["choices"] | flatten(state.config.plain())
+    last = state.config.train.steps // state.task.steps_per_update
     shared = {key: value for key, value in shared.items() if key not in ("ema.decay", "loggers")}
     decays = {
         name: {"ema.decay": getattr(s, "decay", s(last))} for name, s in state.schedules.items()
@@ -130,6 +138,7 @@ def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | Non
     if summary["step"] < config.train.steps:
         waited = f"train.patience={config.train.patience} evaluations without a new best"
         console.say(f"Stopped early at step {summary['step']}, after {waited}")
+        console.say(f"To go on: {run.command('resume')} train.patience=N")
     if config.train.patience and (best := summary["best"]):
         score = f"val {summary['metric']} {console.number(best['value'])}"
         console.say(f"--weights best is {best['weights']} at step {best['step']}, with {score}")

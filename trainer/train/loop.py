@@ -17,6 +17,7 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
     """
     settings, progress = state.config.train, state.progress
     guard = BufferGuard(state.model)
+    turns = [phase for phase in state.phases for _ in range(phase.steps)]
     while True:
         done = progress.step >= settings.steps
         stop = state.runtime.highest(max(stops.pending, default=0))
@@ -34,17 +35,19 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
         switch_every = state.config.ema.switch_every
         if state.averages and switch_every and progress.step and progress.step % switch_every == 0:
             state.averages.copy_to()
-        while not take_step(state, batches, guard):
-            progress.skipped += 1
-            if progress.failures_in_a_row >= settings.max_skips:
-                raise UserError(
-                    f"the loss or gradient was not finite {progress.failures_in_a_row} times "
-                    f"in a row after step {progress.step}; lower optimizer.lr or check the data"
-                )
+        for phase in turns:
+            while not take_step(state, phase, batches, guard):
+                progress.skipped += 1
+                if progress.failures_in_a_row >= settings.max_skips:
+                    raise UserError(
+                        f"the loss or gradient was not finite {progress.failures_in_a_row} times "
+                        f"in a row after step {progress.step}; lower optimizer.lr or check the data"
+                    )
         progress.step += 1
-        state.lr_schedule.step()
-        for averager in state.averagers.values():
-            averager.update()
+        for phase in state.phases:
+            phase.lr_schedule.step()
+        state.update_averages()
+        state.task.after_step(progress.step)
         if progress.step % settings.log_every == 0:
             figures = state.task.diagnostics().items()
             progress.diagnostics = {n: v.item() if hasattr(v, "item") else v for n, v in figures}

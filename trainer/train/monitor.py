@@ -46,9 +46,12 @@ class Monitor:
 
     def log_training(self) -> None:
         state, progress = self.state, self.state.progress
-        loss, norm = map(statistics.fmean, zip(*progress.pending_metrics, strict=True))
-        lr = float(state.optimizer.param_groups[0]["lr"])
-        figures = {"loss": loss, "grad_norm": norm, "lr": lr, "skipped": progress.skipped}
+        rows = progress.pending_metrics
+        names = dict.fromkeys(name for row in rows for name in row)
+        figures = {name: _mean([row[name] for row in rows if name in row]) for name in names}
+        for phase in state.phases:
+            figures |= phase.tagged({"lr": float(phase.optimizer.param_groups[0]["lr"])})
+        figures["skipped"] = progress.skipped
         self.loggers.row(progress.step, RAW, "train", figures | progress.diagnostics)
         progress.pending_metrics, progress.diagnostics = [], {}
 
@@ -81,8 +84,9 @@ class Monitor:
         shown = dict.fromkeys([RAW, self.leader(), *state.names][:3]) if len(scores) > 3 else scores
         listed = "  ".join(f"{name} {console.number(scores[name])}" for name in shown)
         self.bar.note(step, f"val {state.task.metric}: {listed}")
-        if isinstance(state.lr_schedule, Plateau):
-            state.lr_schedule.observe(scores[RAW])  # so that training depends on no average
+        for phase in state.phases:
+            if isinstance(phase.lr_schedule, Plateau):
+                phase.lr_schedule.observe(scores[RAW])  # so that training depends on no average
         for name in state.names if self.may_end() and not last else ():
             with self._holding(name):
                 self._score(name, "test")
@@ -94,7 +98,7 @@ class Monitor:
     def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
         task, progress = self.state.task, self.state.progress
         summary = {"status": status, "step": self.saved_step, **more}
-        summary |= {"metric": task.metric, "direction": task.direction}
+        summary |= {"metric": task.metric, "direction": task.direction, "active": self.state.active}
         summary |= {"best": progress.best, "best_of": progress.best_of, "skipped": progress.skipped}
         ranks.on_main(lambda: self.checkpoints.run.write_json("summary.json", summary))
         return summary
@@ -118,13 +122,15 @@ class Monitor:
         """Save the weights that the model holds, if they are the best of this name so far."""
         state, step = self.state, self.state.progress.step
         value = self.metrics[name]["val"][state.task.metric]
-        if self._beats(value, state.progress.best_of.get(name)):
+        kept, each = state.progress.best_of, state.config.checkpoint.best_of_each
+        rivals = [kept.get(name)] if each else [state.progress.best, *kept.values()]
+        if all(self._beats(value, rival) for rival in rivals):
             weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
             weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
             file = f"best-{step:010d}-{name}.pt"
             ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
             best = {"step": step, "weights": name, "value": value, "file": file}
-            state.progress.best_of[name] = best
+            state.progress.best_of = (kept if each else {}) | {name: best}
 
     def _publish_best(self) -> None:
         progress = self.state.progress
@@ -138,3 +144,8 @@ class Monitor:
     def _beats(self, value: float, best: dict[str, Any] | None) -> bool:
         direction = self.state.task.direction
         return cost(value, direction) < cost(best and best["value"], direction)
+
+
+def _mean(values: list[float]) -> float:
+    """A task's further figures need not be finite, and `fmean` refuses opposite infinities."""
+    return statistics.fmean(values) if all(map(math.isfinite, values)) else math.nan

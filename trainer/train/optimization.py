@@ -15,20 +15,24 @@ _NEED_THE_MODEL = ("layer_decay", "filter_bias_and_bn", "param_group_fn", "fallb
 
 
 def build_optimizer(
-    settings: dict[str, Any], model: nn.Module, groups: list[Group], may_take_model: bool
+    key: str,
+    settings: dict[str, Any],
+    model: nn.Module,
+    part: nn.Module,
+    groups: list[Group],
+    may_take_model: bool,
 ) -> Any:
-    first = next(iter(parameter_names("optimizer", settings)), None)
+    """For a `part` of the model, or all of it."""
+    first = next(iter(parameter_names(key, settings)), None)
     asked = first == "model_or_params" and any(map(settings.get, _NEED_THE_MODEL))
     takes_model = may_take_model and (first == "model" or asked)
     options = sorted({name for group in groups for name in group.options})
     if takes_model and options:
         problem = f"{settings['_target_']} takes the model, and makes its own parameter groups"
         raise UserError(f"{problem}; drop {options[0]} from train.groups")
-    argument = model if takes_model else for_optimizer(model, groups)
-    facts = {"model": model} if may_take_model else {}
-    optimizer = _checked(
-        "optimizer", settings, instantiate("optimizer", settings, argument, facts=facts)
-    )
+    argument = part if takes_model else for_optimizer(model, part, groups)
+    facts = {"model": part} if may_take_model else {}
+    optimizer = _checked(key, settings, instantiate(key, settings, argument, facts=facts))
     # torch keeps any key in a group, and ignores those that it does not know.
     if unknown := [name for name in options if name not in optimizer.defaults]:
         problem = f"train.groups has {unknown[0]}, which {type(optimizer).__name__} does not take"
@@ -39,15 +43,15 @@ def build_optimizer(
     return optimizer
 
 
-def build_lr_schedule(settings: dict[str, Any], optimizer: Any, direction: str) -> Any:
-    target = locate("lr_schedule._target_", settings["_target_"])
+def build_lr_schedule(key: str, settings: dict[str, Any], optimizer: Any, direction: str) -> Any:
+    target = locate(f"{key}._target_", settings["_target_"])
     watches = isinstance(target, type) and issubclass(target, ReduceLROnPlateau)
     facts = {"mode": direction} if watches else {}
-    schedule = instantiate("lr_schedule", settings, optimizer, facts=facts)
+    schedule = instantiate(key, settings, optimizer, facts=facts)
     if not isinstance(schedule, ReduceLROnPlateau):
-        return _checked("lr_schedule", settings, schedule)
+        return _checked(key, settings, schedule)
     if schedule.mode != direction:
-        problem = f"lr_schedule has the mode {schedule.mode}, against the metric's direction"
+        problem = f"{key} has the mode {schedule.mode}, against the metric's direction"
         raise UserError(f"{problem}; set it to {direction}")
     return Plateau(schedule)
 
@@ -56,7 +60,7 @@ class Plateau:
     """A schedule that moves at evaluations, and not at steps."""
 
     def __init__(self, scheduler: ReduceLROnPlateau) -> None:
-        self.observe = scheduler.step
+        self.observe, self.patience = scheduler.step, scheduler.patience
         self.state_dict, self.load_state_dict = scheduler.state_dict, scheduler.load_state_dict
 
     def step(self) -> None:
@@ -65,7 +69,7 @@ class Plateau:
 
 def _checked(key: str, settings: dict[str, Any], built: Any) -> Any:
     """An optimizer or a scheduler needs torch's methods, but not its base class."""
-    kind, role = type(built).__name__, "optimizer" if key == "optimizer" else "scheduler"
+    kind, role = type(built).__name__, "optimizer" if key.endswith("optimizer") else "scheduler"
     if not (hasattr(built, "step") and hasattr(built, "state_dict")):
         raise UserError(f"{key}: {settings['_target_']} gave a {kind}; give one torch {role}")
     for p in inspect.signature(built.step).parameters.values():

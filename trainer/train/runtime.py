@@ -33,7 +33,6 @@ class Runtime:
             torch.cuda.set_device(self.device)
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
         self._statistics: list[BatchNorm] = []
-        self._replicated: DDP | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         half = _HALF.get(self.settings.precision)
@@ -47,18 +46,16 @@ class Runtime:
             return model
         return model.to(self.device)
 
-    def wrap(self, model: nn.Module) -> Any:
-        """What training calls in place of the model."""
+    def wrap(self, model: nn.Module) -> tuple[Any, Any]:
+        """What training calls in place of the model, and a context without gradient sync."""
         forward: Any = model
+        without_sync: Any = nullcontext
         if self.parallel == "ddp":
             # Looking for unused parameters also fixes the order in which gradients are summed,
             # which DDP would else change after a process's first step and so at every resume.
-            self._replicated = DDP(_ExposingTensors(model), find_unused_parameters=True)
-            forward = partial(_first_output, self._replicated)
-        return torch.compile(forward) if self.settings.compile else forward
-
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return self._replicated.no_sync() if self._replicated and not last else nullcontext()
+            replicated = DDP(_ExposingTensors(model), find_unused_parameters=True)
+            forward, without_sync = partial(_first_output, replicated), replicated.no_sync
+        return torch.compile(forward) if self.settings.compile else forward, without_sync
 
     def share_statistics(self) -> None:
         """Give every rank the mean BatchNorm statistics, so that their averages agree too."""

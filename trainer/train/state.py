@@ -14,7 +14,7 @@ from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
-from trainer.train.optimization import Plateau
+from trainer.train.phases import Phase
 from trainer.train.runtime import Runtime
 from trainer.train.sharding import reshard
 
@@ -24,11 +24,11 @@ RAW = "raw"
 @dataclass
 class Progress:
     step: int = 0
-    """Optimizer steps taken. A skipped step is not one."""
+    """Steps taken, each of which is a turn of every phase. A skipped batch is not one."""
     skipped: int = 0
     failures_in_a_row: int = 0
-    pending_metrics: list[list[float]] = field(default_factory=list)
-    """The loss and gradient norm of each step since the last training row."""
+    pending_metrics: list[dict[str, float]] = field(default_factory=list)
+    """The loss and other figures of each optimizer step since the last training row."""
     diagnostics: dict[str, float] = field(default_factory=dict)
     """The task's figures for the next training row. After a resume it may not have them."""
     best: dict[str, Any] | None = None
@@ -47,10 +47,7 @@ class TrainState:
     runtime: Runtime
     task: Task
     model: nn.Module
-    forward: nn.Module
-    """The model, in its DDP and compile wrappers."""
-    optimizer: torch.optim.Optimizer
-    lr_schedule: torch.optim.lr_scheduler.LRScheduler | Plateau
+    phases: list[Phase]
     facts: dict[str, Any]
     """What the task told the model's builder."""
     groups: list[Group]
@@ -59,6 +56,8 @@ class TrainState:
     """Each average's decay schedule, by its name."""
     averages: ema.Average | None = None
     recorder: ema.posthoc.Recorder | None = None
+    reference: ema.Average | None = None
+    """The weights of step 0, in an average that is never updated."""
     progress: Progress = field(default_factory=Progress)
 
     @property
@@ -68,9 +67,24 @@ class TrainState:
 
     @property
     def averagers(self) -> dict[str, Any]:
-        """What takes in the weights after each step."""
-        present = {"ema": self.averages, "recorder": self.recorder}
+        present = {"ema": self.averages, "recorder": self.recorder, "reference": self.reference}
         return {name: averager for name, averager in present.items() if averager is not None}
+
+    @property
+    def active(self) -> str | None:
+        """The average that training reads, whose decay is therefore no free choice afterwards."""
+        if self.averages is None:
+            return None
+        read = (
+            self.averages.acts or self.config.ema.switch_every or "teacher" in type(self.task).needs
+        )
+        return self.averages.names[0] if read else None
+
+    def update_averages(self) -> None:
+        if self.averages is not None and self.progress.step % self.task.steps_per_update == 0:
+            self.averages.update()
+        if self.recorder is not None:
+            self.recorder.update()
 
     def applied(self, name: str | None = None) -> AbstractContextManager[None]:
         if self.averages is None or name == RAW:
@@ -81,15 +95,13 @@ class TrainState:
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank, or sharded over them."""
         reshard(self.model)
-        saved, names = self.optimizer.state_dict(), self._parameter_names()
-        by_name = {names[index]: slots for index, slots in saved["state"].items()}
+        phases = {phase.name: phase.state_dict(self.model) for phase in self.phases}
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         shared = {
             "model": self.model.state_dict(),
             "buffers": list(ema.unwrapped_state_dict(buffers)),
             "averaged": self._averaged_names(),
-            "optimizer": {"state": by_name, "param_groups": saved["param_groups"]},
-            "lr_schedule": self.lr_schedule.state_dict(),
+            **phases.get("", {"phases": phases}),
             "scaler": self.runtime.scaler.state_dict(),
             "progress": asdict(self.progress),
             **{name: averager.state_dict() for name, averager in self.averagers.items()},
@@ -102,15 +114,16 @@ class TrainState:
 
     def load(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
         shared = filled_in(shared, lambda: self.model)
-        index = {name: index for index, name in enumerate(self._parameter_names())}
         with blaming("cannot resume: the model's code or data changed", RuntimeError):
             self.model.load_state_dict(shared["model"])
         with blaming("cannot resume"):
-            slots = {index[name]: slots for name, slots in shared["optimizer"]["state"].items()}
-            # The averages go along for a strategy that travels in the optimizer's state.
-            travelling = {"ema": shared["ema"]} if "ema" in shared else {}
-            self.optimizer.load_state_dict(shared["optimizer"] | {"state": slots} | travelling)
-            self.lr_schedule.load_state_dict(shared["lr_schedule"])
+            saved = shared.get("phases", {"": shared})
+            wanted = {*(phase.name for phase in self.phases), *self.averagers}
+            if missing := wanted - saved.keys() - shared.keys():
+                lacking = min(missing) or "optimizer for the whole model"
+                raise ValueError(f"the task has changed, and the checkpoint has no {lacking}")
+            for phase in self.phases:
+                phase.load_state_dict(self.model, saved[phase.name], shared.get("ema"))
             self.runtime.scaler.load_state_dict(shared["scaler"])
             for name, averager in self.averagers.items():
                 averager.load_state_dict(shared[name])
@@ -133,10 +146,6 @@ class TrainState:
         # One that is in no tensor of the model keeps its name, so that an export refuses it.
         strays = {name: name for name, _ in averaged if name not in placed}
         return strays | ema.unwrapped_state_dict(found)
-
-    def _parameter_names(self) -> list[str]:
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
 
 
 def _memory(tensor: torch.Tensor) -> object:

@@ -1,7 +1,8 @@
 """One optimizer step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,64 +11,93 @@ from torch.nn.utils import clip_grads_with_norm_
 
 from trainer import torch_private
 from trainer.errors import UserError, describe, last_line, users_line
+from trainer.train.phases import Phase
 from trainer.train.sharding import whole
 from trainer.train.state import TrainState
 
 _MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)
 
 
-def take_step(state: TrainState, batches: Iterator[Any], guard: "BufferGuard") -> bool:
+def take_step(
+    state: TrainState, phase: Phase, batches: Iterator[Any], guard: "BufferGuard"
+) -> bool:
     """One optimizer step. If anything in it is not finite, nothing changes and this is False."""
-    settings, progress = state.config.train, state.progress
-    runtime, scaler = state.runtime, state.runtime.scaler
+    progress, runtime, scaler = state.progress, state.runtime, state.runtime.scaler
     guard.save()
-    losses = []
-    for index in range(1, settings.accumulate + 1):
-        batch = next(batches)
-        with runtime.accumulating(last=index == settings.accumulate):
-            try:
-                with runtime.autocast():
-                    loss = state.task.loss(state.forward, batch)
-                loss = loss / settings.accumulate if settings.accumulate > 1 else loss
-                scaler.scale(loss).backward()
-            except Exception as error:
-                _explain_mismatch(state, error)
-                raise
-        losses.append(loss.detach().float())
-
-    scaler.unscale_(state.optimizer)
-    parameters = [p for group in state.optimizer.param_groups for p in group["params"]]
+    parameters = phase.parameters
+    sums = _backward(state, phase, parameters, batches)
+    scaler.unscale_(phase.optimizer)
     norm = gradient_norm(parameters)
-    figures = [float(runtime.mean(sum(losses[1:], losses[0]))), float(norm)]
-    finite = all(map(math.isfinite, figures))
+    means = dict(zip(sums, runtime.mean(torch.stack([*sums.values()])).tolist(), strict=True))
+    figures = means | {"grad_norm": float(norm)}
+    finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
     if finite:
-        if settings.clip:
-            clip_grads_with_norm_(parameters, settings.clip, norm)
+        if phase.clip:
+            clip_grads_with_norm_(parameters, phase.clip, norm)
         runtime.share_statistics()
-        state.optimizer.step()
-        progress.pending_metrics.append(figures)
+        phase.optimizer.step()
+        progress.pending_metrics.append(phase.tagged(figures))
         progress.failures_in_a_row = 0
     else:
         guard.restore()
         # Under fp16, overflowing gradients are how the scaler finds its scale.
-        progress.failures_in_a_row += not (math.isfinite(figures[0]) and scaler.get_scale() > 1)
+        progress.failures_in_a_row += not (math.isfinite(means["loss"]) and scaler.get_scale() > 1)
     scaler.update()
-    state.optimizer.zero_grad()
+    phase.optimizer.zero_grad()
     return finite
+
+
+def _backward(
+    state: TrainState, phase: Phase, parameters: list[nn.Parameter], batches: Iterator[Any]
+) -> dict[str, Tensor]:
+    """Accumulate a step's gradients, and return this rank's means of the loss and its figures."""
+    count, runtime = state.config.train.accumulate, state.runtime
+    only = None
+    if phase.name:  # its loss may pass through other phases, which must get no gradients from it
+        state.task.phase, only = phase.name, [p for p in parameters if p.requires_grad]
+    means: dict[str, Tensor] = {}
+    for index in range(1, count + 1):
+        batch = next(batches)
+        with nullcontext() if index == count else phase.without_sync():
+            try:
+                with runtime.autocast():
+                    figures = _by_name(state.task.loss(phase.forward, batch), runtime.device)
+                figures = {k: v / count for k, v in figures.items()} if count > 1 else figures
+                runtime.scaler.scale(figures["loss"]).backward(inputs=only)
+            except Exception as error:
+                _explain_mismatch(state, error)
+                raise
+        for name, value in figures.items():
+            value = value.detach().float().reshape(())
+            means[name] = means[name] + value if name in means else value
+    return means
+
+
+def _by_name(loss: Any, device: torch.device) -> dict[str, Tensor]:
+    if not isinstance(loss, Mapping):
+        return {"loss": loss}
+    figures = {name: torch.as_tensor(value, device=device) for name, value in loss.items()}
+    if "loss" not in figures or any(value.numel() != 1 for value in figures.values()):
+        shapes = {name: tuple(value.shape) for name, value in figures.items()}
+        raise UserError(
+            f"the task's loss() gave {shapes}; give single numbers, with one called loss"
+        )
+    return figures
 
 
 def _explain_mismatch(state: TrainState, error: Exception) -> None:
     """A failure at the first step, outside the user's code, is a model that does not suit."""
     # Memory, the compiler and the ranks have errors of their own types.
     if type(error) in _MISMATCHES and not state.progress.step and not users_line(error):
+        resize = ", or set task.image_size" * ("image_size" in state.config.task)
         raise UserError(
             f"the model {state.config.model['_target_']} fails on the first batch of the task "
             f"{type(state.task).__name__}: {describe(error).splitlines()[0]}{last_line(error)}; "
-            "choose a model that suits this task and its data"
+            f"choose a model that suits this task and its data{resize}"
         ) from error
 
 
-def gradient_norm(parameters: list[Tensor]) -> Tensor:
+def gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
     gradients = [grad for p in parameters if (grad := p.grad) is not None]
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     return whole(torch.linalg.vector_norm(torch.stack(torch_private.foreach_norm(dense))))

@@ -70,6 +70,11 @@ def test_a_chat_that_the_assistant_opens(learned):
     assert learned(CHAT_TEMPLATE, messages) == ["Hello<end>", "Yes?<end>"]
 
 
+def test_the_date_is_the_same_on_any_day(learned):
+    dated = CHAT_TEMPLATE.replace("<end>", "{{ strftime_now(' %Y') }}")
+    assert learned(dated, chat("a", [{"type": "text", "text": "b"}])) == ["b 2025"]
+
+
 def test_a_long_chat_is_cut_with_a_warning(learned):
     with pytest.warns(UserWarning, match=r"3 of the chats are cut at task.max_length=14"):
         assert learned(CHAT_TEMPLATE, chat("a", "0123456789"), max_length=14) == ["01234567"]
@@ -84,10 +89,11 @@ def test_a_long_chat_is_cut_with_a_warning(learned):
     [
         ([{"from": "human", "value": "a"}], "write a chat as"),
         ("a text", "write a chat as"),
+        ([*chat("a"), {"role": "assistant", "tool_calls": [{}]}], "leaves out tool calls"),
         ([], "write a chat as"),
         ([{"role": "Assistant", "content": "a"}], "the role 'Assistant'"),
         (chat("a", None), "the content null"),
-        (chat("a", [{"type": "text", "text": "b"}]), "give a string"),
+        (chat("a", [{"type": "image"}]), "give a string"),
         (chat("a", "\ud83d"), "half of a character"),
     ],
 )

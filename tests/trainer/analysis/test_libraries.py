@@ -16,8 +16,8 @@ from PIL import Image
 from safetensors import safe_open
 from torch.testing import assert_close
 
-from trainer.analysis.weights import Weights, load_into
 from trainer.store.metrics import curves
+from trainer.train.weights import Weights, load_into
 
 CLASSES = ["blue", "grün", "red"]
 PHOTOS = "task=image_folder task.root=photos task.image_size=32 +ema=constant ema.decay=0.7"
@@ -49,7 +49,7 @@ def photos(cli):
             for index in range(8):
                 pixels = draws.integers(0, 200, (4, 4, 3), dtype=np.uint8)
                 pixels[..., channel] += 40
-                size = (96, 64) if index % 2 else (48, 72)
+                size = (97, 64) if index % 2 else (47, 74)  # transformers rounds odd margins down
                 Image.fromarray(pixels).resize(size).save(folder / f"{index}.png")
 
 
@@ -60,9 +60,9 @@ def published(cli):
     timm.models.save_for_hf(model, "published", {"label_names": list("abcde")})
 
 
-def assert_scores(outputs, scores):
+def assert_scores(outputs, scores, rel=1e-5):
     logits, labels = outputs
-    assert F.cross_entropy(logits, labels).item() == pytest.approx(scores["loss"], rel=2e-3)
+    assert F.cross_entropy(logits, labels).item() == pytest.approx(scores["loss"], rel=rel)
     assert (logits.argmax(1) == labels).double().mean().item() == pytest.approx(scores["accuracy"])
 
 
@@ -84,8 +84,8 @@ def test_classifiers_score_the_same_with_their_librarys_preprocessing(cli, photo
     for name in models:
         cli(f"export runs/{name} --weights ema-0.7 -o {name}-1.0")
     both = opened("timm_model", "timm-1.0", "image_model", "hub-1.0")
-    for outputs, metrics in zip(both, scores, strict=True):
-        assert_scores(outputs, metrics["ema-0.7"]["test"])
+    assert_scores(both[0], scores[0]["ema-0.7"]["test"])
+    assert_scores(both[1], scores[1]["ema-0.7"]["test"], rel=2e-3)  # it resizes a tensor
 
     cli("export runs/timm -o model.safetensors")
     metadata = safe_open("model.safetensors", "pt").metadata()
@@ -113,6 +113,13 @@ def test_whose_normalisation_is_used(cli, published):
     assert statistics("grey", TINY_TIMM) == pytest.approx([0.4, 0.2])
     assert statistics("own", f"{TINY_TIMM} task.mean=[0.5]") == [0.5, 1]
     assert statistics("scratch", "model=timm model.model_name=test_resnet") == [0, 1]
+    loader = "model._target_=transformers.AutoModelForImageClassification.from_pretrained"
+    config = json.loads(Path("published/config.json").read_text())
+    del config["model_args"]  # transformers would pass them twice
+    Path("published/config.json").write_text(json.dumps(config))
+    wrapped = f"model=custom {loader} +model._args_=[published] task=dataset"
+    wrapped += " task.data._target_=tests.user_code.pictures +task.data.low=0"
+    assert statistics("wrapped", wrapped) == MEAN + STD
     data = "task=dataset task.data._target_=tests.user_code.pictures"
     assert statistics("plain", f"{TINY_TIMM} {data} +task.data.low=0") == MEAN + STD
     assert statistics("done", f"{TINY_TIMM} {data} +task.data.low=-1") == [0] * 3 + [1] * 3
@@ -128,13 +135,15 @@ def test_a_run_of_version_1_keeps_the_normalisation_that_it_had(cli, published):
     cli("export old -o out")
     assert json.loads(Path("out/config.json").read_text())["pretrained_cfg"]["mean"] == [0]
     cli("resume old train.steps=4")
+    cli.train("new", f"{TINY_TIMM} train.steps=4 seed=1")
+    assert "task.mean=[0.4" in cli("compare old new")
     assert old.summary()["metrics"] == plain.summary()["metrics"]
 
 
 def test_language_models_give_the_same_logits(cli, tiny_lm):
     shutil.copytree(tiny_lm, "lm")
     line = "task=language model.name=lm task.root=lm/chats.jsonl task.field=messages +ema=warmup"
-    lora = cli.train("lora", f"{line} model=lora optimizer.lr=0.03")
+    lora = cli.train("lora", f"{line} model=lora model.modules=[c_attn,wte] optimizer.lr=0.03")
     full = cli.train("full", line)
     assert "factors are each averaged" in cli("export lora --weights ema-0.999 -o adapter")
     cli("export lora --weights ema-0.999 -o merged --merge")
@@ -157,7 +166,7 @@ def test_diffusers_pipeline_draws_what_we_draw(cli):
     task = ours(run, "ema-0.999")
     noise = torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        assert_close(*opened("pipeline", "out"), (task._sample(task.model, noise) + 1) / 2)
+        assert_close(*opened("pipeline", "out"), (task.pictures_from(task.model, noise) + 1) / 2)
         grid = task.pictures(task.model)["samples"]
     saved = np.array(Image.open("run/ema-0.999/samples.png")).transpose(2, 0, 1)
     assert_close(torch.from_numpy(saved) / 255, grid, atol=1 / 255, rtol=0)
@@ -167,11 +176,14 @@ def test_the_best_step_of_each_of_the_weights(cli):
     line = "model=mlp optimizer.lr=0.3 train.eval_every=2 +ema=constant ema.decay=[0.5,0.9]"
     run = cli.train("run", line)
     steps = set()
-    for name, line in curves(run.rows(), "val", "loss").items():
+    for name, curve in curves(run.rows(), "val", "loss").items():
         scores = json.loads(cli(f"evaluate run --weights best:{name} --json"))
-        assert (scores["weights"], scores["step"]) == (name, min(line, key=line.get))
-        assert scores["val"]["loss"] == min(line.values())
+        assert (scores["weights"], scores["step"]) == (name, min(curve, key=curve.get))
+        assert scores["val"]["loss"] == min(curve.values())
         steps.add(scores["step"])
     assert len(steps) > 1 and len(list(run.path.glob("checkpoints/best-*"))) <= 3 * 3
+    one = cli.train("one", f"{line} checkpoint.best_of_each=false checkpoint.keep=1")
+    assert one.summary()["best"] == run.summary()["best"]
+    assert len(list(one.path.glob("checkpoints/best-*"))) <= 2
     assert "the best of raw, ema-0.5" in cli.fails("export run --weights best:ema -o x.pt")
     assert "end -o in .safetensors or .pt" in cli.fails("export run -o folder")

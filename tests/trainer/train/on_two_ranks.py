@@ -92,7 +92,7 @@ def the_trainer_agrees_across_ranks(mode):
     run = build.build(config, Run(Path()), fresh=True)
     batches, guard = run.task.batches(), step.BufferGuard(run.model)
     for _ in range(3):
-        assert step.take_step(run, batches, guard)
+        assert step.take_step(run, run.phases[0], batches, guard)
         run.averages.update()
     assert_same(*ranks.on_all(lambda: run.averages.weights()["1.running_var"]))
     for count in (1, 5):  # rank 1 has no sample, or one fewer

@@ -1,5 +1,6 @@
 """A frozen base is named in a run's files, and not stored."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.cli import assert_same_run
+from tests.cli import state
 from tests.helpers import assert_same, save_tiny_lm
 
 LORA = "task=language model=lora model.rank=1 model.name=lm task.root=lm/text.txt task.block=8"
@@ -37,7 +38,7 @@ def test_a_changed_base_is_noticed_and_a_moved_one_is_found(cli, base):
     straight, run = cli.train("straight", f"{line} train.steps=40"), cli.train("run", line)
     shutil.copytree("lm", "moved")
     weights = load_file(base)
-    weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"].flip(0)
+    weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"].flip(1)
     save_file(weights, base, {"format": "pt"})
     for command in (
         "resume run train.steps=40",
@@ -46,8 +47,16 @@ def test_a_changed_base_is_noticed_and_a_moved_one_is_found(cli, base):
     ):
         message = cli.fails(command)
         assert "the frozen base has changed" in message and "wpe.weight" in message
-    cli("resume run train.steps=40 model.name=moved")
-    assert_same_run(run, straight)
+    shutil.rmtree("lm")
+    cli("export run -o adapter model.name=moved")
+    config = Path("moved/config.json")
+    config.write_text((good := config.read_text()).replace('"n_head": 2', '"n_head": 4'))
+    resume = "resume run train.steps=40 model.name=moved task.root=moved/text.txt"
+    assert "n_head from 2 to 4" in cli.fails(resume)
+    config.write_text(good)
+    cli(resume)
+    assert state(run)["progress"]["step"] == 40
+    assert run.rows() == straight.rows()
 
 
 def test_what_cannot_be_loaded_again_is_stored(cli, base):
@@ -64,5 +73,14 @@ def test_what_cannot_be_loaded_again_is_stored(cli, base):
     best = torch.load(run.path / "checkpoints" / run.summary()["best"]["file"])
     kept = {k for k, v in best.items() if torch.is_tensor(v) and "lora_" not in k}
     assert kept == {f"base_model.model.transformer.{k}" for k in ("wpe.weight", "ln_f.bias")}
+    file = run.path / "checkpoints" / run.summary()["best"]["file"]
+    scores = json.loads(cli(f"evaluate run --weights {file} --json"))
+    assert scores["val"]["loss"] == run.summary()["best"]["value"]
     cli("export run -o end.pt")
     assert_same(*({k: w[k] for k in kept} for w in (start, torch.load("end.pt"))))
+
+
+def test_what_a_builder_changes_after_loading_is_stored(cli, base):
+    run = cli.train("run", f"{LORA} model._target_=tests.user_code.rescaled_lora")
+    stored = {k for k, v in state(run)["model"].items() if torch.is_tensor(v) and "lora_" not in k}
+    assert stored == {"base_model.model.transformer.wpe.weight"}

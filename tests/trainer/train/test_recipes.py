@@ -75,6 +75,12 @@ def test_early_stopping_ends_a_run_as_finished(cli):
     assert_same_run(run, cli.train("patient", f"{line} train.patience=3"))
 
 
+def test_too_few_evaluations_for_the_patience(cli):
+    for patience, warned in ((1, False), (2, True)):
+        cli.train(f"run{patience}", f"model=mlp train.patience={patience}")
+        assert ("train.patience can never run out" in cli.output) == warned
+
+
 def test_seeds_that_stop_at_different_steps_are_compared_at_their_ends(cli):
     line = f"{SCRIPTED} +task.scores=[5,4,6,3,7,8] +ema=warmup train.patience=1"
     cli.train("runs/0", line)

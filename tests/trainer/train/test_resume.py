@@ -24,7 +24,16 @@ TASKS = {
         "task=language model.name={0} task.root={0}/text.txt task.block=16 task.eval_blocks=2"
     ),
 }
-OTHERS = {"chats": "task=language model.name={0} task.root={0}/chats.jsonl task.field=messages"}
+OTHERS = {
+    "chats": "task=language model.name={0} task.root={0}/chats.jsonl task.field=messages",
+    "gan": "task=gan model.width=8 task.samples=16 train.batch_size=8",
+    "teacher": "task=semi_supervised model.width=4 task.confidence=0.1 train.batch_size=8",
+    "reward": (
+        "task=reward model.width=8 task.samples=16 task.sampling_steps=1 train.batch_size=8 "
+        "task.rollout=16 task.steps_per_rollout=3 model._target_=tests.user_code.from_pretrained"
+    ),
+}
+ACTIVE = ["gan +ema=optimizer_state", "teacher +ema=teacher", "reward +ema=rollout_linear"]
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 CASES = [
     *(f"{task} +ema={strategy}" for task in TASKS for strategy in STRATEGIES),
@@ -35,6 +44,8 @@ CASES = [
     "language +ema=parameter_list model=lora model.dtype=bfloat16",
     "digits +ema=warmup task.transform=randaugment task.mixup=0.4 task.cutmix=1 task.workers=2",
     "chats +ema=warmup model=lora",
+    *ACTIVE,
+    "gan +ema=posthoc ema.snapshot_every=4 phases.discriminator.steps=2 train.precision=fp16",
 ]
 
 
@@ -248,3 +259,19 @@ def test_without_a_checkpoint_there_is_no_advice_to_resume(cli):
     Path("missing-2").touch()
     message = cli.fails(LINE)
     assert "There is no checkpoint yet" in message and "resume" not in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("case", ACTIVE)
+def test_a_task_with_an_active_average_is_killed_and_goes_on(cli, case, ranks):
+    task, _, preset = case.partition(" ")
+    line = f"{SHORT} {OTHERS[task]} {preset} train.accumulate=2 imports=[tests.killing]"
+    finish(start(f"{line} hydra.run.dir=clean", ranks))
+    Path("kill").touch()
+    assert "<- selected" not in finish(start(f"{line} hydra.run.dir=killed", ranks), code=None)
+    assert "from step 10" in finish(start("resume killed", ranks))
+    assert_same_run(Run(Path("clean")), Run(Path("killed")))
+    if ranks:
+        refused = finish(start(f"{line} train.parallel=fsdp", ranks), code=1)
+        assert "cannot run with train.parallel=fsdp; use train.parallel=ddp" in refused

@@ -3,7 +3,7 @@
 import pickle
 import re
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule, decode
+from tasks import Task
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
@@ -22,6 +23,7 @@ from trainer.train import build
 from trainer.train.averaging import decay_schedule
 from trainer.train.evaluate import Evaluator
 from trainer.train.frozen_base import filled_in
+from trainer.train.needs import frozen_copy
 from trainer.train.runtime import Runtime
 from trainer.train.state import RAW
 
@@ -91,10 +93,35 @@ class Weights:
     def evaluator(self) -> Evaluator:
         config = self.config
         with self.run.as_launched():
-            task = build.build_task(config, runtime := Runtime(config.train))
-            model, _ = build.build_model(config, build.facts_of(task))
-            build.set_up(task, runtime.place(model), config, self.run, runtime.device, nullcontext)
+            task = build.build_task(config, self.run, runtime := Runtime(config.train))
+            model = build.build_model(config, build.facts_of(task))[0]
+            more = self._stand_ins(task, runtime.place(model))
+            build.set_up(task, model, config, self.run, runtime.device, **more)
         return Evaluator(task, runtime)
+
+    def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
+        """The last checkpoint's teacher and reference, since a task may evaluate with them."""
+        found = {}
+        for need in {"teacher", "reference"} & set(type(task).needs):
+            saved = self._checkpoint
+            state = ema.unwrapped_state_dict(saved["model"])
+            if need == "teacher":
+                load_into(model, _overlay(state, next(iter(saved["ema"]["averages"])), saved))
+            else:
+                load_into(model, state | next(iter(saved["reference"]["averages"].values())))
+            part = type(task).averaged_part if need == "teacher" else ""
+            found[need] = frozen_copy(model.get_submodule(part)).view()
+        return found
+
+    def exported(self, state: State) -> State:
+        """Only the task's `averaged_part`, under its own names."""
+        prefix = self.part and f"{self.part}."
+        own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+        return own if prefix else state
+
+    @property
+    def part(self) -> str:
+        return self.run.read_json("model.json").get("part", "")
 
     def new_model(self) -> nn.Module:
         """The run's model as it is built, on the CPU. An older run needs its data for this."""
@@ -102,13 +129,16 @@ class Weights:
         with self.run.as_launched():
             build.prepare_process(self.config, torch.device("cpu"))
             if facts is None:
-                facts = build.facts_of(build.build_task(self.config, Runtime(self.config.train)))
+                facts = build.facts_of(
+                    build.build_task(self.config, self.run, Runtime(self.config.train))
+                )
             return build.build_model(self.config, facts)[0]
 
     def metadata(self, ask_task: bool) -> dict[str, Any]:
         """The task's `export_metadata`. An older run has not kept it, but can `ask_task`."""
         if "metadata" in (card := self.run.read_json("model.json")):
-            return card["metadata"]
+            moved = {"tokenizer": self.config.task.get("tokenizer")}
+            return {key: moved.get(key) or value for key, value in card["metadata"].items()}
         return self.evaluator.task.export_metadata() if ask_task else {}
 
     def _load(self, state: State) -> None:
@@ -118,7 +148,7 @@ class Weights:
     def _checkpoint(self) -> State:
         if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        saved = checkpoints.load_shared(latest, {}, without=("optimizer", "recorder"))
+        saved = checkpoints.load_shared(latest, {}, without=("optimizer", "phases", "recorder"))
         return filled_in(saved, self.new_model)
 
     def _selected(self) -> str:
@@ -152,9 +182,7 @@ class Weights:
         line = curves(self.run.rows(), "val", summary["metric"]).get(name, {})
         earlier = {str(step): value for step, value in line.items() if step <= kept[name]["step"]}
         if earlier and (step := int(select(earlier, summary["direction"]))) != kept[name]["step"]:
-            console.warn(
-                f"{name} was better at step {step}, whose weights an older release did not keep"
-            )
+            console.warn(f"{name} was better at step {step}, whose weights were not kept")
         return kept[name]
 
     def _rebuilt(self, name: str) -> tuple[int, State]:

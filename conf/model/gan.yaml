@@ -1,0 +1,2 @@
+_target_: tasks.gan.mlps
+width: 128

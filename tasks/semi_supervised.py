@@ -1,0 +1,95 @@
+"""Learning from a few labels: the average teaches the model on all the other pictures."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tasks import randomness
+from tasks.classification import Classification, labels_of
+from tasks.data.splits import fetch, to_device
+from tasks.supervised import predict
+
+
+class SemiSupervised(Classification):
+    """A mean teacher (arXiv 1703.01780) whose confident answers are taken as labels.
+
+    The teacher sees a picture as it is, and the student sees it with noise. Validation and test
+    keep all their labels.
+
+    Args:
+        labels: how many training pictures keep their label: the same ones for every seed, and
+            equally many of each class.
+        weight: of the loss on the teacher's labels. With 0, only the labelled pictures are used.
+        ramp: the steps over which that weight rises from 0.
+        confidence: the least probability at which the teacher's answer counts.
+        noise: its standard deviation for unlabelled pictures. Labelled ones get half.
+        **settings: see `Classification`.
+
+    Example:
+        >>> len(SemiSupervised(data="digits", labels=50).labelled)
+        50
+    """
+
+    metric, direction = "accuracy", "max"
+    needs = ("teacher",)
+
+    def __init__(
+        self,
+        labels: int = 50,
+        weight: float = 1.0,
+        ramp: int = 500,
+        confidence: float = 0.95,
+        noise: float = 0.3,
+        **settings: Any,
+    ) -> None:
+        if min(weight, ramp, noise) < 0 or not 0 <= confidence < 1:
+            raise ValueError("weight, ramp and noise must be 0 or more, and confidence below 1")
+        super().__init__(**settings)
+        self.weight, self.ramp, self.confidence, self.noise = weight, ramp, confidence, noise
+        self.labelled, self.step = _balanced(labels_of(self.splits["train"]), labels), 0
+
+    def data_summary(self) -> str:
+        return f"{super().data_summary()}; {len(self.labelled)} keep their label"
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        pictures = batch[0]  # its labels are never read
+        chosen = self.labelled[torch.randint(len(self.labelled), (len(pictures),))]
+        few = to_device(fetch(self.splits["train"], chosen, self.position), pictures.device)
+        few, labels = self.prepare(few, -self.position)  # with shifts of its own
+        supervised = super().loss(model, (few + self.noise / 2 * torch.randn_like(few), labels))
+        if not self.weight:
+            return {"loss": supervised}
+
+        certainty, answers = predict(self.context.teacher, pictures).softmax(1).max(1)
+        confident = (certainty >= self.confidence).float()
+        logits = predict(model, pictures + self.noise * torch.randn_like(pictures))
+        taught = (F.cross_entropy(logits, answers, reduction="none") * confident).mean()
+        weight = self.weight * min(1, (self.step + 1) / max(self.ramp, 1))
+        return {
+            "loss": supervised + weight * taught,
+            "taught": taught,
+            "confident": confident.mean(),
+        }
+
+    def after_step(self, step: int) -> None:
+        self.step = step
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"step": self.step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.step = state["step"]
+
+
+def _balanced(labels: list[int], count: int) -> Tensor:
+    """The indices of one sample of each class, then of another of each, and so on."""
+    order = torch.randperm(len(labels), generator=randomness.generator("labelled"))
+    shuffled, turn = torch.tensor(labels)[order], torch.empty_like(order)
+    if not len(classes := shuffled.unique()) <= count <= len(labels):
+        raise ValueError(f"labels is {count}; use {len(classes)} to {len(labels)}, for this data")
+    for label in classes:
+        turn[shuffled == label] = torch.arange(int((shuffled == label).sum()))
+    return order[turn.argsort(stable=True)[:count]]

@@ -1,0 +1,105 @@
+"""What the trainer gives to tasks: phases, a teacher and a reference, and what it says of them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tasks.models.language import lora
+from tasks.models.vision import cnn
+from tests.cli import state
+from tests.helpers import assert_same
+from trainer.train.needs import frozen_copy
+
+OWN = "task._target_=tests.user_code"
+GAN = "task=gan model.width=8 task.samples=16 train.batch_size=8"
+
+
+def test_the_reference_stays_at_step_0_with_its_statistics(cli):
+    run = cli.train("run", f"{OWN}.Anchored +ema=teacher")
+    cli("resume run train.steps=40")
+    torch.manual_seed(0)
+    first = cnn((1, 8, 8), 10).eval()(torch.ones(1, 1, 8, 8)).sum().item()
+    seen = [row["reference"] for row in run.rows() if row["split"] == "val"]
+    assert seen == [pytest.approx(first)] * 8
+    metrics = run.summary()["metrics"]
+    assert metrics["raw"]["val"]["teacher"] == pytest.approx(metrics["ema-0.99"]["val"]["own"])
+    assert json.loads(cli("evaluate run --weights raw --json"))["val"] == metrics["raw"]["val"]
+
+
+def test_a_reference_shares_a_frozen_base(tiny_lm):
+    model, tokens = lora(str(tiny_lm)).eval(), torch.arange(5)[None]
+    reference, before = frozen_copy(model), model(tokens).logits
+    (copied,) = reference.state_dict()["averages"].values()
+    assert copied and all("lora_" in name for name in copied)
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        parameter.data += 1
+    assert_same(reference.view()(tokens).logits, before.detach())
+    assert (
+        reference.view().get_input_embeddings().weight.data_ptr()
+        == model.get_input_embeddings().weight.data_ptr()
+    )
+
+
+def test_a_teacher_that_was_not_asked_for_says_how_to_ask(cli):
+    with pytest.raises(RuntimeError, match=r'needs = \("teacher",\)'):
+        cli.train("run", f"{OWN}.Forgetful +ema=teacher")
+
+
+def test_acting_without_an_acting_average_warns_once(cli):
+    line = "task=ppo task.envs=2 task.horizon=8 task.epochs=1 task.episodes=1 train.batch_size=8"
+    for preset, count in (("warmup", 1), ("rollout", 0)):
+        cli.train(preset, f"{line} +ema={preset}")
+        assert cli.output.count("no average acts") == count
+
+
+def test_a_teacher_with_live_statistics_is_pointed_out(cli):
+    cli.train("run", "task=semi_supervised +ema=parameter_list train.steps=1")
+    assert "the teacher has the live BatchNorm statistics" in cli.output
+
+
+def test_an_active_average_is_marked_everywhere(cli):
+    line = "task=semi_supervised model=mlp +ema=teacher ema.decay=[0.5,0.9] ema.snapshot_every=10"
+    run = cli.train("run", line)
+    assert "Training reads ema-0.5" in cli.output and run.summary()["active"] == "ema-0.5"
+    assert "another decay for one needs a new run" in cli("compare run --json out.json")
+    rows = json.loads(Path("out.json").read_text())
+    assert [row["weights"] for row in rows if row["active"]] == ["ema-0.5"]
+    assert "Training read ema-0.5" in cli("posthoc run --decay 0.9")
+    alone = cli.train("alone", line.replace("[0.5,0.9]", "0.5"))
+    assert_same(state(alone)["model"], state(run)["model"])
+
+    cli.train("passive", "model=mlp +ema=teacher")
+    assert "Training read" not in cli.output + cli("compare passive")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_phase_that_is_not_finite_is_skipped_alone(cli, precision):
+    line = f"{GAN} {OWN}.Stumbling +ema=optimizer_state train.steps=6 train.precision={precision}"
+    run = cli.train("run", line)
+    saved = state(run)
+    for phase in saved["phases"].values():
+        assert {float(slots["step"]) for slots in phase["optimizer"]["state"].values()} == {6}
+    assert saved["ema"]["step"] == 6 and run.summary()["skipped"] >= 2
+    assert all(value.isfinite().all() for value in saved["model"].values())
+
+
+def test_groups_and_other_optimizers_in_phases(cli):
+    other = (
+        "phases.generator.optimizer._target_=torch.optim.RMSprop ~phases.generator.optimizer.betas"
+    )
+    groups = "'train.groups=[{match: generator.0.*, frozen: true}, {match: *.bias, lr: 0.5}]'"
+    run = cli.train(
+        "run", f"{GAN} {other} {groups} +ema=posthoc lr_schedule=plateau train.steps=10"
+    )
+    generator, critic = (
+        state(run)["phases"][n]["optimizer"] for n in ("generator", "discriminator")
+    )
+    assert [(len(g["params"]), g["lr"]) for g in generator["param_groups"]] == [(2, 0.01), (2, 0.5)]
+    assert [(len(g["params"]), g["lr"]) for g in critic["param_groups"]] == [(3, 0.001), (3, 0.5)]
+    assert "square_avg" in generator["state"]["generator.2.weight"]
+    cli("posthoc run --sigma-rel 0.1")
+    cli("export run --weights posthoc-power-0.1 -o out.pt")
+    assert len(torch.load("out.pt")) == 6
+    assert "Starting from the raw weights" in cli(f"{GAN} train.init_from=out.pt train.steps=1")

@@ -1,0 +1,78 @@
+"""What a task asks of a run: a teacher, a reference, an average that acts, or phases."""
+
+import glob
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+import ema
+from tasks import Task
+from trainer.config.schema import Config
+from trainer.errors import UserError, suggest
+from trainer.train.runtime import Runtime, batch_norms
+from trainer.train.state import TrainState
+
+_NEEDS = ("acting", "teacher", "reference", "trained")
+_ACTING = "+ema=rollout_linear or +ema=rollout"
+
+
+def check(task: Task, config: Config, runtime: Runtime) -> None:
+    """What can be refused before the model is built."""
+    kind, name = type(task), type(task).__name__
+    for attribute in ("needs", "phases"):
+        if isinstance(given := getattr(kind, attribute), str):
+            raise UserError(f'{name}.{attribute} is a string; write ("{given}",), with the comma')
+    for need in set(kind.needs) - set(_NEEDS):
+        raise UserError(f"{name}.needs has {need!r}; {suggest(need, _NEEDS)}")
+    # A sharded model has no view, and its submodules cannot be called apart from it.
+    whole = kind.phases or kind.averaged_part or {"teacher", "reference"} & set(kind.needs)
+    modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not whole]
+    if runtime.parallel and runtime.parallel not in modes:
+        others = "".join(f"train.parallel={mode}, or " for mode in modes)
+        problem = f"{name} cannot run with train.parallel={runtime.parallel}"
+        raise UserError(f"{problem}; use {others}one process")
+    if "acting" in kind.needs and not config.ema.strategy:
+        raise UserError(f"{name} needs an average that acts; add {_ACTING}")
+    if "teacher" in kind.needs and not config.ema.strategy:
+        raise UserError(f"{name} needs an average as its teacher; add +ema=teacher")
+    if "trained" in kind.needs and not (config.train.init_from or config.pretrained):
+        raise UserError(f"{name} needs a model that is trained already; add train.init_from=RUN")
+
+
+def provide(state: TrainState) -> dict[str, Any]:
+    """The fields of the task's context that come from averages."""
+    kind, averages = type(state.task), state.averages
+    acts = averages is not None and averages.acts
+    if "acting" in kind.needs and not acts:
+        raise UserError(f"{kind.__name__} needs an average that acts, and none does; use {_ACTING}")
+    fields: dict[str, Any] = {"acting": state.applied if acts else _NothingActs(kind.__name__)}
+    if "teacher" in kind.needs and averages is not None:
+        fields["teacher"] = averages.view()
+        live = averages.trainable_only or state.config.ema.buffers == "copy"
+        if live and any(norm.training for norm in batch_norms(state.model)):
+            fix = "for its own, use ema.strategy=state_dict and ema.buffers=average"
+            warnings.warn(f"the teacher has the live BatchNorm statistics; {fix}", stacklevel=1)
+    if "reference" in kind.needs:
+        state.reference = frozen_copy(state.model)
+        fields["reference"] = state.reference.view()
+    return fields
+
+
+def frozen_copy(model: nn.Module) -> ema.Average:
+    """The present weights and buffers. It shares the frozen weights, such as LoRA's base."""
+    frozen = [glob.escape(name) for name, p in model.named_parameters() if not p.requires_grad]
+    return ema.StateDictEMA(model, decay=1, exclude=frozen or None)
+
+
+class _NothingActs:
+    def __init__(self, task: str) -> None:
+        self._task, self._warned = task, False
+
+    def __call__(self) -> AbstractContextManager[None]:
+        if not self._warned:
+            self._warned = True
+            problem = f"no average acts, so {self._task} gets the raw weights from acting()"
+            warnings.warn(f"{problem}; for an average, use +ema=rollout", stacklevel=2)
+        return nullcontext()
