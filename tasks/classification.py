@@ -149,11 +149,9 @@ class Classification(DatasetTask):
             inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
         inputs, labels = supervised.normalised(inputs, self.mean, self.std), labels.long()
         if position is not None and any(self.__alphas):
-            context = self.context
+            context, mix = self.context, augmentation.mixer(*self.__alphas, self._class_count)
             with randomness.seeded(randomness.derive(context.seed, "mix", position, context.rank)):
-                inputs, labels = augmentation.mixer(*self.__alphas, self._class_count)(
-                    inputs, labels
-                )
+                inputs, labels = mix(inputs, labels)
         if inputs.dtype == torch.float64:  # numpy's default, and seldom the model's
             inputs = inputs.to(next(self.model.parameters(), inputs).dtype)
         return inputs, labels

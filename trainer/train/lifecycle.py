@@ -35,12 +35,9 @@ def count_epochs(run: Run, config: Config) -> tuple[Config, Task | None]:
     with console.short_warnings():
         task = build_task(config, run, Runtime(config.train))
     if not (samples := task.epoch_size()):
-        raise UserError(
-            f"{type(task).__name__} has no epochs; give train.steps and intervals in steps"
-        )
-    return config.in_steps(
-        math.ceil(samples / (config.train.batch_size * config.train.accumulate))
-    ), task
+        raise UserError(f"{type(task).__name__} has no epochs; give every length in steps")
+    steps_per_epoch = math.ceil(samples / (config.train.batch_size * config.train.accumulate))
+    return config.in_steps(steps_per_epoch), task
 
 
 def execute(
@@ -64,9 +61,8 @@ def execute(
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             summary = run.summary()
             longer = f"; to go on: {run.command('resume')} train.steps=N"
-            console.say(
-                f"{run} has finished already{longer * (summary['step'] >= config.train.steps)}"
-            )
+            early = summary["step"] < config.train.steps  # then the report says how to go on
+            console.say(f"{run} has finished already{'' if early else longer}")
         else:
             tracking = trackers.find(config.loggers)
             latest = checkpoints.latest(set_aside=True)
@@ -100,11 +96,8 @@ def _train(
     run, task = checkpoints.run, state.task
     with StopRequests() as stops, ExitStack() as stack:
         ranks.on_main(lambda: run.save_config(state.config))
-        ranks.on_main(
-            lambda: run.save_model_card(
-                state.facts, type(task).averaged_part, task.export_metadata()
-            )
-        )
+        part, metadata = type(task).averaged_part, task.export_metadata()
+        ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))
         loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
         monitor = Monitor(state, checkpoints, loggers)
