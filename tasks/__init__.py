@@ -3,5 +3,6 @@
 from tasks import randomness
 from tasks.base import Context, Task
 from tasks.dataset import DatasetTask
+from tasks.needs import Needs
 
-__all__ = ["Context", "DatasetTask", "Task", "randomness"]
+__all__ = ["Context", "DatasetTask", "Needs", "Task", "randomness"]

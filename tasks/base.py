@@ -5,27 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tasks.needs import Needs, Undeclared
 
-class _Undeclared:
-    """Stands for a model that the task has not asked for."""
-
-    def __init__(self, name: str) -> None:
-        self._fix = f'the task uses context.{name}; give its class needs = ("{name}",)'
-
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(self._fix)
-
-    def __getattr__(self, _: str) -> NoReturn:
-        raise AttributeError(vars(self).get("_fix"))
-
-
-_NO_TEACHER, _NO_REFERENCE = _Undeclared("teacher"), _Undeclared("reference")
+_NO_TEACHER, _NO_REFERENCE = Undeclared("teacher"), Undeclared("reference")
 
 
 @dataclass(frozen=True)
@@ -61,13 +49,13 @@ class Context:
     pretrained: bool = False
     """Whether the model was built with published weights, whose preprocessing then applies."""
     teacher: Any = _NO_TEACHER
-    """A module that computes with the first average, for a task that `needs` "teacher".
+    """A module that computes with the first average, for a task whose `needs` ask for it.
 
     It is always current, in eval mode, and passes no gradients. Its submodules and methods work as
     the model's do.
     """
     reference: Any = _NO_REFERENCE
-    """The same for the weights of step 0, for a task that `needs` "reference"."""
+    """The same for the weights of step 0, for a task whose `needs` ask for it."""
 
     def total(self, values: Tensor) -> Tensor:
         """Sum a tensor over all ranks. The task calls this, at the same point on every rank.
@@ -89,7 +77,7 @@ class Task(ABC):
     Every rank builds its own task and gets every call. The trainer calls `model_arguments`, builds
     the model, and calls `setup`, then `load_state_dict` if it resumes, then `batches`. Each step
     calls `loss`. After the optimizer's step come, where they are due and in this order, the
-    averages' update, `after_step`, `diagnostics`, `state_dict`, and `evaluate` with `pictures`.
+    averages' update, `step_taken`, `diagnostics`, `state_dict`, and `evaluate` with `pictures`.
 
     For fixed datasets, subclass `DatasetTask`, which needs only one method.
 
@@ -126,23 +114,11 @@ class Task(ABC):
     that one as a line across the metric.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ()
-    """Those of "teacher", "reference" and "acting" that the task takes from its context, and
-    "trained" if it cannot start from random weights. A run that lacks one is refused at its start.
-    """
-    phases: ClassVar[tuple[str, ...]] = ()
-    """The names of submodules that each have an optimizer, in the order of their turns in a step.
-    With none, one optimizer trains the whole model.
-    """
-    averaged_part: ClassVar[str] = ""
-    """The name of the one submodule that is averaged and exported, if not the whole model."""
-    steps_per_update = 1
-    """The averages update after this many steps, such as those of one rollout, and their decays are
-    for one update. It is read once, before `setup`.
-    """
+    needs = Needs()
+    """What the task asks of the run, such as a teacher or several optimizers."""
 
     phase: str
-    """In a task with `phases`, the one for which a batch is drawn and `loss` is called."""
+    """In a task with phases, the one whose turn it is. In evaluation it is the last."""
     model: nn.Module
     """The model without DDP or compile wrappers, from `setup` on."""
     context: Context
@@ -223,7 +199,7 @@ class Task(ABC):
 
         Args:
             model: the model, perhaps in a DDP or compiled wrapper: only call it. In a task with
-                `phases`, it is the submodule whose turn it is, and `self.model` has the others.
+                phases, it is the submodule whose turn it is, and `self.model` has the others.
             batch: an item of `batches`.
 
         Returns:
@@ -231,7 +207,7 @@ class Task(ABC):
             numbers whose means are logged like it; every rank must give the same names.
         """
 
-    def after_step(self, step: int) -> None:  # noqa: B027
+    def step_taken(self, step: int) -> None:  # noqa: B027
         """Do whatever follows a step, such as clamping weights or ending a rollout.
 
         Called after each step's last optimizer and the averages' update, and before that step's

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from tasks.base import Context
 from tasks.data.splits import fetch
-from tasks.generation import Generation
+from tasks.generation import Generation, frechet
 from tasks.models import diffusers
+
+__all__ = ["Diffusion", "frechet"]
 
 
 class Diffusion(Generation):
@@ -82,10 +84,13 @@ class Diffusion(Generation):
         ).float()
 
     def pictures_from(self, model: nn.Module, noise: Tensor) -> Tensor:
+        return self._sample(model, noise)
+
+    def _sample(self, model: nn.Module, x: Tensor) -> Tensor:
         if self.__diffusers:
-            return diffusers.sample(model, noise, self.sampling_steps).clamp(-1, 1)
+            return diffusers.sample(model, x, self.sampling_steps).clamp(-1, 1)
         # The midpoint rule: Euler steps shrink the samples, which would then favour blurry models.
-        x, size = noise, 1 / self.sampling_steps
+        size = 1 / self.sampling_steps
         for step in range(self.sampling_steps):
             times = x.new_full((len(x),), step * size)
             halfway = x + self.velocity_of(model, x, times) * (size / 2)

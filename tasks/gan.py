@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.generation import Generation
+from tasks.needs import Needs
 
 
 class GAN(Generation):
@@ -25,20 +26,19 @@ class GAN(Generation):
         {'input_shape': (1, 8, 8), 'in_chans': 1, 'latent': 32}
     """
 
-    phases = ("discriminator", "generator")
-    averaged_part = "generator"
+    needs = Needs(phases=("discriminator", "generator"), averaged_part="generator")
 
     def __init__(self, latent: int = 32, **settings: Any) -> None:
         if latent < 1:
             raise ValueError("latent must be 1 or more")
         super().__init__(**settings)
-        self.noise_shape = (latent,)
+        self.latent, self.noise_shape = latent, (latent,)
 
     def model_arguments(self) -> dict[str, Any]:
-        return super().model_arguments() | {"latent": self.noise_shape[0]}
+        return super().model_arguments() | {"latent": self.latent}
 
     def measure(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
-        noise = torch.randn(len(batch), *self.noise_shape, device=batch.device)
+        noise = torch.randn(len(batch), self.latent, device=batch.device)
         # `model` is the network whose turn it is.
         if self.phase == "generator":
             verdicts = self.model.get_submodule("discriminator")(model(noise))

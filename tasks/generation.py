@@ -36,6 +36,8 @@ class Generation(DatasetTask):
 
     metric = "frechet"
     metric_baselines = MappingProxyType({"frechet": "frechet_floor"})
+    noise_shape: tuple[int, ...] | None = None
+    """Of one picture's noise, if not that of the picture."""
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class Generation(DatasetTask):
             raise ValueError("samples must be 2 or more, and components 1 or more")
         self.image_size, self.samples = image_size, samples
         train = self._real("train")
-        self.shape = self.noise_shape = tuple(train.shape[1:])
+        self.shape = tuple(train.shape[1:])
         self.axes = _principal_axes(train.flatten(1), components)
         if (count := len(self.splits["val"])) <= components:
             warnings.warn(
@@ -65,7 +67,7 @@ class Generation(DatasetTask):
 
     @abstractmethod
     def pictures_from(self, model: nn.Module, noise: Tensor) -> Tensor:
-        """Turn a batch of Gaussian noise, each of `noise_shape`, into pictures from -1 to 1."""
+        """Turn a batch of Gaussian noise into pictures from -1 to 1."""
 
     def scores_of(self, pictures: Tensor) -> dict[str, Tensor]:
         """Give further metrics of generated pictures, with one value for each."""
@@ -106,7 +108,9 @@ class Generation(DatasetTask):
     def _noise(self, purpose: str, indices: Tensor) -> Tensor:
         """Fixed for each sample, whatever the seed, the batch size or the number of ranks."""
         draws = (randomness.generator(purpose, index) for index in indices.tolist())
-        noise = [torch.randn(self.noise_shape, generator=generator) for generator in draws]
+        noise = [
+            torch.randn(self.noise_shape or self.shape, generator=generator) for generator in draws
+        ]
         return torch.stack(noise).to(self.context.device)
 
     def _real(self, split: str) -> Tensor:

@@ -1,6 +1,7 @@
 """Fine-tuning a flow model towards a reward, by DiffusionNFT (arXiv 2509.16117)."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from tasks.base import Task
 from tasks.diffusion import Diffusion
 from tasks.generation import Generation
+from tasks.needs import Needs
 from tasks.scorers import as_function
 
 _CLIP = 5  # of the standardised reward
@@ -32,12 +34,11 @@ class Reward(Diffusion):
         **settings: see `Diffusion`.
 
     Example:
-        >>> Reward(lambda pictures: pictures.mean((1, 2, 3)), samples=64).steps_per_update
+        >>> Reward(lambda pictures: pictures.mean((1, 2, 3)), samples=64).needs.steps_per_update
         2
     """
 
     metric, direction = "reward", "max"
-    needs = ("acting", "teacher", "reference", "trained")
     epoch_size, calibration_batches = Task.epoch_size, Task.calibration_batches  # it has no data
 
     def __init__(
@@ -56,7 +57,14 @@ class Reward(Diffusion):
             )
         super().__init__(**settings)
         self.reward = as_function(reward, self.splits["train"])
-        self.size, self.steps_per_update = rollout, steps_per_rollout
+        self.needs = Needs(
+            acting=True,
+            teacher=True,
+            reference=True,
+            trained=True,
+            steps_per_update=steps_per_rollout,
+        )
+        self.size = rollout
         self.beta, self.reference_weight = beta, reference_weight
         self.rollout: dict[str, Tensor] = {}
         self.measure_against(self._best_tenth)
@@ -73,9 +81,12 @@ class Reward(Diffusion):
                 for name, values in self.rollout.items()
             }
 
-    def after_step(self, step: int) -> None:
-        if step % self.steps_per_update == 0:  # the old policy has just been updated
+    def step_taken(self, step: int) -> None:
+        if step % self.needs.steps_per_update == 0:  # the old policy has just been updated
             self.rollout = {}
+            if (used := self.position * self.context.batch_size) < self.size:
+                fix = "lower task.rollout, or raise task.steps_per_rollout"
+                warnings.warn(f"only {used} of a rollout's pictures are used; {fix}", stacklevel=1)
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         pictures, context = batch["pictures"], self.context

@@ -7,16 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks import randomness
+from tasks.augmentation import shift_and_flip
 from tasks.classification import Classification, labels_of
-from tasks.data.splits import fetch, to_device
+from tasks.data.splits import fetch, subset, to_device
+from tasks.needs import Needs
 from tasks.supervised import predict
 
 
 class SemiSupervised(Classification):
     """A mean teacher (arXiv 1703.01780) whose confident answers are taken as labels.
 
-    The teacher sees a picture as it is, and the student sees it with noise. Validation and test
-    keep all their labels.
+    The teacher sees a picture as it is, and the student sees it shifted and with noise.
+    Validation and test keep all their labels.
 
     Args:
         labels: how many training pictures keep their label: the same ones for every seed, and
@@ -25,15 +27,15 @@ class SemiSupervised(Classification):
         ramp: the steps over which that weight rises from 0.
         confidence: the least probability at which the teacher's answer counts.
         noise: its standard deviation for unlabelled pictures. Labelled ones get half.
-        **settings: see `Classification`.
+        published_crop, **settings: see `Classification`.
 
     Example:
-        >>> len(SemiSupervised(data="digits", labels=50).labelled)
+        >>> len(SemiSupervised(data="digits", labels=50).splits["train"])
         50
     """
 
     metric, direction = "accuracy", "max"
-    needs = ("teacher",)
+    needs = Needs(teacher=True)
 
     def __init__(
         self,
@@ -42,28 +44,39 @@ class SemiSupervised(Classification):
         ramp: int = 500,
         confidence: float = 0.95,
         noise: float = 0.3,
+        published_crop: bool = False,
         **settings: Any,
     ) -> None:
         if min(weight, ramp, noise) < 0 or not 0 <= confidence < 1:
             raise ValueError("weight, ramp and noise must be 0 or more, and confidence below 1")
-        super().__init__(**settings)
+        super().__init__(published_crop=published_crop, **settings)
         self.weight, self.ramp, self.confidence, self.noise = weight, ramp, confidence, noise
-        self.labelled, self.step = _balanced(labels_of(self.splits["train"]), labels), 0
+        # The loader, and with it any transform or mixing, has only the pictures with a label.
+        self.pool, self.step = self.splits["train"], 0
+        self.splits["train"] = subset(self.pool, _balanced(labels_of(self.pool), labels))
+        self.splits["train"].classes = getattr(
+            getattr(self.pool, "dataset", self.pool), "classes", None
+        )
+
+    def epoch_size(self) -> int:
+        return len(self.pool)
 
     def data_summary(self) -> str:
-        return f"{super().data_summary()}; {len(self.labelled)} keep their label"
+        return f"{super().data_summary()}; {len(self.pool):,} pictures are used without their label"
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        pictures = batch[0]  # its labels are never read
-        chosen = self.labelled[torch.randint(len(self.labelled), (len(pictures),))]
-        few = to_device(fetch(self.splits["train"], chosen, self.position), pictures.device)
-        few, labels = self.prepare(few, -self.position)  # with shifts of its own
+        few, labels = batch
         supervised = super().loss(model, (few + self.noise / 2 * torch.randn_like(few), labels))
         if not self.weight:
             return {"loss": supervised}
 
+        chosen = torch.randint(len(self.pool), (len(few),))
+        drawn = to_device(fetch(self.pool, chosen, seed=int(chosen.sum())), few.device)
+        pictures, _ = self.prepare(drawn, None)
         certainty, answers = predict(self.context.teacher, pictures).softmax(1).max(1)
         confident = (certainty >= self.confidence).float()
+        if self.shift or self.flip:
+            pictures = shift_and_flip(pictures, self.shift, self.flip, torch.default_generator)
         logits = predict(model, pictures + self.noise * torch.randn_like(pictures))
         taught = (F.cross_entropy(logits, answers, reduction="none") * confident).mean()
         weight = self.weight * min(1, (self.step + 1) / max(self.ramp, 1))
@@ -73,7 +86,7 @@ class SemiSupervised(Classification):
             "confident": confident.mean(),
         }
 
-    def after_step(self, step: int) -> None:
+    def step_taken(self, step: int) -> None:
         self.step = step
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import ema
+import tasks
 from tasks.classification import Classification
 from tasks.gan import GAN
 from tasks.models.denoisers import ResidualMLP
@@ -120,7 +121,7 @@ def pictures(low):
 def rescaled_lora(mark_reloadable, **settings):
     model = lora(mark_reloadable=mark_reloadable, **settings)
     model.transformer.wpe.weight.data *= 2
-    return model
+    return model.float()
 
 
 def for_the_head(model, **options):
@@ -169,12 +170,11 @@ class Mislabelled(SemiSupervised):
 
     def setup(self, model, context):
         super().setup(model, context)
-        labels = self.splits["train"].tensors[1]
-        labels[~torch.isin(torch.arange(len(labels)), self.labelled)] = 0
+        self.pool.tensors[1].zero_()
 
 
 class Anchored(Classification):
-    needs = ("teacher", "reference")
+    needs = tasks.Needs(teacher=True, reference=True)
 
     def evaluate(self, model, split):
         models = {
@@ -196,3 +196,35 @@ class Stumbling(GAN):
 
     def loss(self, model, batch):
         return super().loss(model, batch) * (torch.nan if self.position in (3, 7) else 1)
+
+
+class Curriculum(Classification):
+    """Written before the trainer knew of needs."""
+
+    needs, phases, steps_per_update = ("sleep",), ("easy", "hard"), 4
+
+    def after_step(self):
+        raise AssertionError("only its own code calls this")
+
+
+class Centred(nn.Linear):
+    """It has a running mean of its own, which differs between ranks."""
+
+    def __init__(self, in_features, num_classes, **_):
+        super().__init__(in_features, num_classes)
+        self.register_buffer("centre", torch.zeros(in_features))
+
+    def forward(self, pictures):
+        if self.training:
+            self.centre.lerp_(pictures.flatten(1).mean(0), 0.5)
+        return super().forward(pictures.flatten(1) - self.centre)
+
+
+class Confused(GAN):
+    def loss(self, model, batch):
+        return self.model.generator(torch.ones(1, self.latent)).sum()
+
+
+class Bypassing(GAN):
+    def loss(self, model, batch):
+        return super().loss(self.model.get_submodule(self.phase), batch)

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /model: gan
+  - override /optimizer: adam_gan
   - _self_
 
 task:
@@ -13,16 +14,8 @@ task:
   components: 32
   workers: 0
   eval_batch_size: 512
-phases:
-  discriminator:
-    optimizer: {betas: [0.5, 0.999]}
-  generator:
-    optimizer: {betas: [0.5, 0.999]}
 train:
   steps: 6000
   batch_size: 64
   eval_every: 500
   log_every: 100
-recipe:
-  lr: 1e-3
-  weight_decay: 0

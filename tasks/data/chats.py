@@ -132,12 +132,10 @@ def _encode(
         return tokenizer.apply_chat_template(turns, **fixed | options)
 
     text = whole_characters(where, render(messages))
-    for index in (n for n, message in enumerate(messages) if message.get("tool_calls")):
-        silent = {key: value for key, value in messages[index].items() if key != "tool_calls"}
-        if render([*messages[:index], silent]) == render(messages[: index + 1]):
-            raise TemplateError("it leaves out tool calls")
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"{where} has over {_MOST_CHARACTERS:,} characters; shorten or remove it")
+    if _drops_tool_calls(render, messages):
+        raise TemplateError("it leaves out tool calls")
     if re.search(r"{%-?\s*generation\s*-?%}", template):
         own = {"return_dict": True, "return_assistant_tokens_mask": True, "verbose": False}
         marked = render(messages, tokenize=True, **own)
@@ -152,6 +150,14 @@ def _encode(
         for position in range(bisect_right(ends, start), last):
             marks[position] = True
     return encoded["input_ids"], marks
+
+
+def _drops_tool_calls(render: Callable[..., str], messages: Messages) -> bool:
+    silent = [{key: v for key, v in message.items() if key != "tool_calls"} for message in messages]
+    try:
+        return any(m.get("tool_calls") for m in messages) and render(silent) == render(messages)
+    except TemplateError:  # it misses them
+        return False
 
 
 def _reply(

@@ -103,14 +103,12 @@ def test_teacher_steps(cli):
     student, batches = as_the_trainer_starts(task, lambda: cnn((1, 8, 8), 10), 64)
     teacher = copy.deepcopy(student).eval()  # so with the averaged BatchNorm statistics
     optimizer = torch.optim.SGD(student.parameters(), 0.05, momentum=0.9)
-    few, labels = task.splits["train"][task.labelled]
-    assert labels.bincount().tolist() == [5] * 10
+    assert task.splits["train"].tensors[1].bincount().tolist() == [5] * 10
     shares = []
     for number in (1, 2, 3):
-        pictures, _ = next(batches)
-        chosen = torch.randint(50, (64,))
-        noisy = few[chosen] / 255 + 0.15 * torch.randn(64, 1, 8, 8)
-        loss = F.cross_entropy(student(noisy), labels[chosen])
+        few, labels = next(batches)
+        loss = F.cross_entropy(student(few + 0.15 * torch.randn(64, 1, 8, 8)), labels)
+        pictures = task.pool.tensors[0][torch.randint(1077, (64,))] / 255
         certainty, answers = teacher(pictures).softmax(1).max(1)
         logits, sure = student(pictures + 0.3 * torch.randn(64, 1, 8, 8)), certainty >= 0.11
         taught = F.cross_entropy(logits[sure], answers[sure], reduction="sum") / 64
@@ -125,6 +123,13 @@ def test_the_other_labels_are_never_read(cli):
     line = "task=semi_supervised +ema=teacher task.confidence=0.1 train.steps=10"
     spoilt = cli.train("spoilt", f"{line} task._target_=tests.user_code.Mislabelled")
     assert_same(state(spoilt)["model"], state(cli.train("run", line))["model"])
+
+
+def test_the_teacher_is_scored_again_with_recomputed_statistics(cli):
+    line = "task=semi_supervised +ema=teacher ema.buffers=recompute ema.recompute_batches=2"
+    run = cli.train("run", f"{line} train.steps=10 task.transform=randaugment")
+    scores = json.loads(cli("evaluate run --weights ema-0.99 --json"))
+    assert scores["val"] == run.summary()["metrics"]["ema-0.99"]["val"]
 
 
 def test_reward_steps(cli):
@@ -170,6 +175,10 @@ def test_reward_steps(cli):
     assert_run_holds(run, model, old)
     assert state(run)["ema"]["step"] == 2
 
+    cli.train(
+        "other", f"{REWARD} +ema=rollout train.init_from=first task.image_size=8 train.steps=1"
+    )
+    assert "first was trained with task.image_size=None, and this run has 8" in cli.output
     message = cli.fails(f"{REWARD} model.width=4 +ema=rollout train.init_from=first")
     assert "do not fit this model" in message and "width=8" in message
 
@@ -213,5 +222,5 @@ def test_the_teacher_learns_from_fifty_labels(cli):
 def test_the_reward_rises(cli):
     cli("task=diffusion +ema=warmup train.steps=4000 train.eval_every=4000 hydra.run.dir=first")
     assert (
-        min(results(cli, "task=reward +ema=rollout_linear train.init_from=first", "reward")) > 0.9
+        min(results(cli, "task=reward +ema=rollout_linear train.init_from=first", "reward")) > 0.95
     )

@@ -142,7 +142,7 @@ def _settings(run: Run) -> dict[str, Any]:
     settings, used = flatten(run.config().plain()), run.read_json("model.json").get("metadata", {})
     if settings.get("task.mean") is None and any(used.get("mean", ())):
         settings["task.mean"] = used["mean"]  # a pretrained model's own
-    if settings["train.patience"] or settings["lr_schedule._target_"].endswith("OnPlateau"):
+    if settings["train.patience"] or any(str(v).endswith("OnPlateau") for v in settings.values()):
         settings["eval_every"] = settings["train.eval_every"]
     return settings
 

@@ -104,6 +104,9 @@ def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool 
 
 def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[str, Any]:
     found = locate(f"{key}._target_", path := str(node["_target_"]))
+    if inspect.isabstract(found):
+        lacking = " and ".join(sorted(found.__abstractmethods__))
+        raise UserError(f"{key}._target_ is {path}, which lacks {lacking}; write that method")
     # In a partial, or OmegaConf would take a dataclass for a config.
     node["_target_"] = partial(found) if callable(found) else path
     if (parameters := _parameters(found)) is None:

@@ -41,8 +41,8 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
         console.say(line)
     if state.averages:
         with blaming("ema.schedule"):
-            interval = state.task.steps_per_update
-            describe(state.config, state.schedules, bool(state.active), chose_decay, interval)
+            acts, interval = state.averages.acts, state.steps_per_update
+            describe(state.config, state.schedules, acts, chose_decay, interval)
     if state.active:
         console.say(f"Training reads {state.active}, so another decay for it needs another run")
     if recorder := state.recorder:
@@ -68,17 +68,17 @@ def _check_evaluations(state: TrainState) -> None:
 
 
 def describe(
-    config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool, interval: int = 1
+    config: Config, schedules: Mapping[str, Schedule], acts: bool, chosen: bool, interval: float = 1
 ) -> None:
     """Say what each average is, and warn of those that cannot be what was meant.
 
     Args:
-        acts: whether training reads the first.
+        acts: whether the first acts.
         chosen: whether the user picked the decays, and so expects them to matter.
         interval: the steps for each update.
     """
-    settings, steps = config.ema, config.train.steps // interval
-    unit = "steps" if interval == 1 else f"updates of {interval} steps"
+    settings, steps = config.ema, int(config.train.steps / interval + 1e-6)
+    unit = "steps" if interval == 1 else "updates"
     if (updates := steps - settings.start) < settings.every:
         key, value = ("start", settings.start) if updates < 1 else ("every", settings.every)
         console.warn(f"ema.{key} is {value}, so nothing is averaged in {steps} {unit}; lower it")

@@ -66,11 +66,12 @@ def _each(key: str, given: Any, make: Callable[[float], Schedule]) -> Any:
 
 
 def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
-    settings, task, part = state.config.ema, state.task, type(state.task).averaged_part
+    settings, task, part = state.config.ema, state.task, state.needs.averaged_part
     model = submodule(task, state.model, part)
     # The optimizer that a strategy may follow.
     phase = next((p for p in state.phases if f"{part}.".startswith(f"{p.name}.")), state.phases[-1])
-    state.schedules = build_schedules(state.config, fresh, task.steps_per_update)
+    state.schedules = build_schedules(state.config, fresh, state.needs.steps_per_update)
+    state.steps_per_update = state.needs.steps_per_update
     device = find_device(settings.device, "ema.device") if settings.device else None
     strategy = str(settings.strategy)
     with blaming("ema"):
@@ -94,6 +95,7 @@ def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
         raise UserError(f"ema.strategy is {strategy}, which must give an ema.Average")
     if isinstance(state.averages, ema.OptimizerEMA):
         _check_following(state, phase, model)
+        state.steps_per_update = 1 / phase.steps
     if every := settings.snapshot_every:
         dtype = getattr(torch, settings.snapshot_dtype)
         state.recorder = ema.posthoc.Recorder(
@@ -112,7 +114,7 @@ def _check_following(state: TrainState, phase: Phase, averaged: torch.nn.Module)
     unfollowed = {parameter for other in others for parameter in other.parameters}
     if (unfollowed - set(phase.parameters)) & set(averaged.parameters()):
         problem = f"{name} has several, and no averaged_part within one"
-    elif state.task.steps_per_update > 1:
+    elif state.steps_per_update > 1:
         problem = "this task updates its averages less often"
     else:
         return

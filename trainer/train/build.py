@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tasks import Context, Task, randomness
+from tasks import Context, Needs, Task, randomness
 from trainer import ranks
 from trainer.config.instantiate import instantiate, locate
-from trainer.config.schema import Config, Train
+from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
 from trainer.train import groups, needs
@@ -71,6 +71,8 @@ def set_up(
     place = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
     with blaming("task"):
         task.setup(model, Context(device, config.seed, *place, pretrained=pretrained, **more))
+    if phases := Needs.of(task).phases:
+        task.phase = phases[-1]  # as after a step
     if config.train.metric or config.train.direction:
         chosen: Any = config.train.selection(task.metric, task.direction)
         task.metric, task.direction = chosen
@@ -81,14 +83,14 @@ def build(
     run: Run,
     fresh: bool,
     task: Task | None = None,
-    load_initial: Callable[[Task, nn.Module, Train], None] | None = None,
+    load_initial: Callable[[Task, nn.Module, Config], None] | None = None,
 ) -> TrainState:
     """`fresh` is false when a checkpoint will replace the weights. `task` is from `build_task`."""
     runtime = Runtime(config.train)
     task = build_task(config, run, runtime) if task is None else task
     model, found, base = build_model(config, facts := facts_of(task))
     if load_initial:
-        load_initial(task, model, config.train)
+        load_initial(task, model, config)
     model = runtime.place(model)
     phases = build_phases(config, task, model, found, runtime, may_take_model=run.version > 1)
     state = TrainState(config, runtime, task, model, phases, facts, found, base)

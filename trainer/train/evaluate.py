@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from tasks import Task, randomness
+from tasks import Needs, Task, randomness
 from trainer.errors import UserError
 from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.sharding import reshard
@@ -40,7 +40,7 @@ class Evaluator:
                 for norm in norms:
                     norm.reset_running_stats()
                     norm.train().momentum = None
-                for phase in type(self.task).phases or [""]:
+                for phase in Needs.of(self.task).phases or [""]:
                     if phase:
                         self.task.phase = phase
                     for batch in self.task.calibration_batches(batches):

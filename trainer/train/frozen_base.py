@@ -28,8 +28,9 @@ class FrozenBase:
 
     def find_in(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if parameter in self._marked and not parameter.requires_grad:
-                self._known[name] = self._marked[parameter]
+            marked = None if parameter.requires_grad else self._marked.get(parameter)
+            if marked and _still_is(parameter, *marked):
+                self._known[name] = parameter.dtype, _checksum(parameter)  # it may have been cast
         self._marked = {}
 
     def left_out(self, state: Any) -> Any:
@@ -40,8 +41,7 @@ class FrozenBase:
             if name not in self._known or not isinstance(leaf, Tensor):
                 return leaf
             dtype, checksum = self._known[name]
-            loaded = (value := whole(leaf)).to(dtype)
-            if _checksum(loaded) != checksum or not loaded.to(value.dtype).equal(value):
+            if not _still_is(whole(leaf), dtype, checksum):
                 return leaf
             return f"{_PREFIX}{str(leaf.dtype).removeprefix('torch.')}/{checksum}/{name}"
 
@@ -77,6 +77,12 @@ def _mapped(function: Callable[..., Any], state: Mapping[str, Any]) -> Any:
 
 def _is_reference(leaf: Any) -> bool:
     return isinstance(leaf, str) and leaf.startswith(_PREFIX)
+
+
+def _still_is(tensor: Tensor, dtype: torch.dtype, checksum: int) -> bool:
+    """Whether it has exactly the values of the tensor of that type and checksum."""
+    cast = tensor.detach().to(dtype)
+    return _checksum(cast) == checksum and cast.to(tensor.dtype).equal(tensor)
 
 
 def _checksum(tensor: Tensor) -> int:

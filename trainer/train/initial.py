@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 import ema
-from tasks import Task
+from tasks import Needs, Task
 from trainer import console
-from trainer.config.schema import Train
+from trainer.config.schema import Config, Train
 from trainer.errors import UserError, blaming
 from trainer.store.checkpoints import load_file
 from trainer.store.run import Run
@@ -19,12 +19,14 @@ from trainer.train.state import RAW
 from trainer.train.weights import Weights, load_into
 
 
-def load(task: Task, model: nn.Module, settings: Train) -> None:
+def load(task: Task, model: nn.Module, config: Config) -> None:
+    settings = config.train
     path = Path(str(settings.init_from)).expanduser()
     if (path / "run.json").exists():
-        console.say(
-            f"Starting from {_load_run(model, Run(path), settings)} of {settings.init_from}"
-        )
+        loaded = _load_run(model, run := Run(path), settings)
+        console.say(f"Starting from {loaded} of {settings.init_from}")
+        if Needs.of(task).trained:  # such a task goes on with what the model knows
+            _compare_data(run, config)
         return
     with blaming("train.init_from"):
         try:
@@ -51,7 +53,7 @@ def read_file(
     try:
         return model, ema.read_checkpoint(path, model, format=layout)
     except ValueError:
-        if not (name := type(task).averaged_part):
+        if not (name := Needs.of(task).averaged_part):
             raise
     return (part := model.get_submodule(name)), ema.read_checkpoint(path, part, format=layout)
 
@@ -68,3 +70,11 @@ def _load_run(model: nn.Module, run: Run, settings: Train) -> str:
         problem = f"train.init_from is {run}, whose weights do not fit this model"
         raise UserError(f"{problem}; use its kind of data and its model ({theirs})") from error
     return f"{name} at step {step}"
+
+
+def _compare_data(run: Run, config: Config) -> None:
+    theirs = run.config().task
+    for key in ("data", "image_size"):
+        if key in theirs and key in config.task and theirs[key] != config.task[key]:
+            difference = f"task.{key}={theirs[key]}, and this run has {config.task[key]}"
+            console.warn(f"{run} was trained with {difference}; give its data settings")

@@ -96,7 +96,7 @@ def _train(
     run, task = checkpoints.run, state.task
     with StopRequests() as stops, ExitStack() as stack:
         ranks.on_main(lambda: run.save_config(state.config))
-        part, metadata = type(task).averaged_part, task.export_metadata()
+        part, metadata = state.needs.averaged_part, task.export_metadata()
         ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))
         loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
@@ -118,7 +118,7 @@ def _train(
 def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
     """For the loggers, by weights. An average's decay is its cap or, if it has none, its last."""
     shared = run.origin()["choices"] | flatten(state.config.plain())
-    last = state.config.train.steps // state.task.steps_per_update
+    last = max(1, int(state.config.train.steps / state.steps_per_update))
     shared = {key: value for key, value in shared.items() if key not in ("ema.decay", "loggers")}
     decays = {
         name: {"ema.decay": getattr(s, "decay", s(last))} for name, s in state.schedules.items()

@@ -47,7 +47,7 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
         for phase in state.phases:
             phase.lr_schedule.step()
         state.update_averages()
-        state.task.after_step(progress.step)
+        state.task.step_taken(progress.step)
         if progress.step % settings.log_every == 0:
             figures = state.task.diagnostics().items()
             progress.diagnostics = {n: v.item() if hasattr(v, "item") else v for n, v in figures}

@@ -8,53 +8,47 @@ from typing import Any
 from torch import nn
 
 import ema
-from tasks import Task
+from tasks import Needs, Task
 from trainer.config.schema import Config
-from trainer.errors import UserError, suggest
+from trainer.errors import UserError
 from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
 
-_NEEDS = ("acting", "teacher", "reference", "trained")
 _ACTING = "+ema=rollout_linear or +ema=rollout"
 
 
 def check(task: Task, config: Config, runtime: Runtime) -> None:
     """What can be refused before the model is built."""
-    kind, name = type(task), type(task).__name__
-    for attribute in ("needs", "phases"):
-        if isinstance(given := getattr(kind, attribute), str):
-            raise UserError(f'{name}.{attribute} is a string; write ("{given}",), with the comma')
-    for need in set(kind.needs) - set(_NEEDS):
-        raise UserError(f"{name}.needs has {need!r}; {suggest(need, _NEEDS)}")
+    needs, name = Needs.of(task), type(task).__name__
     # A sharded model has no view, and its submodules cannot be called apart from it.
-    whole = kind.phases or kind.averaged_part or {"teacher", "reference"} & set(kind.needs)
+    whole = needs.phases or needs.averaged_part or needs.teacher or needs.reference
     modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not whole]
     if runtime.parallel and runtime.parallel not in modes:
         others = "".join(f"train.parallel={mode}, or " for mode in modes)
         problem = f"{name} cannot run with train.parallel={runtime.parallel}"
         raise UserError(f"{problem}; use {others}one process")
-    if "acting" in kind.needs and not config.ema.strategy:
+    if needs.acting and not config.ema.strategy:
         raise UserError(f"{name} needs an average that acts; add {_ACTING}")
-    if "teacher" in kind.needs and not config.ema.strategy:
+    if needs.teacher and not config.ema.strategy:
         raise UserError(f"{name} needs an average as its teacher; add +ema=teacher")
-    if "trained" in kind.needs and not (config.train.init_from or config.pretrained):
+    if needs.trained and not (config.train.init_from or config.pretrained):
         raise UserError(f"{name} needs a model that is trained already; add train.init_from=RUN")
 
 
 def provide(state: TrainState) -> dict[str, Any]:
     """The fields of the task's context that come from averages."""
-    kind, averages = type(state.task), state.averages
+    name, needs, averages = type(state.task).__name__, state.needs, state.averages
     acts = averages is not None and averages.acts
-    if "acting" in kind.needs and not acts:
-        raise UserError(f"{kind.__name__} needs an average that acts, and none does; use {_ACTING}")
-    fields: dict[str, Any] = {"acting": state.applied if acts else _NothingActs(kind.__name__)}
-    if "teacher" in kind.needs and averages is not None:
+    if needs.acting and not acts:
+        raise UserError(f"{name} needs an average that acts, and none does; use {_ACTING}")
+    fields: dict[str, Any] = {"acting": state.acting if acts else _NothingActs(name)}
+    if needs.teacher and averages is not None:
         fields["teacher"] = averages.view()
         live = averages.trainable_only or state.config.ema.buffers == "copy"
         if live and any(norm.training for norm in batch_norms(state.model)):
             fix = "for its own, use ema.strategy=state_dict and ema.buffers=average"
             warnings.warn(f"the teacher has the live BatchNorm statistics; {fix}", stacklevel=1)
-    if "reference" in kind.needs:
+    if needs.reference:
         state.reference = frozen_copy(state.model)
         fields["reference"] = state.reference.view()
     return fields

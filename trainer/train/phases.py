@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from tasks import Task
+from tasks import Needs, Task
 from trainer.config import schema
 from trainer.errors import UserError, suggest
 from trainer.train.groups import Group
@@ -27,6 +27,12 @@ class Phase:
     """Inside it, gradients stay on their rank."""
     optimizer: Any
     lr_schedule: Any
+    called: bool = False
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Call `forward`, and note that: under DDP nothing else shares the gradients."""
+        self.called = True
+        return self.forward(*inputs, **options)
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -62,7 +68,7 @@ def build_phases(
     runtime: Runtime,
     may_take_model: bool,
 ) -> list[Phase]:
-    names = type(task).phases
+    names = Needs.of(task).phases
     for name in config.phases.keys() - set(names):
         fix = suggest(name, names) if names else "drop it"
         raise UserError(f"phases.{name} is no phase of {type(task).__name__}; {fix}")
@@ -77,6 +83,8 @@ def build_phases(
     phases = []
     for name, part in parts.items():
         own, prefix = config.phases.get(name, schema.Phase()), name and f"phases.{name}."
+        if name and not any(parameter.requires_grad for parameter in part.parameters()):
+            raise UserError(f"the phase {name} has nothing to train; leave some of it unfrozen")
         wrapped = runtime.wrap(part)
         settings = _laid_over(config.optimizer, own.optimizer)
         optimizer = build_optimizer(
@@ -94,7 +102,10 @@ def submodule(task: Task, model: nn.Module, name: str) -> nn.Module:
         return model.get_submodule(name)
     except AttributeError:
         problem = f"{type(task).__name__} needs a model with the submodule {name!r}"
-        raise UserError(f"{problem}; choose a model that suits this task") from None
+        known = ", ".join(dict(model.named_children())) or "none"
+        raise UserError(
+            f"{problem}, and this one has {known}; choose a model that suits the task"
+        ) from None
 
 
 def _laid_over(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,12 @@ class Runtime:
             means = self.mean(torch.cat(own))
             foreach_copy_(own, means.split([len(statistic) for statistic in own]))
 
+    def share_buffers(self, model: nn.Module) -> None:
+        """Give every rank the buffers of rank 0, whose checkpoint must be true of all."""
+        for module in model.modules() if self.parallel else ():
+            for buffer in () if isinstance(module, BatchNorm) else module.buffers(recurse=False):
+                dist.broadcast(buffer.data, src=0)
+
     def mean(self, values: Tensor) -> Tensor:
         if self.parallel:
             dist.all_reduce(values)

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule
-from tasks import Task, randomness
+from tasks import Needs, Task, randomness
 from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.train.frozen_base import FrozenBase, filled_in
@@ -35,6 +36,8 @@ class Progress:
     """The step, name, value and file of the best weights on validation so far."""
     best_of: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The same for each of the weights."""
+    acted: bool = False
+    """Whether the task has used an acting average."""
 
     @property
     def best_files(self) -> list[str]:
@@ -58,7 +61,13 @@ class TrainState:
     recorder: ema.posthoc.Recorder | None = None
     reference: ema.Average | None = None
     """The weights of step 0, in an average that is never updated."""
+    steps_per_update: float = 1
+    """Below 1 if the averages follow an optimizer that takes several steps in its turn."""
     progress: Progress = field(default_factory=Progress)
+
+    @cached_property
+    def needs(self) -> Needs:
+        return Needs.of(self.task)
 
     @property
     def names(self) -> list[str]:
@@ -75,16 +84,21 @@ class TrainState:
         """The average that training reads, whose decay is therefore no free choice afterwards."""
         if self.averages is None:
             return None
-        read = (
-            self.averages.acts or self.config.ema.switch_every or "teacher" in type(self.task).needs
-        )
+        copied_back, acted = self.config.ema.switch_every, self.progress.acted
+        read = self.needs.teacher or self.needs.acting or acted or copied_back
         return self.averages.names[0] if read else None
 
     def update_averages(self) -> None:
-        if self.averages is not None and self.progress.step % self.task.steps_per_update == 0:
+        if self.needs.teacher or self.needs.phases:  # these are called without DDP's broadcast
+            self.runtime.share_buffers(self.model)
+        if self.averages is not None and self.progress.step % self.needs.steps_per_update == 0:
             self.averages.update()
         if self.recorder is not None:
             self.recorder.update()
+
+    def acting(self) -> AbstractContextManager[None]:
+        self.progress.acted = True
+        return self.applied()
 
     def applied(self, name: str | None = None) -> AbstractContextManager[None]:
         if self.averages is None or name == RAW:

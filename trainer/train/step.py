@@ -26,6 +26,9 @@ def take_step(
     guard.save()
     parameters = phase.parameters
     sums = _backward(state, phase, parameters, batches)
+    if all(parameter.grad is None for parameter in parameters):
+        whose = f"the phase {phase.name}" if phase.name else "the optimizer"
+        raise UserError(f"the loss reaches no parameter of {whose}; compute it with `model`")
     scaler.unscale_(phase.optimizer)
     norm = gradient_norm(parameters)
     means = dict(zip(sums, runtime.mean(torch.stack([*sums.values()])).tolist(), strict=True))
@@ -52,21 +55,24 @@ def _backward(
 ) -> dict[str, Tensor]:
     """Accumulate a step's gradients, and return this rank's means of the loss and its figures."""
     count, runtime = state.config.train.accumulate, state.runtime
-    only = None
+    only, forward = None, phase if phase.name and runtime.parallel else phase.forward
     if phase.name:  # its loss may pass through other phases, which must get no gradients from it
         state.task.phase, only = phase.name, [p for p in parameters if p.requires_grad]
     means: dict[str, Tensor] = {}
     for index in range(1, count + 1):
-        batch = next(batches)
+        batch, phase.called = next(batches), False
         with nullcontext() if index == count else phase.without_sync():
             try:
                 with runtime.autocast():
-                    figures = _by_name(state.task.loss(phase.forward, batch), runtime.device)
+                    figures = _by_name(state.task.loss(forward, batch), runtime.device)
                 figures = {k: v / count for k, v in figures.items()} if count > 1 else figures
                 runtime.scaler.scale(figures["loss"]).backward(inputs=only)
             except Exception as error:
                 _explain_mismatch(state, error)
                 raise
+        if forward is phase and not phase.called:
+            problem = f"the loss of the phase {phase.name} goes around its `model` argument"
+            raise UserError(f"{problem}, so the ranks would drift apart; call that, not self.model")
         for name, value in figures.items():
             value = value.detach().float().reshape(())
             means[name] = means[name] + value if name in means else value
@@ -76,12 +82,13 @@ def _backward(
 def _by_name(loss: Any, device: torch.device) -> dict[str, Tensor]:
     if not isinstance(loss, Mapping):
         return {"loss": loss}
-    figures = {name: torch.as_tensor(value, device=device) for name, value in loss.items()}
+    # Sorted, since the ranks' means are taken by position.
+    figures = {name: torch.as_tensor(loss[name], device=device) for name in sorted(loss)}
     if "loss" not in figures or any(value.numel() != 1 for value in figures.values()):
         shapes = {name: tuple(value.shape) for name, value in figures.items()}
-        raise UserError(
-            f"the task's loss() gave {shapes}; give single numbers, with one called loss"
-        )
+        raise UserError(f"the task's loss() gave {shapes}; give single numbers, one called loss")
+    for name in figures.keys() & {"lr", "grad_norm", "skipped"}:
+        raise UserError(f"the task's loss() gave {name}, which the trainer logs itself; rename it")
     return figures
 
 

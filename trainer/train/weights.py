@@ -12,7 +12,7 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule, decode
-from tasks import Task
+from tasks import Needs, Task
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
@@ -101,15 +101,15 @@ class Weights:
 
     def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
         """The last checkpoint's teacher and reference, since a task may evaluate with them."""
-        found = {}
-        for need in {"teacher", "reference"} & set(type(task).needs):
+        found, needs = {}, Needs.of(task)
+        for need in ["teacher"] * needs.teacher + ["reference"] * needs.reference:
             saved = self._checkpoint
             state = ema.unwrapped_state_dict(saved["model"])
             if need == "teacher":
                 load_into(model, _overlay(state, next(iter(saved["ema"]["averages"])), saved))
             else:
                 load_into(model, state | next(iter(saved["reference"]["averages"].values())))
-            part = type(task).averaged_part if need == "teacher" else ""
+            part = needs.averaged_part if need == "teacher" else ""
             found[need] = frozen_copy(model.get_submodule(part)).view()
         return found
 

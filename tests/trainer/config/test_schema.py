@@ -111,6 +111,8 @@ def test_every_config_file_composes(choice):
             ["use +ema=rollout_linear"],
         ),
         ("task=gan model=residual_mlp", ["needs a model with the submodule 'discriminator'"]),
+        ("task=gan task._target_=tasks.generation.Generation", ["lacks measure and pictures_from"]),
+        (f"task=gan task._target_={OWN}.Confused", ["no parameter of the phase discriminator"]),
         ("task=gan phases.discrminator.steps=2", ["did you mean discriminator"]),
         ("task=gan phases.generator.stpes=2", ["did you mean phases.generator.steps"]),
         ("task=gan phases.generator.steps=0", ["phases.generator.steps is 0"]),

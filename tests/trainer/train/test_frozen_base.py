@@ -81,6 +81,9 @@ def test_what_cannot_be_loaded_again_is_stored(cli, base):
 
 
 def test_what_a_builder_changes_after_loading_is_stored(cli, base):
-    run = cli.train("run", f"{LORA} model._target_=tests.user_code.rescaled_lora")
+    run = cli.train(
+        "run", f"{LORA} model._target_=tests.user_code.rescaled_lora model.dtype=bfloat16"
+    )
+    cli("export run -o out.pt")
     stored = {k for k, v in state(run)["model"].items() if torch.is_tensor(v) and "lora_" not in k}
     assert stored == {"base_model.model.transformer.wpe.weight"}

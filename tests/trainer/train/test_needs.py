@@ -1,6 +1,7 @@
 """What the trainer gives to tasks: phases, a teacher and a reference, and what it says of them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 
 from tasks.models.language import lora
 from tasks.models.vision import cnn
-from tests.cli import state
+from tests.cli import ROOT, assert_same_run, state
 from tests.helpers import assert_same
+from trainer.store.metrics import curves
 from trainer.train.needs import frozen_copy
 
 OWN = "task._target_=tests.user_code"
@@ -43,15 +45,35 @@ def test_a_reference_shares_a_frozen_base(tiny_lm):
 
 
 def test_a_teacher_that_was_not_asked_for_says_how_to_ask(cli):
-    with pytest.raises(RuntimeError, match=r'needs = \("teacher",\)'):
+    with pytest.raises(RuntimeError, match=r"needs = tasks.Needs\(teacher=True\)"):
         cli.train("run", f"{OWN}.Forgetful +ema=teacher")
 
 
 def test_acting_without_an_acting_average_warns_once(cli):
     line = "task=ppo task.envs=2 task.horizon=8 task.epochs=1 task.episodes=1 train.batch_size=8"
     for preset, count in (("warmup", 1), ("rollout", 0)):
-        cli.train(preset, f"{line} +ema={preset}")
+        run = cli.train(preset, f"{line} +ema={preset}")
         assert cli.output.count("no average acts") == count
+        assert run.summary()["active"] == (None if count else "ema-0.9")
+
+
+def test_a_tasks_own_attributes_are_not_taken_for_needs(cli):
+    run = cli.train("run", f"model=mlp +ema=warmup {OWN}.Curriculum")
+    assert_same_run(run, cli.train("plain", "model=mlp +ema=warmup"))
+
+
+def test_the_examples_in_the_docs(cli):
+    page = (ROOT / "docs/active-averages.md").read_text().partition("## Your own task")[2]
+    Path("from_the_docs.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))
+    commands = re.findall(r"(?s)```bash\npython -m trainer (.*?)```", page)
+    assert len(commands) == 2
+    for number, command in enumerate(commands):
+        run = cli.train(
+            f"run{number}", command.replace("\\\n", "").replace("my_code", "from_the_docs")
+        )
+        losses = curves(run.rows(), "val", "loss")["raw"]
+        assert losses[30] < losses[10]
+        assert json.loads(cli(f"evaluate {run} --weights raw --json"))["val"]["loss"] == losses[30]
 
 
 def test_a_teacher_with_live_statistics_is_pointed_out(cli):
@@ -70,8 +92,9 @@ def test_an_active_average_is_marked_everywhere(cli):
     alone = cli.train("alone", line.replace("[0.5,0.9]", "0.5"))
     assert_same(state(alone)["model"], state(run)["model"])
 
-    cli.train("passive", "model=mlp +ema=teacher")
-    assert "Training read" not in cli.output + cli("compare passive")
+    for preset in ("teacher", "rollout"):  # a task that asks for neither
+        cli.train(preset, f"model=mlp +ema={preset}")
+        assert "Training read" not in cli.output + cli(f"compare {preset}")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -86,9 +109,7 @@ def test_a_phase_that_is_not_finite_is_skipped_alone(cli, precision):
 
 
 def test_groups_and_other_optimizers_in_phases(cli):
-    other = (
-        "phases.generator.optimizer._target_=torch.optim.RMSprop ~phases.generator.optimizer.betas"
-    )
+    other = "phases.generator.optimizer._target_=torch.optim.RMSprop"
     groups = "'train.groups=[{match: generator.0.*, frozen: true}, {match: *.bias, lr: 0.5}]'"
     run = cli.train(
         "run", f"{GAN} {other} {groups} +ema=posthoc lr_schedule=plateau train.steps=10"

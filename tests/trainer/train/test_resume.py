@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -262,16 +263,31 @@ def test_without_a_checkpoint_there_is_no_advice_to_resume(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [0, 2])
-@pytest.mark.parametrize("case", ACTIVE)
+@pytest.mark.parametrize(
+    ("case", "ranks"),
+    [
+        *((case, 2) for case in ACTIVE),
+        (ACTIVE[0], 0),
+        (f"{ACTIVE[1]} model._target_=tests.user_code.Centred", 2),
+    ],
+)
 def test_a_task_with_an_active_average_is_killed_and_goes_on(cli, case, ranks):
     task, _, preset = case.partition(" ")
     line = f"{SHORT} {OTHERS[task]} {preset} train.accumulate=2 imports=[tests.killing]"
-    finish(start(f"{line} hydra.run.dir=clean", ranks))
     Path("kill").touch()
-    assert "<- selected" not in finish(start(f"{line} hydra.run.dir=killed", ranks), code=None)
-    assert "from step 10" in finish(start("resume killed", ranks))
-    assert_same_run(Run(Path("clean")), Run(Path("killed")))
-    if ranks:
-        refused = finish(start(f"{line} train.parallel=fsdp", ranks), code=1)
-        assert "cannot run with train.parallel=fsdp; use train.parallel=ddp" in refused
+    # The first job of this sweep is killed and restarted, and the second runs through.
+    sweep = f"-m {line} train.max_skips=10,11 hydra.sweep.dir=runs"
+    output = finish(start(sweep, ranks, restarts=1), code=0 if ranks else -signal.SIGKILL)
+    assert "from step 10" in (output if ranks else finish(start(sweep)))
+    assert_same_run(*Run.find(Path("runs")))
+
+
+@pytest.mark.parametrize("case", ACTIVE)
+def test_such_a_task_is_refused_under_fsdp(cli, monkeypatch, case):
+    task, _, preset = case.partition(" ")
+    monkeypatch.setattr(
+        "trainer.train.build.Runtime",
+        lambda _: SimpleNamespace(device=torch.device("cpu"), parallel="fsdp"),
+    )
+    message = cli.fails(f"{OTHERS[task]} {preset}")
+    assert "cannot run with train.parallel=fsdp; use train.parallel=ddp" in message
