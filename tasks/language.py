@@ -64,7 +64,7 @@ class Language(DatasetTask):
         if block < 2 or eval_blocks < 1 or max_length < 2:
             raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
         loaded = load_pretrained("AutoTokenizer", tokenizer)
-        self.block, self.__tokenizer_name = block, loaded.name_or_path
+        self.block, self.__tokenizer_name = block, str(tokenizer)
         if root is not None and text.holds_chats(str(root), field):
             if block != _BLOCK:
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)

@@ -42,7 +42,7 @@ class SemiSupervised(Classification):
         labels: int = 50,
         weight: float = 1.0,
         ramp: int = 500,
-        confidence: float = 0.95,
+        confidence: float = 0.8,
         noise: float = 0.3,
         published_crop: bool = False,
         **settings: Any,

@@ -9,9 +9,9 @@ task:
   labels: 50
   weight: 1
   ramp: 500
-  confidence: 0.95
+  confidence: 0.8
   noise: 0.3
 train:
-  steps: 2000
+  steps: 3000
   batch_size: 64
   eval_every: 200

@@ -55,7 +55,8 @@ def _backward(
 ) -> dict[str, Tensor]:
     """Accumulate a step's gradients, and return this rank's means of the loss and its figures."""
     count, runtime = state.config.train.accumulate, state.runtime
-    only, forward = None, phase if phase.name and runtime.parallel else phase.forward
+    forward: Any = phase if phase.name and runtime.parallel else phase.forward
+    only = None
     if phase.name:  # its loss may pass through other phases, which must get no gradients from it
         state.task.phase, only = phase.name, [p for p in parameters if p.requires_grad]
     means: dict[str, Tensor] = {}
