@@ -54,9 +54,8 @@ class SemiSupervised(Classification):
         # The loader, and with it any transform or mixing, has only the pictures with a label.
         self.pool, self.step = self.splits["train"], 0
         self.splits["train"] = subset(self.pool, _balanced(labels_of(self.pool), labels))
-        self.splits["train"].classes = getattr(
-            getattr(self.pool, "dataset", self.pool), "classes", None
-        )
+        source = getattr(self.pool, "dataset", self.pool)
+        self.splits["train"].classes = getattr(source, "classes", None)
 
     def epoch_size(self) -> int:
         return len(self.pool)

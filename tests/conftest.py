@@ -12,6 +12,8 @@ import torch
 from tests.cli import Cli
 from tests.helpers import save_tiny_lm
 
+collect_ignore = ["killing.py"]  # importing it hooks every optimizer
+
 torch.set_num_threads(1)
 # A shell starts its background jobs with Ctrl-C ignored, and many tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

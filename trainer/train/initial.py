@@ -1,10 +1,13 @@
 """`train.init_from`: the weights that a new run starts with."""
 
+import pickle
 import re
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 import ema
@@ -12,7 +15,6 @@ from tasks import Needs, Task
 from trainer import console
 from trainer.config.schema import Config, Train
 from trainer.errors import UserError, blaming
-from trainer.store.checkpoints import load_file
 from trainer.store.run import Run
 from trainer.train.frozen_base import filled_in
 from trainer.train.state import RAW
@@ -47,9 +49,13 @@ def read_file(
     path: Path, task: Task, model: nn.Module, layout: str | None = None
 ) -> tuple[nn.Module, Any]:
     """A file's weights and what they are for: the model, or else the part that an export holds."""
-    if path.match("checkpoints/best-*.pt") and path.resolve().parent.with_name("run.json").exists():
-        own = filled_in(load_file(path), lambda: model)  # it may only name a frozen base
-        return model, SimpleNamespace(weights=None, raw=own, format="a run's best weights")
+    if path.match("best-*.pt"):  # a run's, which may only name its frozen base
+        with suppress(pickle.UnpicklingError, RuntimeError, EOFError):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+            if (whole := filled_in(stored, lambda: model)) is not stored:
+                return model, SimpleNamespace(
+                    weights=None, raw=whole, format="a run's best weights"
+                )
     try:
         return model, ema.read_checkpoint(path, model, format=layout)
     except ValueError:

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-sys.modules.update(dict.fromkeys(["ema", "tasks", "trainer"]))  # so that importing them fails
-
 
 def photos():
     from PIL import Image
@@ -61,6 +59,7 @@ def pipeline(folder):
 
 
 if __name__ == "__main__":
+    sys.modules.update(dict.fromkeys(["ema", "tasks", "trainer"]))  # so that importing them fails
     with torch.no_grad():
         for kind, folder in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
             torch.save(globals()[kind](folder), f"{folder}.pt")
