@@ -54,6 +54,9 @@ class Undeclared:
     def __init__(self, name: str) -> None:
         self._fix = f"the task uses context.{name}; give its class needs = tasks.Needs({name}=True)"
 
+    def __repr__(self) -> str:
+        return "<not asked for>"
+
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(self._fix)
 

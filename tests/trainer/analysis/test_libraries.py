@@ -66,6 +66,7 @@ def assert_scores(outputs, scores, rel=1e-5):
     assert (logits.argmax(1) == labels).double().mean().item() == pytest.approx(scores["accuracy"])
 
 
+@pytest.mark.slow
 def test_classifiers_score_the_same_with_their_librarys_preprocessing(cli, photos, published):
     sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "num_labels": 3}
     config = transformers.ResNetConfig(**sizes)
@@ -140,6 +141,7 @@ def test_a_run_of_version_1_keeps_the_normalisation_that_it_had(cli, published):
     assert old.summary()["metrics"] == plain.summary()["metrics"]
 
 
+@pytest.mark.slow
 def test_language_models_give_the_same_logits(cli, tiny_lm):
     shutil.copytree(tiny_lm, "lm")
     line = "task=language model.name=lm task.root=lm/chats.jsonl task.field=messages +ema=warmup"
@@ -159,6 +161,7 @@ def test_language_models_give_the_same_logits(cli, tiny_lm):
     assert "ln_f.weight, which is in no adapter; add --merge" in cli.fails("export norms -o out")
 
 
+@pytest.mark.slow
 def test_diffusers_pipeline_draws_what_we_draw(cli):
     line = "task=diffusion model=diffusers model.width=8 task.samples=8 task.sampling_steps=3"
     run = cli.train("run", f"{line} train.batch_size=8 train.eval_every=30 +ema=warmup")

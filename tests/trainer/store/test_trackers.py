@@ -32,6 +32,7 @@ def _offline(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_record_for_each_of_the_weights_across_a_crash(cli):
     from mlflow import MlflowClient
 
@@ -80,6 +81,7 @@ def wandb_records(file):
             record = b""
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_under_the_same_ids(cli):
     # In processes of their own, since W&B leaves a service running until Python ends.
     output = finish(start(f"{SHORT} {DIFFUSION} loggers=[wandb] hydra.run.dir=run"))
@@ -119,6 +121,7 @@ def test_a_logger_that_fails_warns_once(cli):
     assert cli.output.count("the server is away") == 1 and run.summary()["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_tracker_that_cannot_start_warns_once(cli, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://like/it")
     run = cli.train("run", "model=mlp +ema=warmup loggers=[mlflow]")

@@ -41,14 +41,8 @@ def test_one_process_ddp_and_fsdp_agree(cli):
     assert_close(*(state(run)["ema"]["averages"] for run in (alone, spread)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("mode", "ranks"),
-    [
-        ("fsdp", 2),
-        pytest.param("ddp", 2, marks=pytest.mark.slow),
-        pytest.param("ddp", 3, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "ranks"), [("fsdp", 2), ("ddp", 2), ("ddp", 3)])
 def test_a_killed_rank_and_a_signalled_one(cli, mode, ranks):
     line = f"{SHORT} {FAULTY} +ema=warmup train.parallel={mode} train.batch_size=30"
     finish(start(f"{line} hydra.run.dir=clean", ranks))
