@@ -23,6 +23,7 @@ from tasks import Context
 from tasks.classification import Classification
 from tasks.models.vision import mlp
 
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 STEPS, EVERY = 4000, 200
 TARGETS: dict[str, tuple[Any, float | None]] = {  # each with the error that it must stay under
     "sigma_rel 0.02": (ema.Power(0.02), 0.04),
@@ -36,7 +37,8 @@ TARGETS: dict[str, tuple[Any, float | None]] = {  # each with the error that it 
 
 
 def distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
-    return sum(float((first[n].double() - second[n]).square().sum()) for n in second) ** 0.5
+    names = [name for name in second if second[name].is_floating_point()]
+    return sum(float((first[n].double() - second[n]).square().sum()) for n in names) ** 0.5
 
 
 def accuracy(root: str, folder: Path) -> bool:
@@ -85,7 +87,9 @@ def long_fit() -> None:
     exponents = [ema.Power(width).gamma + 1 for width in (0.05, 0.10)]
     bases = [profiles.Basis(step, e) for step in range(2000, 10**6 + 1, 2000) for e in exponents]
     began = time.perf_counter()
-    profiles.fit([*bases, profiles.Basis(10**6, profiles.RAW)], ema.Warmup(0.9999), 10**6)
+    bases.append(profiles.Basis(10**6, profiles.RAW))
+    target = profiles.shares(ema.Warmup(0.9999), 10**6)
+    profiles.fit(bases, target, torch.ones_like(target), target.new_zeros(len(bases)))
     print(
         f"\nOne fit at a million steps and 500 snapshots takes {time.perf_counter() - began:.1f} s"
     )
@@ -93,7 +97,7 @@ def long_fit() -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    root = sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist"
+    root = sys.argv[1] if len(sys.argv) > 1 else FASHION_MNIST
     with tempfile.TemporaryDirectory() as folder:
         met = accuracy(root, Path(folder))
     long_fit()

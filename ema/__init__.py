@@ -17,6 +17,7 @@ from ema import compat, pickles, posthoc
 from ema.average import Average
 from ema.engine.naming import unwrapped_state_dict
 from ema.foreign.formats import Checkpoint, read_checkpoint
+from ema.posthoc.checkpoints import average_checkpoints
 from ema.registry import Capabilities, capabilities, create, register
 from ema.schedules import (
     Constant,
@@ -57,6 +58,7 @@ __all__ = [
     "StateDictEMA",
     "Uniform",
     "Warmup",
+    "average_checkpoints",
     "capabilities",
     "compat",
     "create",

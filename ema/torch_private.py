@@ -4,6 +4,7 @@ When a new torch breaks the library, look here first.
 """
 
 import inspect
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
@@ -24,6 +25,9 @@ pytree = _pytree
 # torch documents both for extensions, but has given them no public names.
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+# Python's, not torch's. The public, compiled one insists on importing each class that it names.
+PythonPickler = pickle._Pickler
 
 # The attributes under which torch.compile and activation checkpointing keep the real module.
 WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")

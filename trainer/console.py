@@ -56,9 +56,16 @@ def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None
 class ProgressBar(tqdm):
     """A bar on a terminal, and elsewhere a plain line for each note."""
 
-    def __init__(self, total: int, done: int = 0, unit: str = "step") -> None:
+    def __init__(self, total: int, done: int = 0, unit: str = "step", scaled: bool = False) -> None:
         hidden = not (sys.stderr.isatty() and ranks.IS_MAIN)
-        super().__init__(total=total, initial=done, unit=unit, disable=hidden, dynamic_ncols=True)
+        super().__init__(
+            total=total,
+            initial=done,
+            unit=unit,
+            unit_scale=scaled,
+            disable=hidden,
+            dynamic_ncols=True,
+        )
         self._unit, self._began = unit, time.monotonic()
 
     def note(self, done: int, text: str) -> None:

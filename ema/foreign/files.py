@@ -4,8 +4,11 @@ import json
 import pickle
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -23,6 +26,7 @@ _NAMES = [
         ("adapter_model", "adapter_model"),
     ]
 ]
+WEIGHT_FILES = [name for names in _NAMES for name in names]
 _DAMAGE = (RuntimeError, EOFError, OSError, LookupError, ValueError, TypeError, AttributeError)
 
 
@@ -30,11 +34,21 @@ def load(path: Path) -> Any:
     """What a torch file, a safetensors file or an index of such shards holds."""
     if path.name.endswith(INDEX):
         return _load_shards(path)
+    read = load_file if is_safetensors(path) else unpickling.load
+    with refusing_damage():
+        return read(path)
+
+
+def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        return file.read(9)[8:] == b"{"
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
     try:
-        return load_file(path) if is_safetensors else unpickling.load(path)
-    except (*_DAMAGE, struct.error, pickle.UnpicklingError, SafetensorError) as error:
+        yield
+    except (*_DAMAGE, struct.error, pickle.UnpicklingError, BadZipFile, SafetensorError) as error:
         if needed := re.search(r"GLOBAL (\S+)", str(error)):
             raise ValueError(would_run_code(needed[1])) from None
         raise ValueError(
@@ -45,10 +59,17 @@ def load(path: Path) -> Any:
 
 def load_beside(path: Path) -> Any:
     """`load` for a file that the user did not name, so that an error says which one it is."""
-    try:
+    with naming(path.name):
         return load(path)
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Puts a file's name before the error."""
+    try:
+        yield
     except ValueError as error:
-        raise ValueError(f"{path.name}: {error}") from None
+        raise ValueError(f"{path}: {error}") from None
 
 
 def would_run_code(name: str) -> str:
@@ -82,13 +103,17 @@ def shards(index: Path) -> dict[Path, list[str]]:
         raise ValueError(f"{index.name} has no weight_map; it is no index of shards")
     names: dict[Path, list[str]] = {}
     for name, file in places.items():
-        # Links are left alone: in Hugging Face's cache every file is one.
-        if (relative := Path(str(file))).anchor or ".." in relative.parts:
-            raise ValueError(f"{index.name} points outside its folder, to {file}; move that inside")
-        names.setdefault(index.parent / relative, []).append(name)
+        names.setdefault(inside(index, file), []).append(name)
     if missing := [path.name for path in names if not path.is_file()]:
         raise ValueError(f"{index.name} names {some(missing)}, which the folder lacks")
     return names
+
+
+def inside(index: Path, file: Any) -> Path:
+    """A file that an index names. Links are left alone: Hugging Face's cache is full of them."""
+    if (relative := Path(str(file))).anchor or ".." in relative.parts:
+        raise ValueError(f"{index.name} points outside its folder, to {file}; move that inside")
+    return index.parent / relative
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state
-from ema.foreign import sources
+from ema.foreign import files, sources
 from ema.foreign.fitting import fit
 
 
@@ -68,7 +68,7 @@ def read_checkpoint(
         >>> model.load_state_dict(found.weights)
         <All keys matched successfully>
     """
-    try:
+    with files.naming(path):
         found = sources.find(Path(path), format)
         live = ModelLive(model)
         entries, base = live.entries(), plain_state(live.model or model)
@@ -77,6 +77,4 @@ def read_checkpoint(
         weights = None
         if found.weights is not None:
             weights = (raw or base) | fit(found, found.weights, entries, base, live.model)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return Checkpoint(weights, raw, found.step, found.decay, found.format)

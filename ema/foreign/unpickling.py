@@ -1,14 +1,16 @@
 """Loading a torch file whose objects we do not need, and must not run.
 
 torch's `weights_only` loader does the work. Each class or function that it would refuse is replaced
-by a stand-in that only keeps what it is given.
+by a stand-in that only keeps what it is given, and is saved again as the object that it stands for.
 """
 
+import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import IO, Any
 
 import torch
 
@@ -18,28 +20,34 @@ _NUMPY_CODES = {"f2": "e", "f4": "f", "f8": "d", "i4": "i", "i8": "q", "b1": "?"
 
 
 class _PassesForDict(type):
-    """torch sets items only where the type equals dict, and any class may be a dict's subclass."""
+    """torch sets items only where the type equals dict, and any class may be a dict's subclass.
+
+    It calls only what equals a class that was allowed, and `getattr` gives stand-ins later.
+    """
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is dict
+        return isinstance(other, _PassesForDict) or other is dict
 
     __hash__ = type.__hash__
+    found_by: tuple[Any, ...] = ()  # the arguments of `getattr`, for a nested class or a method
 
 
 class StandIn(dict[Any, Any], metaclass=_PassesForDict):
     """An object that was not built, as a dict of its attributes, items and elements."""
 
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...]
+    called: bool
+    history: list[tuple[bytes, tuple[Any, ...]]]  # what the pickle did to it, by opcode
     __class__ = list  # type: ignore[assignment]  # torch appends only to lists
     __hash__ = object.__hash__  # type: ignore[assignment]  # it may be a key, as an enum is
 
     def __new__(cls, *arguments: Any) -> "StandIn":
         self = super().__new__(cls)
-        self.arguments = arguments
+        self.arguments, self.called, self.history = arguments, False, []
         return self
 
     def __init__(self, *_: Any) -> None:
-        super().__init__()
+        self.called = True
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -48,20 +56,63 @@ class StandIn(dict[Any, Any], metaclass=_PassesForDict):
         return f"<{type(self).__name__}>"
 
     def __setstate__(self, state: Any) -> None:
+        self.history.append((pickle.BUILD, (state,)))
         self.update(state if isinstance(state, dict) else {"state": state})
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.history.append((pickle.SETITEM, (key, value)))
+        self.update({key: value})
+
     def append(self, element: Any) -> None:
-        self[len(self)] = element
+        self.history.append((pickle.APPEND, (element,)))
+        self.update({len(self): element})
 
     def extend(self, elements: Iterable[Any]) -> None:
-        self.update(enumerate(elements, len(self)))
+        for element in elements:
+            self.append(element)
 
 
-def load(path: Path) -> Any:
-    """The file's tensors and containers on the CPU, with a `StandIn` for any other object."""
+class _Pickler(torch_private.PythonPickler):
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        own: Any = self
+        if id(value) in own.memo or not isinstance(value, _PassesForDict | StandIn):
+            super().save(value, save_persistent_id)  # type: ignore[misc]
+        elif isinstance(value, _PassesForDict) and value.found_by:
+            own.save_reduce(getattr, value.found_by)
+        elif isinstance(value, _PassesForDict):
+            module, _, name = value.__name__.rpartition(".")
+            own.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())
+        else:
+            self._apply(
+                pickle.REDUCE if value.called else pickle.NEWOBJ, type(value), value.arguments
+            )
+            own.memoize(value)
+            for opcode, operands in value.history:
+                self._apply(opcode, *operands)
+
+    def _apply(self, opcode: bytes, *operands: Any) -> None:
+        for operand in operands:
+            self.save(operand)
+        self.write(opcode)  # type: ignore[attr-defined]
+
+
+def load(path: Path, mapping: Callable[..., Any] | None = None) -> Any:
+    """The file's tensors and containers on the CPU, with a `StandIn` for any other object.
+
+    With `mapping`, which is torch's `map_location`, the tensors are mapped and not read.
+    """
     stand_ins = [(_stand_in(name), name) for name in _globals(path)]
     with torch.serialization.safe_globals([StandIn, *stand_ins]), path.open("rb") as file:
+        if mapping:
+            return torch.load(path, map_location=mapping, weights_only=True, mmap=True)
         return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def save(content: Any, file: IO[bytes]) -> None:
+    """`torch.save` for what `load` returned."""
+    module: Any = ModuleType("pickle")
+    module.Pickler = _Pickler
+    torch.save(content, file, pickle_module=module)
 
 
 def _globals(path: Path) -> list[str]:
@@ -74,10 +125,14 @@ def _globals(path: Path) -> list[str]:
 
 def _stand_in(name: str) -> Callable[..., Any]:
     if name == "builtins.getattr":  # gives a nested class or a method, which is then called
-        return lambda *_: StandIn
+        return _attribute
     if name.startswith("numpy.") and name.endswith(".scalar"):
         return _number
     return _PassesForDict(name, (StandIn,), {})
+
+
+def _attribute(*arguments: Any) -> Any:
+    return _PassesForDict("StandIn", (StandIn,), {"found_by": arguments})
 
 
 def _number(dtype: Any, data: bytes) -> Any:

@@ -1,6 +1,8 @@
-"""Post-hoc averaging: record a run once, then rebuild the average of any schedule from it."""
+"""Post-hoc averaging: the average of any schedule, from a run's recording or its checkpoints."""
 
-from ema.posthoc.rebuild import MAX_ERROR, Rebuilt, reconstruct
+from ema.posthoc.checkpoints import CheckpointAverage
+from ema.posthoc.movement import MAX_ERROR
+from ema.posthoc.rebuild import Rebuilt, reconstruct
 from ema.posthoc.recorder import Recorder
 
-__all__ = ["MAX_ERROR", "Rebuilt", "Recorder", "reconstruct"]
+__all__ = ["MAX_ERROR", "CheckpointAverage", "Rebuilt", "Recorder", "reconstruct"]

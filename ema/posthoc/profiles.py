@@ -2,16 +2,16 @@
 
 Every average is the initial weights plus a share of each later step's change. For the change from
 step j to j + 1, an average at step t holds the share `1 - decay(j + 1) * ... * decay(t)`: one minus
-its cumulative profile. Weights move like a random walk, so the squared distance between two
-averages is proportional to the sum over j of the squared difference of these shares. The initial
-weights hold no share of any change, so they take whatever makes the coefficients sum to 1.
+its cumulative profile. The fit is least squares on these shares, each weighted by the squared size
+of its change (see movement.py). The initial weights hold no share of any change, so they take
+whatever makes the coefficients sum to 1.
 """
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,48 +28,42 @@ class Basis(NamedTuple):
     exponent: float
 
 
-class Fit(NamedTuple):
-    coefficients: list[float]
-    error: float
-
-
-def fit(
-    bases: Sequence[Basis], schedule: Schedule, step: int, noise: Sequence[float] | None = None
-) -> Fit:
-    """The combination of `bases` that is nearest to `schedule`'s average at `step`.
-
-    `noise` is each basis's squared rounding error, in units of one step's squared change.
-    """
-    target = _shares(schedule, step)
-    gram, overlaps = _gram(tuple(bases)), _overlaps(bases, target)
-    rounding = torch.tensor(noise or [0.0] * len(bases), dtype=torch.float64, device="cpu")
-    # Neighbouring snapshots are nearly equal; the floor keeps the system solvable in float64.
-    ridge = rounding + 1e-13 * gram.diagonal().max()
-    x = torch.linalg.solve(gram + ridge.diag(), overlaps)
-    residual = _residual(bases, x, target) + float(rounding @ x.square())
-    raw_gap = float((1 - target).square().sum())
-    if raw_gap < 1e-9:  # the target is the raw weights themselves
-        return Fit(x.tolist(), 0.0 if residual < 1e-3 else math.inf)
-    return Fit(x.tolist(), math.sqrt(residual / raw_gap))
-
-
-def gap(step: int, first: float, second: float) -> float:
-    """The squared distance between two power averages at one step, in squared steps."""
-    return float((_powers(step, first) - _powers(step, second)).square().sum())
-
-
-def mean_age(schedule: Schedule, step: int) -> float:
-    """How many steps old the weights in an average are, on average."""
-    return float((1 - _shares(schedule, step)).sum())
-
-
-def _shares(schedule: Schedule, step: int) -> Tensor:
-    decays = torch.tensor(
-        [schedule(n) for n in range(step, 0, -1)], dtype=torch.float64, device="cpu"
-    )
+def shares(schedule: Schedule, step: int) -> Tensor:
+    """The share of each change that the schedule's average holds at `step`."""
+    decays = torch.from_numpy(np.fromiter(map(schedule, range(step, 0, -1)), float, step))
     if not (valid := (decays >= 0) & (decays <= 1)).all():
         check_decay(float(decays[~valid][0]), "a decay of the schedule")
     return 1 - decays.cumprod(0).flip(0)
+
+
+def mean_age(held: Tensor) -> float:
+    """How many steps old the weights in an average with these shares are, on average."""
+    return float((1 - held).sum())
+
+
+def fit(bases: Sequence[Basis], target: Tensor, sizes: Tensor, noise: Tensor) -> Tensor:
+    """The coefficients of the combination of `bases` that is nearest to the shares `target`.
+
+    `sizes` has each step's squared change, and `noise` each basis's squared rounding error.
+    """
+    sizes = sizes if sizes.any() else torch.ones_like(sizes)  # nothing moved, so any will do
+    gram = _gram(bases, sizes)
+    # Neighbouring snapshots are nearly equal; the floor keeps the system solvable in float64.
+    ridge = noise + 1e-13 * gram.diagonal().max()
+    return torch.linalg.solve(gram + ridge.diag(), _overlaps(bases, target * sizes[: len(target)]))
+
+
+def combined(bases: Sequence[Basis], coefficients: Tensor) -> Tensor:
+    """The share of each change that a combination holds."""
+    steps, scales, last, members = _groups(bases)
+
+    def of_later_bases(values: Tensor, ends: Tensor) -> Tensor:
+        return values.new_zeros(last).index_add_(0, ends - 1, values).flip(0).cumsum(0).flip(0)
+
+    held = of_later_bases(coefficients, steps)
+    for exponent, rows in members.items():
+        held -= _powers(last, exponent) * of_later_bases((coefficients * scales)[rows], steps[rows])
+    return held
 
 
 def _powers(length: int, exponent: float) -> Tensor:
@@ -94,18 +88,18 @@ def _groups(bases: Sequence[Basis]) -> tuple[Tensor, Tensor, int, dict[float, Te
     return steps, (last / steps.double()) ** exponents, last, members
 
 
-@lru_cache(maxsize=1)
-def _gram(bases: tuple[Basis, ...]) -> Tensor:
+def _gram(bases: Sequence[Basis], sizes: Tensor) -> Tensor:
     steps, scales, last, members = _groups(bases)
     common = torch.minimum(steps[:, None], steps[None, :])
-    gram = common.double()
+    gram = _sums(sizes, common)
     for a, rows in members.items():
-        linear = scales[rows, None] * _sums(_powers(last, a), common[rows])
+        linear = scales[rows, None] * _sums(sizes * _powers(last, a), common[rows])
         gram[rows] -= linear
         gram[:, rows] -= linear.T
         for b, columns in members.items():
             both = rows[:, None] & columns[None, :]
-            gram[both] += scales.outer(scales)[both] * _sums(_powers(last, a + b), common[both])
+            sums = _sums(sizes * _powers(last, a + b), common[both])
+            gram[both] += scales.outer(scales)[both] * sums
     return gram
 
 
@@ -116,17 +110,3 @@ def _overlaps(bases: Sequence[Basis], target: Tensor) -> Tensor:
         weighted = _powers(last, exponent)[: len(target)] * target
         overlaps[rows] -= scales[rows] * _sums(weighted, steps[rows])
     return overlaps
-
-
-def _residual(bases: Sequence[Basis], x: Tensor, target: Tensor) -> float:
-    """Summed directly: from the Gram matrix, a small residual would be lost to cancellation."""
-    steps, scales, last, members = _groups(bases)
-
-    def of_later_bases(values: Tensor, ends: Tensor) -> Tensor:
-        return x.new_zeros(last).index_add_(0, ends - 1, values).flip(0).cumsum(0).flip(0)
-
-    shares = of_later_bases(x, steps)
-    for exponent, rows in members.items():
-        shares -= _powers(last, exponent) * of_later_bases((x * scales)[rows], steps[rows])
-    shares[: len(target)] -= target
-    return float(shares.square().sum())

@@ -10,13 +10,9 @@ from torch import Tensor
 
 from ema.checks import check_count
 from ema.posthoc import profiles
-from ema.posthoc.snapshots import (
-    Recording,
-)
+from ema.posthoc.movement import MAX_ERROR, predicted_error
+from ema.posthoc.snapshots import Recording
 from ema.schedules import Decay, as_schedule
-
-MAX_ERROR = 0.1
-"""Above this predicted error, rebuilt weights do not stand for their schedule."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +73,16 @@ def reconstruct(
     step = recording.last if step is None else check_count(step, "step", least=1)
     if step > recording.last:
         raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
-    target = as_schedule(schedule)
-    fit = profiles.fit(recording.bases, target, step, recording.noise())
-    weights = recording.combine(fit.coefficients, step)
-    rebuilt = Rebuilt(weights, fit.error, step, profiles.mean_age(target, step))
+    target, (sizes, noise) = profiles.shares(as_schedule(schedule), step), recording.measure()
+    coefficients = profiles.fit(recording.bases, target, sizes, noise)
+    weights = recording.combine(coefficients.tolist(), step)
+    held, rounding = profiles.combined(recording.bases, coefficients), noise @ coefficients**2
+    to_raw = recording.distance_to_raw(weights, step)
+    error = predicted_error(sizes, target, held, float(rounding), to_raw)
+    rebuilt = Rebuilt(weights, error, step, profiles.mean_age(target))
     if not rebuilt.reliable:
         warnings.warn(
-            f"{schedule} cannot be rebuilt at step {step} (predicted error {fit.error:.2g}); "
+            f"{schedule} cannot be rebuilt at step {step} (predicted error {error:.2g}); "
             "take snapshots more often, or track it live",
             stacklevel=2,
         )

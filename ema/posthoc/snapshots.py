@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ema.checks import some
-from ema.posthoc import profiles
+from ema.posthoc import movement, profiles
 from ema.schedules import Power
 
 FORMAT, VERSION = "ema-posthoc", 1
@@ -37,34 +39,31 @@ class Recording:
         }
         # A resume may have deleted the raw weights, which were ahead of its checkpoint.
         self.newest = folder / (RAW if (folder / RAW).exists() else INITIAL)
-        if raw_step := read_header(self.newest)["step"]:
-            self.sources[profiles.Basis(raw_step, profiles.RAW)] = (self.newest, "")
+        self.raw_step = read_header(self.newest)["step"]
+        if self.raw_step:
+            self.sources[profiles.Basis(self.raw_step, profiles.RAW)] = (self.newest, "")
         self.bases = list(self.sources)
 
-    def noise(self) -> list[float]:
-        """Each basis's rounding error, against the size of a step as the last snapshot shows it."""
-        short, long = (dict(_read(self.snapshots[self.last], f"{name}/")) for name in RECORDED)
-        rounding = gap = 0.0
-        for name, value in short.items():
-            if (moved := float((_wide(value) - _wide(long[name])).abs().square().sum())) > 0:
-                gap += moved
-                # Rounding errs evenly within half a unit in the last place.
-                rounding += (
-                    float(_wide(value).abs().square().sum())
-                    * torch.finfo(value.dtype).eps ** 2
-                    / 24
-                )
-        in_steps = profiles.gap(self.last, *(s.gamma + 1 for s in RECORDED.values()))
-        noise = rounding * in_steps / gap if gap else 0.0
-        return [0.0 if basis.exponent == profiles.RAW else noise for basis in self.bases]
+    def measure(self) -> tuple[Tensor, Tensor]:
+        """Each step's squared change, and each basis's squared rounding error."""
+        snapshots = [self.snapshots[step] for step in sorted(self.snapshots)]
+        files = [self.folder / INITIAL, *snapshots, *[self.newest] * (self.raw_step >= self.last)]
+        sizes, rounding = _measure(tuple((path, path.stat().st_mtime_ns) for path in files))
+        noise = [rounding * (basis.exponent != profiles.RAW) for basis in self.bases]
+        return sizes, sizes.new_tensor(noise)
+
+    def distance_to_raw(self, weights: dict[str, Tensor], step: int) -> float | None:
+        """Squared, if the recording has the raw weights of that step."""
+        if step != self.raw_step:
+            return None
+        averaged, raw = _averaged_names(self.snapshots[self.last]), _read(self.newest)
+        return sum(_square(_wide(value) - weights[name]) for name, value in raw if name in averaged)
 
     def combine(self, coefficients: list[float], step: int) -> dict[str, Tensor]:
         nearest = self.snapshots[min(self.snapshots, key=lambda other: abs(other - step))]
         last = self.snapshots[self.last]
         initial = dict(_read(self.folder / INITIAL))
-        with _open(last) as file:
-            keys = file.keys()
-        names = {key.partition("/")[2] for key in keys if not key.startswith("live/")}
+        names = _averaged_names(last)
         if late := sorted(names - initial.keys()):
             raise ValueError(
                 f"{some(late)} did not exist when the recording began; it has no profile"
@@ -90,6 +89,55 @@ class Recording:
         return weights | {
             alias: weights[name] for alias, name in read_header(last)["aliases"].items()
         }
+
+
+@lru_cache(maxsize=1)  # a search rebuilds many averages from one recording
+def _measure(files: tuple[tuple[Path, int], ...]) -> tuple[Tensor, float]:
+    """Each step's squared change, and a snapshot's squared rounding error.
+
+    `files` has the initial weights, the snapshots and perhaps the raw weights, with their times.
+    """
+    (first, _), *later = files
+    label, schedule = next(iter(RECORDED.items()))
+    exponent, snapshots = schedule.gamma + 1, [path for path, _ in later if path.name != RAW]
+    names = _averaged_names(snapshots[-1])
+    initial = {name: value for name, value in _read(first) if name in names}
+    averages, means = dict(initial), dict(initial)
+    points, moved, gains = [movement.Point(0)], [], [1.0]
+    for path in snapshots:
+        # A power average less what it kept of the one before is a mean of the steps between them.
+        start, step = points[-1].end, read_header(path)["step"]
+        gain, distance, rounding = 1 / (1 - (start / step) ** exponent), 0.0, 0.0
+        for name, value in _read(path, f"{label}/"):
+            if name in initial and not value.equal(initial[name].to(value.dtype)):
+                mean = _wide(averages[name]).lerp(_wide(value), gain)
+                distance += _square(mean - means[name])
+                averages[name], means[name] = value, mean
+                # Rounding errs evenly within half a unit in the last place.
+                rounding += _square(_wide(value)) * torch.finfo(value.dtype).eps ** 2 / 24
+        between = torch.arange(start, step, dtype=torch.float64, device="cpu")
+        points.append(movement.Point(start, gain * (1 - (between / step) ** exponent)))
+        moved.append(distance)
+        gains.append(gain)
+    # Each distance has the rounding errors of three snapshots in it, times these gains.
+    noise = [rounding * (b**2 + (a + b - 1) ** 2 + (a - 1) ** 2) for a, b in pairwise(gains)]
+    for raw, _ in later[len(snapshots) :]:
+        points.append(movement.Point(read_header(raw)["step"]))
+        moved.append(sum(_square(_wide(v) - means[n]) for n, v in _read(raw) if n in means))
+        noise.append(rounding * (gain**2 + (gain - 1) ** 2))
+    distances = [max(all_ - rounded, all_ / 10) for all_, rounded in zip(moved, noise, strict=True)]
+    return movement.step_sizes(points, distances, points[-1].end), rounding
+
+
+def _averaged_names(snapshot: Path) -> set[str]:
+    with _open(snapshot) as file:
+        keys = file.keys()
+    return {key.partition("/")[2] for key in keys if not key.startswith("live/")}
+
+
+def _square(tensor: Tensor) -> float:
+    """A buffer may hold NaN or infinities, which say nothing of how far the weights moved."""
+    return movement.square(tensor.nan_to_num(0, 0, 0))
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Train a model, and compare its weight averages (EMA) with the raw weights.
 
   python -m trainer +ema=warmup                                 raw against EMA
+  python -m trainer +ema=auto                                   finds the best decay
   python -m trainer +ema=constant 'ema.decay=[0.9,0.99,0.999]'  three decays, one run
   python -m trainer -m +ema=warmup ema.decay=0.9,0.99 seed=0,1  a sweep
   python -m trainer task=ppo +ema=rollout
@@ -12,6 +13,7 @@ Commands, each with its own --help:
   export RUN -o FILE|FOLDER   write weights for PyTorch, or for their own library
   evaluate RUN                score saved weights again
   posthoc RUN                 rebuild other averages from a +ema=posthoc run
+  average SOURCE... -o OUT    average the checkpoints of any run, ours or not
 
 Groups (group=option):
 

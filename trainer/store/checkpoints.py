@@ -58,20 +58,20 @@ class Checkpoints:
         """The newest whole checkpoint. With `set_aside`, damaged ones are renamed."""
         candidates = ranks.on_main(self._newest_first)
         for index, path in enumerate(candidates):
-            if not (damage := _damage(path)):
+            if not (problem := damage(path)):
                 ranks.on_main(
                     functools.partial(_set_aside, candidates[:index] if set_aside else [])
                 )
                 return path
             if path == candidates[-1]:
                 fix = "restore one, or delete its checkpoints folder to start over"
-                raise UserError(f"no checkpoint of {self.run} is whole ({damage}); {fix}")
+                raise UserError(f"no checkpoint of {self.run} is whole ({problem}); {fix}")
             older = candidates[index + 1].name
-            console.warn(f"{path.name} is damaged ({damage}); falling back to {older}")
+            console.warn(f"{path.name} is damaged ({problem}); falling back to {older}")
         return None
 
     def newest_is_damaged(self) -> bool:
-        return any(map(_damage, ranks.on_main(self._newest_first)[:1]))
+        return any(map(damage, ranks.on_main(self._newest_first)[:1]))
 
     def save_best(self, state: dict[str, Any], name: str) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -238,7 +238,8 @@ def _manifest(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _damage(path: Path) -> str | None:
+def damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
     manifest = _manifest(path)
     if manifest.get("version", VERSION) not in (1, 2, VERSION):
         raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")

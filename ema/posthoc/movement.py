@@ -1,0 +1,95 @@
+"""How far the weights moved at each step, and the error of a rebuilt average that follows from it.
+
+Every average is the initial weights plus a share of each later step's change. The changes are taken
+to be uncorrelated, as in a random walk. With v(j) the squared size of the change from step j to
+j + 1, two averages with the shares a and b then lie `sum of v(j) (a(j) - b(j))²` apart, squared.
+Snapshots and checkpoints both tell v, by how far each lies from the next.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_ERROR = 0.1
+"""Above this predicted error, rebuilt weights do not stand for their schedule."""
+
+
+class Point(NamedTuple):
+    """Weights with all of each change before `start`, `shares` of the next, and no later one."""
+
+    start: int
+    shares: Tensor = torch.zeros(0, dtype=torch.float64, device="cpu")
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.shares)
+
+
+def step_sizes(points: Sequence[Point], distances: Sequence[float], length: int) -> Tensor:
+    """v(j) for j < `length`, from the squared distance between each point and the next."""
+    if not (largest := max(distances, default=0.0)):
+        return torch.zeros(length, dtype=torch.float64, device="cpu")
+    steps = np.arange(max(length, points[-1].end), dtype=float)
+    gaps = [(slice(a.start, b.end), _difference(a, b) ** 2) for a, b in pairwise(points)]
+    centres = np.array([np.average(steps[span], weights=gap) for span, gap in gaps])
+    measured = np.maximum(distances, 1e-12 * largest)
+    knots = measured / [gap.sum() for _, gap in gaps]
+    # The spans of averaged points overlap, which blurs a sudden change. These rounds sharpen it.
+    for _ in range(3 * any(len(point.shares) for point in points)):
+        sizes = _through(centres, knots, steps)
+        knots *= measured / [gap @ sizes[span] for span, gap in gaps]
+    sizes = _through(centres, knots, steps)
+    if points[0].start:  # nothing was measured there, and early steps are the largest
+        sizes *= np.maximum(1, centres[0] / (steps + 1))
+    return torch.from_numpy(sizes[:length])
+
+
+def predicted_error(
+    sizes: Tensor, target: Tensor, held: Tensor, rounding: float, to_raw: float | None
+) -> float:
+    """The distance from a combination to its target, over the raw weights' distance to the target.
+
+    Args:
+        sizes: v, for as many steps as `held` has.
+        target: the target's share of each change, up to the step of its raw weights.
+        held: the combination's share of each change.
+        rounding: the combination's squared rounding error.
+        to_raw: its measured squared distance to those raw weights, if they are at hand.
+    """
+    if not sizes.any():
+        return 0.0
+    step = len(target)
+    missed = sizes[:step] @ (target - held[:step]) ** 2 + sizes[step:] @ held[step:] ** 2
+    wrong, lag = float(missed) + rounding, float(sizes[:step] @ (1 - target) ** 2)
+    if lag < 1e-9 * sizes[step - 1]:  # the target is the raw weights themselves
+        return 0.0 if wrong < 1e-3 * sizes[step - 1] else math.inf
+    if to_raw and (expected := float(sizes[:step] @ (1 - held[:step]) ** 2)):
+        # Weights also drift, and are pulled back. The measured distance has that in it.
+        lag = min(lag * to_raw / expected, to_raw + wrong)
+    return math.sqrt(wrong / lag)
+
+
+def square(tensor: Tensor) -> float:
+    """The squared norm."""
+    flat = tensor.reshape(-1)
+    return float(torch.vdot(flat, flat).real)
+
+
+def _difference(earlier: Point, later: Point) -> np.ndarray:
+    between = np.ones(later.start - earlier.end)
+    return np.concatenate([1 - earlier.shares.numpy(), between, later.shares.numpy()])
+
+
+def _through(centres: np.ndarray, knots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """A curve through the knots, straight on a log scale. If it falls at the end, it goes on."""
+    sizes = np.exp(np.interp(steps, centres, np.log(knots)))
+    if len(knots) > 1 and knots[-1] < knots[-2]:
+        # A step's length falls on along a line, as under a learning rate that ends near zero.
+        fall = (math.sqrt(knots[-2] / knots[-1]) - 1) / (centres[-1] - centres[-2])
+        sizes *= (1 - fall * (steps - centres[-1])).clip(0.002, 1) ** 2
+    return sizes
