@@ -187,7 +187,9 @@ def _labels(records: list[_Record], differing: list[str]) -> list[str]:
 def _results(label: str, group: list[_Record]) -> list[Result]:
     first, finished = group[0], group[0].finished
     names = [name for name in first.val if all(name in record.val for record in group)]
-    steps = sorted(set.intersection(*(set(record.val[name]) for record in group for name in names)))
+    # A search's average exists only at the end of a finished run.
+    tracked = [name for name in names if name != "auto" or not first.settings["ema.search"]]
+    steps = sorted(set.intersection(*(set(r.val[name]) for r in group for name in tracked)))
     if not steps:
         console.warn(f"{first.run} and its other seeds are left out: they share no evaluated step")
         return []
@@ -198,7 +200,7 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         lines = ((r.test if on_test else r.val)[name] for r in group)
         return np.array([line[end] for line, end in zip(lines, ends, strict=True)])
 
-    for name in names:
+    for name in names if finished else tracked:
         nominal = re.fullmatch(r"ema-([\d.]+)(-[a-z_]+)?", name)
         decay = float(nominal[1]) if nominal else first.decays.get(name, {}).get(ends[0])
         test = _mean_and_spread(scores(name, True)) if finished else (None, None)
@@ -206,7 +208,9 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         val = _mean_and_spread(scores(name, False))
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
         result.active = name == active
-        result.curve = {s: [record.val[name][s] for record in group] for s in steps}
+        result.curve = {
+            s: [record.val[name][s] for record in group] for s in steps if name in tracked
+        }
         result.curve[step] = scores(name, False).tolist()
         if name != "raw":
             paired = scores(name, finished) - scores("raw", finished)

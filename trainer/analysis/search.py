@@ -1,20 +1,12 @@
 """Scoring a grid of rebuilt averages."""
 
-from typing import Any
-
 import ema
-from ema.schedules import Schedule, encode
 from trainer import console
-from trainer.analysis import search_plot
 from trainer.config.schema import Config
-from trainer.errors import blaming
-from trainer.store import plots
 from trainer.store.metrics import select
 from trainer.store.run import Run
+from trainer.train import grid
 from trainer.train.weights import Weights
-
-_WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
-_DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
 
 
 def search(run: Run, config: Config, decays: list[float], widths: list[float]) -> None:
@@ -24,23 +16,15 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     if raw_step != step:
         problem = f"the last snapshot is of step {step}, so the averages end there"
         console.warn(f"{problem}; the raw weights are of step {raw_step}")
-    if not decays and not widths:
-        decays, widths = [d for d in _DECAYS if 1 / (1 - d) <= step], list(_WIDTHS)
-    schedules = {}
-    for flag, kind, values in (("--decay", "ema", decays), ("--sigma-rel", "power", widths)):
-        for name in (f"posthoc-{kind}-{value:.12g}" for value in sorted(values)):
-            with blaming(flag):
-                schedules[name] = weights.schedule_named(name)
-
-    exact = ema.posthoc.Rebuilt(raw, error=0.0, step=raw_step, mean_age=0.0)
-    rows = [_row("raw", ema.Constant(0), exact, weights.score(raw, "val"))]
+    schedules = grid.schedules(config.ema, step, decays, widths)
+    rows = [grid.raw_row(raw_step, weights.score(raw, "val")["val"])]
     bar = console.ProgressBar(len(schedules), unit="average")
     for done, (name, schedule) in enumerate(schedules.items(), start=1):
         rebuilt = weights.rebuild(schedule, step)
-        scores = weights.score(weights.finished(rebuilt.weights), "val")
-        rows.append(_row(name, schedule, rebuilt, scores))
+        val = weights.score(weights.finished(rebuilt.weights), "val")["val"]
+        rows.append(grid.row(name, schedule, rebuilt, val))
         bar.update()
-        bar.note(done, f"{name}: val {task.metric} {console.number(scores['val'][task.metric])}")
+        bar.note(done, f"{name}: val {task.metric} {console.number(val[task.metric])}")
     bar.close()
 
     eligible = {row["weights"]: row["val"][task.metric] for row in rows if row["reliable"]}
@@ -55,12 +39,8 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
             f"Training read {active}. These are other averages of the weights that it led to, and "
             "do not tell which decay would train best; that takes a run for each."
         )
-    results = {"version": 1, "step": step, "metric": task.metric, "selected": winner, "test": test}
     try:
-        run.write_json("posthoc.json", results | {"results": rows})
-        search_plot.log(run, rows)
-        metrics = plots.panel_metrics(test, task.metric, task.metric_baselines)
-        search_plot.draw(run, rows, metrics, winner)
+        grid.save(run, task, step, rows, winner, test)
     except OSError as error:
         console.warn(f"the table is not saved in {run} ({error.strerror})")
         return
@@ -68,13 +48,8 @@ def search(run: Run, config: Config, decays: list[float], widths: list[float]) -
     console.say(f"Export:  {run.command('export')} --weights posthoc -o model.safetensors")
 
 
-def _row(name: str, schedule: Schedule, rebuilt: Any, scores: dict[str, Any]) -> dict[str, Any]:
-    fit = {"length": rebuilt.mean_age, "error": rebuilt.error, "reliable": rebuilt.reliable}
-    return {"weights": name, "schedule": encode(schedule), **fit, **scores}
-
-
-def _print(rows: list[dict[str, Any]], winner: str, test: dict[str, float], step: int) -> None:
-    def cells(row: dict[str, Any]) -> list[str]:
+def _print(rows: list[grid.Row], winner: str, test: dict[str, float], step: int) -> None:
+    def cells(row: grid.Row) -> list[str]:
         note = "<- selected" * (row["weights"] == winner)
         note = note if row["reliable"] else "cannot be rebuilt"
         fit = f"{row['length']:,.0f}", f"{row['error']:.4f}"

@@ -81,6 +81,7 @@ class Ema(Section, frozen=True):
     switch_every: Steps | None = None
     snapshot_every: Steps | None = None
     snapshot_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    search: Flag = False  # at the end, for the best average that the snapshots can give
     options: dict[str, Any] = {}  # for a strategy of your own
 
     @pydantic.model_validator(mode="after")
@@ -88,6 +89,11 @@ class Ema(Section, frozen=True):
         if self.decay is not None and self.schedule is None and (self.sigma_rel or self.half_life):
             key = "sigma_rel" if self.sigma_rel else "half_life"
             raise UserError(f"ema.decay is {self.decay}, but this preset takes ema.{key}; set that")
+        if self.search and not self.snapshot_every:
+            raise UserError("ema.search needs snapshots; set ema.snapshot_every, or use +ema=auto")
+        named = self.decay, self.sigma_rel, self.half_life
+        if self.search and any(isinstance(given, dict) and "auto" in given for given in named):
+            raise UserError("ema.search names its average auto; give yours another name")
         if self.snapshot_every and self.switch_every:
             raise UserError(
                 "ema.switch_every makes training depend on one decay, so snapshots could not "

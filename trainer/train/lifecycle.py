@@ -18,12 +18,12 @@ from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import Loggers, Tracker
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
-from trainer.train import advice, initial, loop
+from trainer.train import advice, auto, initial, loop
 from trainer.train.build import build, build_task
 from trainer.train.monitor import Monitor
 from trainer.train.runtime import Runtime
 from trainer.train.signals import StopRequests
-from trainer.train.state import TrainState
+from trainer.train.state import AUTO, TrainState
 
 _STATUSES = {None: "finished", Interrupted: "interrupted", KeyboardInterrupt: "interrupted"}
 
@@ -110,9 +110,12 @@ def _train(
         loop.train(state, monitor, batches, stops)
         if state.recorder:
             state.recorder.snapshot()
+        found = {AUTO: auto.search(monitor, stops)} if state.config.ema.search else {}
         selected = monitor.leader()
         ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, selected))
-        return monitor.write_summary("finished", selected=selected, metrics=monitor.metrics)
+        return monitor.write_summary(
+            "finished", selected=selected, metrics=monitor.metrics, **found
+        )
 
 
 def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
@@ -123,11 +126,14 @@ def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
     decays = {
         name: {"ema.decay": getattr(s, "decay", s(last))} for name, s in state.schedules.items()
     }
-    return {name: shared | {"ema.weights": name} | decays.get(name, {}) for name in state.names}
+    names = state.names + [AUTO] * state.config.ema.search
+    return {name: shared | {"ema.weights": name} | decays.get(name, {}) for name in names}
 
 
 def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
     console.say(f"\n{console.metrics_table(summary['metrics'], summary['selected'])}\n")
+    if winner := summary.get(AUTO):
+        console.say(f"auto is {winner}, the best of the averages in {run}/posthoc.png")
     if summary["step"] < config.train.steps:
         waited = f"train.patience={config.train.patience} evaluations without a new best"
         console.say(f"Stopped early at step {summary['step']}, after {waited}")
@@ -143,7 +149,7 @@ def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | Non
     console.say(f"         then open {VALIDATION_CURVES}")
     for picture in sorted((run.path / summary["selected"]).glob("*.png")):
         console.say(f"Picture: {run}/{summary['selected']}/{picture.name}")
-    if (run.path / "snapshots").exists():
+    if (run.path / "snapshots").exists() and not config.ema.search:
         console.say(f"Decays:  {run.command('posthoc')}")
 
 

@@ -92,6 +92,21 @@ class Monitor:
                 self._score(name, "test")
         return self.may_end()
 
+    def add_final(self, name: str, val: dict[str, float]) -> None:
+        """Enter the weights that the model holds, and their score, in the last evaluation."""
+        step = self.state.progress.step
+        self.metrics[name] = {"val": val}
+        self.loggers.row(step, name, "val", val)
+        self._keep(name, beside=self.state.progress.best_of)
+        self._score(name, "test")
+        self.loggers.pictures(step, name, self.evaluator.pictures())
+        self._publish_best()
+
+    def calibrate(self) -> None:
+        """Give the average that the model holds its own statistics, if the run asks for that."""
+        if (settings := self.state.config.ema).buffers == "recompute":
+            self.evaluator.recompute_statistics(settings.recompute_batches)
+
     def leader(self) -> str:
         return select(self._scores(), self.state.task.direction)
 
@@ -105,10 +120,9 @@ class Monitor:
 
     @contextmanager
     def _holding(self, name: str) -> Iterator[None]:
-        settings = self.state.config.ema
         with self.state.applied(name):
-            if name != RAW and settings.buffers == "recompute":
-                self.evaluator.recompute_statistics(settings.recompute_batches)
+            if name != RAW:
+                self.calibrate()
             yield
 
     def _scores(self) -> dict[str, float]:
@@ -120,17 +134,21 @@ class Monitor:
 
     def _keep_if_best(self, name: str) -> None:
         """Save the weights that the model holds, if they are the best of this name so far."""
-        state, step = self.state, self.state.progress.step
+        state = self.state
         value = self.metrics[name]["val"][state.task.metric]
         kept, each = state.progress.best_of, state.config.checkpoint.best_of_each
         rivals = [kept.get(name)] if each else [state.progress.best, *kept.values()]
         if all(self._beats(value, rival) for rival in rivals):
-            weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
-            weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
-            file = f"best-{step:010d}-{name}.pt"
-            ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
-            best = {"step": step, "weights": name, "value": value, "file": file}
-            state.progress.best_of = (kept if each else {}) | {name: best}
+            self._keep(name, beside=kept if each else {})
+
+    def _keep(self, name: str, beside: dict[str, dict[str, Any]]) -> None:
+        state, step = self.state, self.state.progress.step
+        weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
+        weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
+        file, value = f"best-{step:010d}-{name}.pt", self._scores()[name]
+        ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
+        best = {"step": step, "weights": name, "value": value, "file": file}
+        state.progress.best_of = beside | {name: best}
 
     def _publish_best(self) -> None:
         progress = self.state.progress

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer import ranks
 
@@ -32,6 +32,24 @@ def reshard(model: nn.Module) -> None:
     for unit in model.modules():
         if isinstance(unit, FSDPModule):
             unit.reshard()
+
+
+def from_main(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    """Rank 0's whole tensors on every rank, each sharded like its namesake in `like`."""
+    if ranks.WORLD_SIZE == 1:
+        return state
+    shared = {}
+    for name, own in like.items():
+        if isinstance(own, Tensor):
+            value = torch.empty(own.shape, dtype=own.dtype)
+            if ranks.IS_MAIN:
+                value.copy_(state[name])
+            if isinstance(own, DTensor):
+                value = distribute_tensor(value, own.device_mesh, own.placements)
+            else:
+                torch.distributed.broadcast(value, src=0)
+            shared[name] = value
+    return shared
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from trainer.train.phases import Phase
 from trainer.train.runtime import Runtime
 from trainer.train.sharding import reshard
 
-RAW = "raw"
+RAW, AUTO = "raw", "auto"
 
 
 @dataclass
@@ -71,7 +71,7 @@ class TrainState:
 
     @property
     def names(self) -> list[str]:
-        """The candidates for selection."""
+        """The weights that each evaluation scores."""
         return [RAW, *(self.averages.names if self.averages else [])]
 
     @property

@@ -1,8 +1,6 @@
 """Getting any of a run's weights back, and scoring them."""
 
 import pickle
-import re
-import warnings
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,13 +17,12 @@ from trainer.errors import UserError, blaming
 from trainer.store import checkpoints
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
-from trainer.train import build
-from trainer.train.averaging import decay_schedule
+from trainer.train import build, grid
 from trainer.train.evaluate import Evaluator
 from trainer.train.frozen_base import filled_in
 from trainer.train.needs import frozen_copy
 from trainer.train.runtime import Runtime
-from trainer.train.state import RAW
+from trainer.train.state import AUTO, RAW
 
 State = dict[str, Any]
 
@@ -45,6 +42,10 @@ class Weights:
             if name == RAW:
                 return RAW, *self.newest_raw()
         name = self._selected() if name in (None, "selected") else str(name)
+        if name == AUTO and self.config.ema.search:
+            if not self.run.summary().get(AUTO):
+                raise UserError(f"{self.run} has not found auto yet; {self.run.command('resume')}")
+            return self._best(AUTO)
         if name.startswith("posthoc") and name not in self.run.summary().get("metrics", ()):
             return name, *self._rebuilt(name)
         saved = self._checkpoint
@@ -56,6 +57,7 @@ class Weights:
             known = [
                 RAW,
                 *averages,
+                *[AUTO] * self.config.ema.search,
                 "best",
                 "best:NAME",
                 *["posthoc"] * bool(self.config.ema.snapshot_every),
@@ -73,8 +75,7 @@ class Weights:
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
             raise UserError(f"{self.run} has no snapshots; use +ema=posthoc or ema.snapshot_every")
-        with blaming("posthoc"), warnings.catch_warnings(action="ignore"):  # `reliable` tells
-            return ema.posthoc.reconstruct(self.run.path / "snapshots", schedule, step)
+        return grid.rebuild(self.run, schedule, step)
 
     def finished(self, averaged: State) -> State:
         """Averaged weights as they are scored: with fresh statistics, if the run asks for them."""
@@ -187,13 +188,16 @@ class Weights:
 
     def _rebuilt(self, name: str) -> tuple[int, State]:
         searched = self.run.read_json("posthoc.json")
-        saved = {row["weights"]: row["schedule"] for row in searched.get("results", [])}.get(name)
+        row = {row["weights"]: row for row in searched.get("results", [])}.get(name, {})
         with blaming("--weights"), self.run.as_launched():
-            schedule = decode(saved) if saved else self.schedule_named(name)
+            saved = row.get("schedule")
+            schedule = decode(saved) if saved else self._schedule_named(name)
         rebuilt = self.rebuild(schedule, searched["step"] if saved else None)
         if not rebuilt.reliable:
-            error = f"predicted error {rebuilt.error:.2g}"
-            raise UserError(f"{name} cannot be rebuilt ({error}); use a longer average")
+            problem = f"{name} cannot be rebuilt (predicted error {rebuilt.error:.2g})"
+            if not row.get("reliable"):
+                raise UserError(f"{problem}; use a longer average")
+            console.warn(f"{problem}, though its search said so; score it again with evaluate")
         return rebuilt.step, self.finished(self._without_nan(name, rebuilt.weights))
 
     def _without_nan(self, name: str, state: State) -> State:
@@ -204,13 +208,11 @@ class Weights:
                 raise UserError(f"{key} is not finite in {name}; use other --weights")
         return state
 
-    def schedule_named(self, name: str) -> Schedule:
-        if not (match := re.fullmatch(r"posthoc-(ema|power)-(.+)", name)):
+    def _schedule_named(self, name: str) -> Schedule:
+        if not (match := grid.NAME.fullmatch(name)):
             fix = "or name an average such as posthoc-ema-0.99 or posthoc-power-0.1"
             raise UserError(f"--weights is {name}; run {self.run.command('posthoc')} first, {fix}")
-        if match[1] == "power":
-            return ema.Power(float(match[2]))
-        return decay_schedule(self.config.ema, ema.Constant(float(match[2])).decay)
+        return grid.schedule(self.config.ema, match[1], float(match[2]))
 
 
 def load_into(model: nn.Module, state: State) -> None:
