@@ -151,7 +151,8 @@ def main() -> None:
     columns = "predicted over true", "largest error not flagged", "smallest error flagged"
     print_header("from", "runs", "cases", *columns)
     order = sorted(groups, key=lambda label: (label[0] != "snapshots", label[1].startswith("all")))
-    sys.exit(0 if all([report(label, groups[label]) for label in order]) else "a bound is broken")  # noqa: C419
+    met = [report(label, groups[label]) for label in order]
+    sys.exit(0 if all(met) else "a bound is broken")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ema import pickles, schedules, state
+from ema import pickles, schedules, state, torch_private
 from ema.checks import check_decay, some
 from ema.engine import sharding
 from ema.engine.caches import changing_weights
@@ -476,7 +476,7 @@ class Average(ABC):
             self._whole_model("view()")
         return View(self, name)
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     @_atomic
     def _twin(self, name: str | None) -> Twin:
         """What a view computes with, brought up to date."""

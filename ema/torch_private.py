@@ -26,6 +26,9 @@ pytree = _pytree
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
+# `torch.compiler.disable` imports the compiler at once, which would double our import time.
+never_compiled = torch._disable_dynamo
+
 # Python's, not torch's. The public, compiled one insists on importing each class that it names.
 PythonPickler = pickle._Pickler
 

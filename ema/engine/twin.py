@@ -217,7 +217,7 @@ class Twin:
                 state[name] = value.detach().clone()
         return state
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def _after_call(self, method: str) -> None:
         if method != "__call__" and not all(p.shared for p in self._parameters.values()):
             self._mirror.forget()  # its write will be undone, so its note of it must be too
