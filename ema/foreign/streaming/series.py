@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from ema.checks import check_count, some
 from ema.foreign import files
-from ema.foreign.streaming import folders, names
+from ema.foreign.streaming import distributed, folders, names
 from ema.foreign.streaming.tensors import Saved
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -103,6 +103,8 @@ def _checkpoints_in(path: Path, alone: bool) -> tuple[list[Path], list[str]]:
         return own if alone and own else [path], []
     if inner := [c for c in children if c.is_dir() and re.fullmatch("checkpoints?", c.name)]:
         return _checkpoints_in(inner[0], alone)
+    if own := list(filter(distributed.is_ours, children)):  # beside them lie best weights
+        return own, []
     kinds = defaultdict(list)
     for child in children:
         kinds[re.sub(r"-?\d+(\.\d+)?k?", "#", child.name)].append(child)

@@ -112,7 +112,7 @@ def _drop_training_state(content: Any) -> None:
 
 
 def _is_optimizer(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else value
+    first = value[0] if type(value) in (list, tuple) and value else value
     return isinstance(first, Mapping) and "param_groups" in first
 
 

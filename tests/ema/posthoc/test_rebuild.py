@@ -77,19 +77,18 @@ def test_a_short_window_is_flagged(walk):
     assert rebuilt.error == pytest.approx(error(rebuilt, walk[1][2000], "short"), rel=0.1)
 
 
-def test_the_fit_is_least_squares_on_cumulative_profiles():
+def test_the_fit_is_weighted_least_squares_on_cumulative_profiles():
     bases = [profiles.Basis(t, e) for t in (20, 45, 60) for e in (8.0, 18.0)] + [
         profiles.Basis(60, profiles.RAW)
     ]
     j = torch.arange(60.0, dtype=torch.float64)
     matrix = torch.stack([(1 - (j / t) ** e) * (j < t) for t, e in bases], dim=1)
     target = (1 - 0.9 ** (50 - j)) * (j < 50)
-    solution = torch.linalg.lstsq(matrix, target).solution
-    fit = profiles.fit(bases, ema.Constant(0.9), 50)
-    assert fit.coefficients == pytest.approx(solution.tolist(), abs=1e-6)
-    assert fit.error == pytest.approx(
-        (matrix @ solution - target).norm() / (0.9 ** (50 - j[:50])).norm()
-    )
+    sizes = 1 / (1 + j)
+    solution = torch.linalg.lstsq(matrix * sizes.sqrt()[:, None], target * sizes.sqrt()).solution
+    fit = profiles.fit(bases, profiles.shares(ema.Constant(0.9), 50), sizes, j.new_zeros(7))
+    torch.testing.assert_close(fit, solution, atol=1e-5, rtol=0)
+    torch.testing.assert_close(profiles.combined(bases, fit), matrix @ fit)
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be rebuilt")

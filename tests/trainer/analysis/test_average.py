@@ -1,0 +1,142 @@
+"""The average command."""
+
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ema
+from tests.cli import finish, start, wait_for
+from trainer.store import checkpoints
+
+# Reads the one weight without torch, which takes long to import.
+SCORE = """
+import sys
+from safetensors.numpy import load_file
+print("loading 3 things")
+print(sys.argv[2].format(abs(load_file(sys.argv[1])["weight"][0] - float(sys.argv[3]))))
+"""
+
+
+@pytest.fixture
+def line(cli):
+    """Checkpoints whose one weight is their step."""
+    Path("run").mkdir()
+    for step in range(0, 401, 25):
+        ema.files.save_tensors(Path(f"run/step-{step}.safetensors"), weight(step), {})
+    Path("score.py").write_text(SCORE)
+
+
+def weight(value):
+    return {"weight": torch.tensor([float(value)])}
+
+
+def score(text, best):
+    return "--score " + shlex.quote(f"{sys.executable} score.py {{}} '{text}' {best}")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("run", 200),
+        ("run --last 3", 375),
+        ("'run/*' --decay 0.98", 400 - 49 * (1 - 0.98**400)),
+        ("run --half-life 30", 400 - 1 / (2 ** (1 / 30) - 1)),
+        ("run --sigma-rel 0.05", 400 * 17.97 / 18.97 + 0.5),
+        ("run --anneal cosine --last 3", 375),
+        ("run/step-400.safetensors run/step-0.safetensors --coefficients 0.3 0.7", 120),
+        ("run/step-400.safetensors run/step-0.safetensors --steps 1,2 --decay 0.75", 300),
+    ],
+)
+def test_each_way_to_average(cli, line, options, expected):
+    output = cli(f"average {options} -o out.safetensors")
+    torch.testing.assert_close(load_file("out.safetensors"), weight(expected), rtol=0, atol=0.02)
+    assert "coefficient" in output and "run/step-400.safetensors" in output
+    assert "Predicted error: " in output
+
+
+def test_it_warns_of_an_average_that_is_too_short(cli, line):
+    assert "too far apart" in cli("average run --decay 0.8 -o short.pt")
+    assert "too far apart" not in cli("average run --decay 0.995 -o long.pt")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("run -o score.py", "exists"),
+        ("nothing -o out", "nothing does not exist"),
+        ("run/step-0.safetensors -o out", "the only checkpoint"),
+        ("run --last 99 -o out", "--last is 99, but there are 17"),
+        ("run --decay 99.9 -o out", "decay is 99.9"),
+        ("run --decay 0.9 0.99 -o out", "give one value, or add --score"),
+        ("run --decay 0.9 --anneal sqrt -o out", "each set the coefficients"),
+        ("run --steps 1 2 -o out", "2 steps for 17 checkpoints"),
+        ("run --score true -o out", "put {} where"),
+        ("run --score 'cat {} | wc' -o out", "not run by a shell"),
+        ("run --score 'false {}' -o out", "ended with 1"),
+        ("run --score 'no-such-program {}' -o out", "no-such-program"),
+        (f"run {score('{0} and 5', 0)} -o out", "make it print one number"),
+        (f"run {score('wobble {0}', 0)} -o out", "with --direction"),
+        (f"run {score('nan', 0)} -o out", "nan for every candidate"),
+    ],
+)
+def test_refusals_leave_nothing(cli, line, options, message):
+    assert message in cli.fails(f"average {options}")
+    assert sorted(path.name for path in Path().iterdir()) == ["run", "score.py"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (score("{0}", 400), 400),
+        (score("val loss: {0}", 350), 351),
+        (score("accuracy={0}", 400), 200),
+        (score("wobble {0}", 0) + " --direction min", 200),
+        (score("{0}", 360) + " --anneal linear", 362.5),
+        (score("{0}", 360) + " --decay 0.9 0.98 0.99", 351),
+    ],
+)
+def test_the_best_score_is_kept(cli, line, options, expected):
+    name = "a $(b); c.safetensors"  # which no shell may see
+    output = cli(f"average run {options} -o '{name}'")
+    torch.testing.assert_close(load_file(name), weight(expected), rtol=0, atol=0.1)
+    assert "the last checkpoint" in output and output.count("<- selected") == 1
+
+
+def test_a_stopped_command_leaves_nothing(line):
+    Path("score.py").write_text("import time; open('scoring', 'w'); time.sleep(99)")
+    process = start(f"average run {score('', 0)} -o results/out")
+    wait_for(Path("scoring").exists, process)
+    process.terminate()
+    finish(process, code=128 + signal.SIGTERM)
+    assert not list(Path("results").iterdir())
+
+
+def test_one_of_our_runs(cli):
+    run = cli.train("run", "+ema=warmup checkpoint.keep=3")
+    folders = sorted(run.path.glob("checkpoints/step-*"))
+    states = [checkpoints.load_shared(folder, {})["model"] for folder in folders]
+    cli("average run -o mean.safetensors")
+    for name, tensor in load_file("mean.safetensors").items():
+        each = torch.stack([state[name] for state in states])
+        torch.testing.assert_close(tensor, each.mean(0) if each.is_floating_point() else each[-1])
+    assert json.loads(cli("evaluate run --weights mean.safetensors --json"))["val"]["loss"] < 2.3
+
+    data = next(folders[0].glob("*.distcp"))
+    data.write_bytes(data.read_bytes()[:-5000] + bytes(5000))
+    assert f"{folders[0].name}" in cli.fails("average run -o other.safetensors")
+
+
+def test_one_of_our_runs_as_its_librarys_folder(cli, tiny_lm):
+    language = f"task=language model.name={tiny_lm} task.root={tiny_lm}/text.txt task.eval_blocks=2"
+    cli.train("run", f"{language} model=lora")
+    assert "frozen base" in cli("average run -o mean.safetensors")
+    cli("average run -o adapter")
+    flat = load_file("mean.safetensors")
+    for name, tensor in load_file("adapter/adapter_model.safetensors").items():
+        assert tensor.equal(flat[name.replace(".weight", ".default.weight")])

@@ -1,0 +1,82 @@
+"""`+ema=auto` searches a run's snapshots when it ends."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import ema
+from tests.cli import FAULTY, SHORT, assert_same_run, finish, start
+from tests.helpers import assert_same
+from trainer.store.run import Run
+
+# A high rate makes the raw weights noisy, so that an average wins.
+AUTO = "+ema=auto model=mlp optimizer.lr=0.05 train.steps=100"
+
+
+def scores(cli, run, options=""):
+    found = json.loads(cli(f"evaluate {run} {options} --json"))
+    return {split: pytest.approx(found[split], rel=1e-4) for split in ("val", "test")}
+
+
+@pytest.mark.parametrize("more", ["", "checkpoint.best_of_each=false", "ema.snapshot_every=30"])
+def test_the_best_average_is_selected_and_exported(cli, more):
+    run = cli.train("run", f"{AUTO} {more}")
+    summary, search = run.summary(), run.read_json("posthoc.json")
+    losses = {row["weights"]: row["val"]["loss"] for row in search["results"]}
+    assert len(losses) > 5 and summary["auto"] == min(losses, key=losses.get)
+    assert summary["selected"] == "auto" and f"auto is {summary['auto']}" in cli.output
+    assert summary["metrics"]["auto"] == scores(cli, run)
+    assert "Selected on validation: auto" in cli("compare run")
+
+    cli("export run -o model.pt")
+    row = next(row for row in search["results"] if row["weights"] == summary["auto"])
+    rebuilt = ema.posthoc.reconstruct("run/snapshots", ema.schedules.decode(row["schedule"]))
+    assert_same(torch.load("model.pt"), rebuilt.weights)
+
+
+def test_it_changes_no_training_and_a_longer_run_searches_again(cli):
+    plain, short = cli.train("plain", f"{AUTO} ema.search=false"), cli.train("short", AUTO)
+    assert [row for row in short.rows() if row["weights"] != "auto"] == plain.rows()
+    cli("resume short train.steps=140")
+    assert_same_run(short, cli.train("long", f"{AUTO} train.steps=140"))
+    assert len(list(short.path.glob("checkpoints/best-*-auto.pt"))) == 1
+
+
+def test_a_run_that_stops_early(cli):
+    run = cli.train("run", f"{AUTO} train.steps=5000 train.patience=2")
+    summary = run.summary()
+    assert summary["step"] < 5000 and run.read_json("posthoc.json")["step"] == summary["step"]
+    assert summary["metrics"]["auto"] == scores(cli, run, "--weights auto")
+    assert summary["metrics"][summary["selected"]] == scores(cli, run)
+
+
+def test_fresh_batch_norm_statistics_are_kept(cli):
+    run = cli.train("run", "+ema=auto ema.buffers=recompute ema.recompute_batches=2")
+    cli("export run --weights auto -o model.pt")
+    assert run.summary()["metrics"]["auto"] == scores(cli, run, "--weights model.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "code"), [("term", 143), ("kill", -9)])
+def test_a_run_that_is_stopped_in_its_search_resumes(cli, fault, code):
+    clean = cli.train("clean", f"{AUTO} {FAULTY}")
+    Path(f"{fault}-eval25").touch()  # ten evaluations of two weights, and two on test, come before
+    finish(start(f"{SHORT} {AUTO} {FAULTY} hydra.run.dir=run"), code)
+    cli("resume run")
+    assert_same_run(clean, Run(Path("run")))
+
+
+@pytest.mark.slow
+def test_on_two_ranks(cli):
+    line = f"{SHORT} {AUTO} optimizer=sgd optimizer.lr=0.3 task.augment=false"
+    finish(start(f"-m {line} train.parallel=ddp,fsdp hydra.sweep.dir=many", ranks=2))
+    alone = cli.train("alone", line).summary()
+    for run in Run.find(Path("many")):
+        assert run.summary()["auto"] == alone["auto"]
+        assert run.summary()["metrics"]["auto"] == scores(cli, run, "--weights auto")
+
+
+def test_a_search_needs_snapshots(cli):
+    assert "ema.snapshot_every" in cli.fails("+ema=warmup ema.search=true")
