@@ -31,22 +31,30 @@ class Point(NamedTuple):
 
 
 def step_sizes(points: Sequence[Point], distances: Sequence[float], length: int) -> Tensor:
-    """v(j) for j < `length`, from the squared distance between each point and the next."""
+    """v(j) for j < `length`, from the squared distance between each point and the next.
+
+    There are two rows, since the distances cannot tell a rate that has dropped from one that is
+    still falling. The first ends level, and the second falls on.
+    """
     if not (largest := max(distances, default=0.0)):
-        return torch.zeros(length, dtype=torch.float64, device="cpu")
+        return torch.zeros(2, length, dtype=torch.float64, device="cpu")
     steps = np.arange(max(length, points[-1].end), dtype=float)
     gaps = [(slice(a.start, b.end), _difference(a, b) ** 2) for a, b in pairwise(points)]
     centres = np.array([np.average(steps[span], weights=gap) for span, gap in gaps])
     measured = np.maximum(distances, 1e-12 * largest)
-    knots = measured / [gap.sum() for _, gap in gaps]
-    # The spans of averaged points overlap, which blurs a sudden change. These rounds sharpen it.
-    for _ in range(3 * any(len(point.shares) for point in points)):
-        sizes = _through(centres, knots, steps)
-        knots *= measured / [gap @ sizes[span] for span, gap in gaps]
-    sizes = _through(centres, knots, steps)
+
+    def curve(falls_on: bool) -> np.ndarray:
+        knots = measured / [gap.sum() for _, gap in gaps]
+        # The spans of averaged points overlap, which blurs a sudden change. These rounds sharpen it.
+        for _ in range(3 * any(len(point.shares) for point in points)):
+            sizes = _through(centres, knots, steps, falls_on)
+            knots *= measured / [gap @ sizes[span] for span, gap in gaps]
+        return _through(centres, knots, steps, falls_on)
+
+    sizes = np.stack([curve(False), curve(True)])
     if points[0].start:  # nothing was measured there, and early steps are the largest
         sizes *= np.maximum(1, centres[0] / (steps + 1))
-    return torch.from_numpy(sizes[:length])
+    return torch.from_numpy(sizes[:, :length])
 
 
 def predicted_error(
@@ -55,7 +63,7 @@ def predicted_error(
     """The distance from a combination to its target, over the raw weights' distance to the target.
 
     Args:
-        sizes: v, for as many steps as `held` has.
+        sizes: rows of v, for as many steps as `held` has. The worst of them counts.
         target: the target's share of each change, up to the step of its raw weights.
         held: the combination's share of each change.
         rounding: the combination's squared rounding error.
@@ -63,6 +71,12 @@ def predicted_error(
     """
     if not sizes.any():
         return 0.0
+    return max(_error(row, target, held, rounding, to_raw) for row in sizes)
+
+
+def _error(
+    sizes: Tensor, target: Tensor, held: Tensor, rounding: float, to_raw: float | None
+) -> float:
     step = len(target)
     missed = sizes[:step] @ (target - held[:step]) ** 2 + sizes[step:] @ held[step:] ** 2
     wrong, lag = float(missed) + rounding, float(sizes[:step] @ (1 - target) ** 2)
@@ -85,10 +99,12 @@ def _difference(earlier: Point, later: Point) -> np.ndarray:
     return np.concatenate([1 - earlier.shares.numpy(), between, later.shares.numpy()])
 
 
-def _through(centres: np.ndarray, knots: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A curve through the knots, straight on a log scale. If it falls at the end, it goes on."""
+def _through(
+    centres: np.ndarray, knots: np.ndarray, steps: np.ndarray, falls_on: bool
+) -> np.ndarray:
+    """A curve through the knots, straight on a log scale."""
     sizes = np.exp(np.interp(steps, centres, np.log(knots)))
-    if len(knots) > 1 and knots[-1] < knots[-2]:
+    if falls_on and len(knots) > 1 and knots[-1] < knots[-2]:
         # A step's length falls on along a line, as under a learning rate that ends near zero.
         fall = (math.sqrt(knots[-2] / knots[-1]) - 1) / (centres[-1] - centres[-2])
         sizes *= (1 - fall * (steps - centres[-1])).clip(0.002, 1) ** 2

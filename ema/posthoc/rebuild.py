@@ -74,7 +74,7 @@ def reconstruct(
     if step > recording.last:
         raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
     target, (sizes, noise) = profiles.shares(as_schedule(schedule), step), recording.measure()
-    coefficients = profiles.fit(recording.bases, target, sizes, noise)
+    coefficients = profiles.fit(recording.bases, target, sizes[-1], noise)
     weights = recording.combine(coefficients.tolist(), step)
     held, rounding = profiles.combined(recording.bases, coefficients), noise @ coefficients**2
     to_raw = recording.distance_to_raw(weights, step)

@@ -45,7 +45,7 @@ class Recording:
         self.bases = list(self.sources)
 
     def measure(self) -> tuple[Tensor, Tensor]:
-        """Each step's squared change, and each basis's squared rounding error."""
+        """Each step's squared change, as `step_sizes` gives it, and each basis's rounding."""
         snapshots = [self.snapshots[step] for step in sorted(self.snapshots)]
         files = [self.folder / INITIAL, *snapshots, *[self.newest] * (self.raw_step >= self.last)]
         sizes, rounding = _measure(tuple((path, path.stat().st_mtime_ns) for path in files))

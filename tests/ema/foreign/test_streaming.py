@@ -169,7 +169,9 @@ def test_an_average_beside_the_weights_is_averaged_on_its_own():
     (average := ema.average_checkpoints(".")).save("out.pth.tar")
     average.save("out.safetensors")
     assert_close(load_file("out.safetensors"), expected)
-    assert_close(torch.load("out.pth.tar")["state_dict_ema"], {k: 2 * v for k, v in expected.items()})
+    assert_close(
+        torch.load("out.pth.tar")["state_dict_ema"], {k: 2 * v for k, v in expected.items()}
+    )
     assert any("also hold an average" in note for note in average.notes)
 
 
@@ -296,7 +298,9 @@ def test_a_bad_checkpoint_is_named_and_nothing_is_written(damage, message, step)
     model = net()
     for each in STEPS:
         Path(f"run/checkpoint-{each}").mkdir(parents=True)
-    saved_run(model, lambda s: save_file(model.state_dict(), f"run/checkpoint-{s}/model.safetensors"))
+    saved_run(
+        model, lambda s: save_file(model.state_dict(), f"run/checkpoint-{s}/model.safetensors")
+    )
     damage(Path(f"run/checkpoint-{step}/model.safetensors"))
     before = contents("run")
     with pytest.raises(ValueError, match=message) as error:

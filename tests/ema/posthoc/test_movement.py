@@ -35,7 +35,9 @@ def walk(request, tmp_path_factory):
     return folder, model.weight.data, {name: live.weights(name)["weight"] for name in TARGETS}
 
 
-@pytest.mark.parametrize("kept", [range(21), range(0, 21, 4), range(11, 21), range(18, 21)], ids=str)
+@pytest.mark.parametrize(
+    "kept", [range(21), range(0, 21, 4), range(11, 21), range(18, 21)], ids=str
+)
 @pytest.mark.parametrize("source", ["snapshots", "checkpoints"])
 def test_the_three_bounds(walk, tmp_path, source, kept):
     folder, raw, truth = walk
@@ -52,6 +54,7 @@ def test_the_three_bounds(walk, tmp_path, source, kept):
 
 def test_step_sizes_follow_the_distances():
     points = [movement.Point(step) for step in (0, 10, 30, 40)]
-    assert movement.step_sizes(points, [20, 40, 20], 40).tolist() == pytest.approx([2] * 40)
-    falling = movement.step_sizes(points, [1000, 200, 10], 40)
+    assert (movement.step_sizes(points, [20, 40, 20], 40) - 2).abs().max() < 1e-9
+    level, falling = movement.step_sizes(points, [1000, 200, 10], 40)
+    assert level[-1] == pytest.approx(1) and level[:35].equal(falling[:35])
     assert falling[0] == pytest.approx(100) and (falling.diff() <= 0).all() and falling[-1] < 0.5
