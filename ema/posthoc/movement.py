@@ -45,7 +45,7 @@ def step_sizes(points: Sequence[Point], distances: Sequence[float], length: int)
 
     def curve(falls_on: bool) -> np.ndarray:
         knots = measured / [gap.sum() for _, gap in gaps]
-        # The spans of averaged points overlap, which blurs a sudden change. These rounds sharpen it.
+        # The spans of averaged points overlap, which blurs a sudden change. This sharpens it.
         for _ in range(3 * any(len(point.shares) for point in points)):
             sizes = _through(centres, knots, steps, falls_on)
             knots *= measured / [gap @ sizes[span] for span, gap in gaps]

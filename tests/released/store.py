@@ -47,6 +47,7 @@ RUNS = {
         "+ema=optimizer_state task=gan model.width=2 task.latent=2 task.samples=64 "
         "task.components=4 train.batch_size=8 phases.discriminator.steps=2"
     ),
+    "auto": "+ema=auto model.width=1",
     "own_code": (
         "+ema=constant imports=[own_code] task._target_=own_code.Noted ema.strategy=no_biases "
         "model.width=1"
@@ -68,7 +69,7 @@ def store_run(name, folder):
         train(LONGER, longer)
         shutil.copy(Path(longer, "metrics.jsonl"), folder / f"{name}-longer.jsonl")
     # Leave out what only takes room, and this machine's folders.
-    for unneeded in ("report.png", ".lock"):
+    for unneeded in ("report.png", "posthoc.png", ".lock"):
         (folder / name / unneeded).unlink(missing_ok=True)
     origin = folder / name / "run.json"
     origin.write_text(json.dumps(json.loads(origin.read_text()) | {"folders": ["."]}, indent=2))
