@@ -39,9 +39,13 @@ def walk(value: Any, skip: object = None) -> Iterator[tuple[tuple[Any, ...], Any
 def has_weights(value: Any) -> bool:
     """Whether there is a tensor or a numpy array in it. A single number does not count."""
     return any(
-        item.dim() if isinstance(item, Tensor) else type(item).__name__.endswith("._reconstruct")
-        for _, item in walk(value)
+        item.dim() if isinstance(item, Tensor) else is_array(item) for _, item in walk(value)
     )
+
+
+def is_array(value: Any) -> bool:
+    """Whether it stands in for a numpy array."""
+    return type(value).__name__.endswith("._reconstruct")
 
 
 def second_average(saved: Mapping[Any, Any], weights: Any, raw: Any) -> str | None:

@@ -8,6 +8,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
@@ -126,16 +127,17 @@ def _globals(path: Path) -> list[str]:
 def _stand_in(name: str) -> Callable[..., Any]:
     if name == "builtins.getattr":  # gives a nested class or a method, which is then called
         return _attribute
-    if name.startswith("numpy.") and name.endswith(".scalar"):
-        return _number
-    return _PassesForDict(name, (StandIn,), {})
+    kind = _PassesForDict(name, (StandIn,), {})
+    return (
+        partial(_number, kind) if name.startswith("numpy.") and name.endswith(".scalar") else kind
+    )
 
 
 def _attribute(*arguments: Any) -> Any:
     return _PassesForDict("StandIn", (StandIn,), {"found_by": arguments})
 
 
-def _number(dtype: Any, data: bytes) -> Any:
+def _number(kind: type, dtype: Any, data: bytes) -> Any:
     """A numpy scalar as Python's, because it may be the step or the decay."""
     code = _NUMPY_CODES.get(dtype.arguments[0]) if isinstance(dtype, StandIn) else None
-    return struct.unpack(f"<{code}", data)[0] if code else StandIn()
+    return struct.unpack(f"<{code}", data)[0] if code else kind(dtype, data)

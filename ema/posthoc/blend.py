@@ -133,7 +133,7 @@ def _sum(
 def _last(name: str, sources: list[Stored], box: Box) -> Tensor:
     """A counter, or another whole number. A quantized weight is one too, and must not pass."""
     values, like = sources[-1].read(box), sources[-1].like
-    if like.dim() > 1 and like.dtype not in (torch.bool, torch.int64):
+    if (like.dim() > 1 or name.endswith("weight")) and like.dtype not in (torch.bool, torch.int64):
         for source in sources[:-1]:
             if not source.read(box).view(_bits(like)).equal(values.view(_bits(like))):
                 raise ValueError(

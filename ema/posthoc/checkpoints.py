@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ema.checks import check_count
 from ema.foreign.streaming import output, series
-from ema.foreign.streaming.series import Series, Source
+from ema.foreign.streaming.finding import Source
+from ema.foreign.streaming.series import MAX_STEPS, Series
 from ema.foreign.streaming.tensors import Room
 from ema.posthoc import blend, movement, profiles, weighting
 from ema.schedules import Decay, as_schedule
 
-MAX_STEPS = 10_000_000  # a schedule is evaluated at each
 _NEGLIGIBLE = 1e-12  # checkpoints that together get less are not read
 
 Progress = Callable[[int, int], object]
@@ -154,6 +154,8 @@ def average_checkpoints(
     if len(found.checkpoints) < 2:
         raise ValueError(f"{found.checkpoints[0].path} is the only checkpoint; give two or more")
     kept = found.oldest_first()
+    if found.times is None and (last is not None or anneal is not None):
+        raise ValueError(f"the order is unknown, as {found.why_no_steps}; give `steps`")
     if last is not None:
         if check_count(last, "`last`", least=1) > len(kept):
             raise ValueError(

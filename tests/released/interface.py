@@ -43,7 +43,8 @@ def describe():
             for choice, values in configs.items()
         },
         "flags": {
-            command: flags(command) for command in re.findall(r"(?m)^  (\w+) RUN", printed("-h"))
+            command: flags(command)
+            for command in re.findall(r"(?m)^  (\w+) [A-Z]{3}", printed("-h"))
         },
     }
 

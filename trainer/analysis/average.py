@@ -9,7 +9,7 @@ from typing import Any
 
 import ema
 from trainer import console
-from trainer.errors import Interrupted, UserError
+from trainer.errors import Interrupted, UserError, blaming
 
 Arguments = dict[str, Any]
 """For `ema.average_checkpoints`."""
@@ -20,12 +20,13 @@ _FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 def scheduled(values: Mapping[str, list[float]], last: int | None) -> dict[str, Arguments]:
     """By name, the averages for these values of `decay`, `sigma_rel` and `half_life`."""
-    return {
-        f"{kind.replace('f_', 'f-')} {value:.12g}": {"schedule": _SCHEDULES[kind](value)}
-        | {"last": last}
-        for kind, listed in values.items()
-        for value in listed
-    }
+    found = {}
+    for kind, listed in values.items():
+        for value in listed:
+            with blaming(f"--{kind.replace('_', '-')}"):
+                name = f"{kind.replace('half_', 'half-')} {value:.12g}"
+                found[name] = {"schedule": _SCHEDULES[kind](value), "last": last}
+    return found
 
 
 def plain(

@@ -28,8 +28,6 @@ def grid(
     average.check_own(every.paths)
     candidates, count = average.plain(1, None), len(every.paths)
     if asked:
-        for arguments in asked.values():
-            ema.average_checkpoints(**found | arguments)  # a refusal comes before any score
         return candidates | asked
     if every.steps and not anneal and count > 2:
         span = every.steps[-1] - every.steps[0]
@@ -51,8 +49,9 @@ def best(
     """Each candidate is written beside `output`, scored, and deleted."""
     scores, errors = {}, {}
     output.parent.mkdir(parents=True, exist_ok=True)
-    for name, arguments in candidates.items():
-        candidate = ema.average_checkpoints(**found | arguments)
+    # All are planned first, so that a refusal comes before any score.
+    planned = {name: ema.average_checkpoints(**found | own) for name, own in candidates.items()}
+    for name, candidate in planned.items():
         with TemporaryDirectory(".partial", ".", output.parent) as aside:
             with warnings.catch_warnings(action="ignore"):  # the table has the error
                 average.save(candidate, path := Path(aside, output.name).absolute())

@@ -108,10 +108,12 @@ def read(folder: Path) -> Saved:
     paths = {
         key: (metadata.planner_data or {}).get(key, (key,)) for key in metadata.state_dict_metadata
     }
+    optimizers = {p[: p.index("param_groups")] for p in paths.values() if "param_groups" in p[1:]}
     paths = {
         k: path
         for k, path in paths.items()
         if not any(map(names.is_training_key, path[:-1]))
+        and not any(path[: len(prefix)] == prefix for prefix in optimizers)
         and (k in stored or not names.is_training_key(path[-1]))
     }
     kept = {key: tensor for key, tensor in stored.items() if key in paths}

@@ -11,7 +11,7 @@ from pathlib import Path
 from ema.checks import some
 from ema.foreign import files, signs
 from ema.foreign.huggingface import ADAPTER_SCALE
-from ema.foreign.streaming import distributed, names, safetensors_file, torch_file
+from ema.foreign.streaming import archives, distributed, names, safetensors_file, torch_file
 from ema.foreign.streaming.tensors import Room, Saved
 
 _MAIN = ("model", "diffusion_pytorch_model", "adapter_model")
@@ -40,13 +40,13 @@ def holds_weights(path: Path) -> bool:
 
 
 def _folder(folder: Path) -> Saved:
-    parts, beside, left_out = _sorted_out(folder)
+    parts, beside, notes = _sorted_out(folder)
     if not parts:
         raise ValueError(f"{folder} holds no weights; name the checkpoints, or their folder")
     trained = [label for label in parts if not signs.names_an_average(label)] or list(parts)
     main = next((label for label in trained if label in _MAIN or not trained[1:]), None)
     prefixed: list[tuple[str, Saved]] = []
-    saved = Saved(folder, {}, partial(_like, folder, beside, prefixed))
+    saved = Saved(folder, {}, partial(_like, folder, beside, prefixed), notes=notes)
     for label, pieces in parts.items():
         prefix = "" if label == main else re.sub(f"/({'|'.join(_MAIN)})$", "", label) + "/"
         for piece in pieces:
@@ -64,20 +64,22 @@ def _folder(folder: Path) -> Saved:
         saved.settings = {name: config.get(name) or None for name in ADAPTER_SCALE}
     if kept := [label for label in parts if label not in trained]:
         saved.notes.append(f"{some(kept)} holds an average already, and was averaged on its own.")
-    if left_out:
-        saved.notes.append(f"Left out, as other copies of the weights: {some(left_out)}.")
     return saved
 
 
 def _sorted_out(folder: Path) -> tuple[dict[str, list[Saved]], list[Path], list[str]]:
-    """The weights by part of the model, the files to copy, and the names of those left out."""
+    """The weights by part of the model, the files to copy, and notes on the others."""
     paths = list(_walk(folder))
     indexes = {path: _shards(path) for path in paths if re.search(r"\.index\..*json$", path.name)}
     shards = {shard for listed in indexes.values() for shard in listed}
-    by_label, beside, left_out = defaultdict(list), [], []
+    by_label, beside, left_out, unread = defaultdict(list), [], [], []
+    training = [path.name for path in sorted(folder.iterdir()) if names.is_training_file(path)]
     for path in (path for path in paths if path not in shards):
         if names.is_other_format(path):  # a copy would pass the last weights off as the average
             left_out.append(path.name)
+        elif path.suffix == ".pkl" and not archives.is_plain(path):  # such as a tokenizer
+            beside.append(path)
+            unread.append(path.name)
         elif path in indexes or path.is_dir() or holds_weights(path):
             # The same weights have the same label, whether they are .bin, .safetensors or sharded.
             name = re.sub(r"\.(safetensors|bin|index|json)\b|^pytorch_", "", path.name)
@@ -97,9 +99,16 @@ def _sorted_out(folder: Path) -> tuple[dict[str, list[Saved]], list[Path], list[
             parts[label] = [_shard(shard, listed, path) for shard, listed in indexes[path].items()]
         elif (piece := distributed.read(path) if path.is_dir() else read(path)).tensors:
             parts[label] = [piece]
+        elif piece.is_optimizer:
+            training.append(path.name)
         else:
             beside.append(path)
-    return parts, beside, left_out
+    said = {
+        "Left out, as training state": training,
+        "Left out, as other copies of the weights": left_out,
+        "Not read, and copied from the last checkpoint": unread,
+    }
+    return parts, beside, [f"{what}: {some(found, 8)}." for what, found in said.items() if found]
 
 
 def _walk(folder: Path) -> Iterator[Path]:

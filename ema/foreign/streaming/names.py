@@ -16,11 +16,11 @@ _TRAINING_KEY = re.compile(
     r"(\w+_)?(optim|optimi[sz]ers?)(_\w+|[A-Z]\w*)?|(lr_|param_)?schedulers?(_state\w*)?"
     r"|(amp_|grad_)?scaler(_state\w*)?|dataloader|rng_states?"
 )
-# Those of transformers, Accelerate and DeepSpeed, and ema.pt of our own callback.
+# Those of transformers, Accelerate and DeepSpeed.
 _TRAINING_FILE = re.compile(
-    r"(optim|optimi[sz]er|scheduler|scaler|sampler|rng_state|random_states|dl_state_dict)"
-    r"([-_.].*)?\.(pt|pth|bin|pkl)|optimizer(_\d+)?|optimizer\.safetensors|custom_checkpoint_.*"
-    r"|trainer_state\.json|ema\.pt|global_step\d+|latest|zero_to_fp32\.py"
+    r"(optim|optimi[sz]er|scheduler|scaler|sampler|rng_state|dl_state_dict)([-_.].*)?\.(pt|pth|bin)"
+    r"|random_states.*\.pkl|optimizer(_\d+)?|optimizer\.safetensors|custom_checkpoint_.*"
+    r"|trainer_state\.json|global_step\d+|latest|zero_to_fp32\.py"
 )
 _OTHER_FORMATS = re.compile(r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|npz)|openvino_.*")
 
@@ -34,7 +34,8 @@ def is_training_key(key: object) -> bool:
 
 
 def is_training_file(path: Path) -> bool:
-    return bool(_TRAINING_FILE.fullmatch(path.name))
+    of_our_callback = path.name == "ema.pt" and path.with_name("trainer_state.json").exists()
+    return of_our_callback or bool(_TRAINING_FILE.fullmatch(path.name))
 
 
 def is_other_format(path: Path) -> bool:
@@ -49,17 +50,16 @@ def step_in(entries: Mapping[Any, Any]) -> int | None:
 def numbers(name: str) -> dict[str, int]:
     """The whole numbers in a name, each under the word before it.
 
-    >>> numbers("run2/epoch=3-step=12k-loss=0.25.ckpt")
-    {'run': 2, 'epoch': 3, 'step': 12000}
+    >>> numbers("run2/epoch=3-step=1.5k-loss=0.25.ckpt")
+    {'run': 2, 'epoch': 3, 'step': 1500}
     """
     found: dict[str, int] = {}
     for word, digits, thousands in re.findall(
         r"([a-z]*)[-_=. ]?(\d+(?:\.\d+)*)(k\b)?", name.lower()
     ):
-        if "." not in digits:
-            found[f"{word} {len(found)}" if word in found else word] = int(digits) * (
-                1000 if thousands else 1
-            )
+        if digits.count(".") <= bool(thousands):
+            number = round(float(digits) * 1000) if thousands else int(digits)
+            found[f"{word} {len(found)}" if word in found else word] = number
     return found
 
 

@@ -26,6 +26,8 @@ def check_free(path: Path, sources: Sequence[Path]) -> None:
 @contextmanager
 def on_disk(like: Saved, path: Path) -> Iterator[Room]:
     """It is written aside, and gets its name when the block ends."""
+    if path.is_dir() and (like.path.is_file() or path.suffix in names.SUFFIXES):
+        raise ValueError(f"{path} is a folder, but this average is one file; give a file's name")
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(".partial", ".", path.parent) as aside:
         with _lay_out(like, unfinished := Path(aside, path.name)) as room:

@@ -1,25 +1,23 @@
-"""Finding a run's checkpoints, and the step of each."""
+"""A run's checkpoints in time: the step of each, or at least their order."""
 
-import glob
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from ema.checks import check_count, some
-from ema.foreign import files
-from ema.foreign.streaming import distributed, folders, names
+from ema.foreign.streaming import finding, folders, names
+from ema.foreign.streaming.finding import Source
 from ema.foreign.streaming.tensors import Saved
 
-Source: TypeAlias = str | os.PathLike[str]
+MAX_STEPS = 10_000_000  # a schedule is evaluated at each
 
-_OF_A_MODEL = (*files.WEIGHT_FILES, names.DISTRIBUTED, "model_index.json")
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|ba)", r"e|ep|epochs?"
-_NO_TIME = r"seed|fold|run|trial|rank|v|version"
+_NO_TIME = r"seed|fold|run|trial|rank|v|version|\w*(acc|accuracy|loss|score)"
+_SHARD = re.compile(r"(consolidated\.|rank[-_]?|shard[-_]?)\d+|\d+-of-\d+")
 
 
 @dataclass
@@ -28,42 +26,38 @@ class Series:
 
     checkpoints: list[Saved]
     steps: list[int] | None
-    ranks: list[int]
-    """What orders them in time: the steps, else any number that counts up, else their places."""
+    times: list[Any] | None
+    """What orders them: the steps, or anything else that counts up."""
     why_no_steps: str = ""
     notes: list[str] = field(default_factory=list)
 
     def oldest_first(self) -> list[int]:
-        return sorted(range(len(self.ranks)), key=self.ranks.__getitem__)
+        places = range(len(self.checkpoints))
+        return sorted(places, key=self.times.__getitem__) if self.times else list(places)
 
     def only(self, places: list[int]) -> "Series":
-        ranks = [self.ranks[place] for place in places]
-        checkpoints = [self.checkpoints[place] for place in places]
-        return replace(self, checkpoints=checkpoints, steps=self.steps and ranks, ranks=ranks)
+        def chosen(values: Any) -> Any:
+            return values and [values[place] for place in places]
+
+        parts = {name: chosen(getattr(self, name)) for name in ("checkpoints", "steps", "times")}
+        return replace(self, **parts)
 
 
 def find(sources: Source | Iterable[Source], steps: Sequence[int] | None = None) -> Series:
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    matches = [path for source in listed for path in _matches(source)]
-    paths, notes = [], []
-    for path in matches:
-        inside, passed_over = _checkpoints_in(path, alone=len(matches) == 1)
-        paths += inside
-        notes += [f"Left out, with no number in the name: {some(passed_over)}."] * bool(passed_over)
-    if not paths:
-        raise ValueError("there are no checkpoints to average; give files, a glob or their folder")
-    seen: dict[Path, Path] = {}
-    for path in paths:
-        if seen.setdefault(path.resolve(), path) is not path:
-            raise ValueError(f"{path} is given twice; to give it more weight, use `coefficients`")
-    series = _timed([folders.read(path) for path in paths])
-    series.notes = notes + series.notes * (steps is None)
-    if steps is not None:
-        steps = [check_count(step, "a step", least=0) for step in steps]
-        check_pairing(series, steps, "steps", risky=steps == sorted(steps))
-        if not _tell_apart(steps):
-            raise ValueError("two of the steps are the same; give each checkpoint its own")
-        return Series(series.checkpoints, steps, steps, notes=series.notes)
+    notes: list[str] = []
+    checkpoints = [folders.read(path) for path in finding.checkpoints(listed, notes)]
+    if steps is None:
+        _refuse_shards(checkpoints)
+        series = _timed(checkpoints)
+        if series.steps is None:
+            _refuse_doubles(checkpoints)
+        return replace(series, notes=notes + series.notes)
+    steps = [check_count(step, "a step", least=0) for step in steps]
+    series = Series(checkpoints, steps, steps, notes=notes)
+    check_pairing(series, steps, "steps", risky=steps == sorted(steps))
+    if not _tell_apart(steps):
+        raise ValueError("two of the steps are the same; give each checkpoint its own")
     return series
 
 
@@ -81,74 +75,80 @@ def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool)
         )
 
 
-def _matches(source: Source) -> list[Path]:
-    path = Path(source).expanduser()
-    if path.exists():
-        return [path.parent if path.name.endswith(files.INDEX) else path]
-    found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    found = [match.parent if match.name.endswith(files.INDEX) else match for match in found]
-    if not (found := sorted(filter(folders.holds_weights, found), key=names.in_numeric_order)):
-        raise ValueError(f"{source} does not exist, and matches no checkpoint; check the path")
-    return found
+def _refuse_shards(checkpoints: list[Saved]) -> None:
+    seen: dict[str, Saved] = {}
+    for saved in checkpoints:
+        if (other := seen.setdefault(_SHARD.sub("", str(saved.path)), saved)) is not saved:
+            raise ValueError(
+                f"{other.path} and {saved.path} seem to be parts of one checkpoint; give the "
+                "checkpoints' folders or, if each file is a whole model, `steps`"
+            )
 
 
-def _checkpoints_in(path: Path, alone: bool) -> tuple[list[Path], list[str]]:
-    """The path itself, or the checkpoints that it holds and the names of any others."""
-    if not path.is_dir():
-        return [path], []
-    children = sorted(filter(folders.holds_weights, path.iterdir()), key=names.in_numeric_order)
-    if any((path / name).exists() for name in _OF_A_MODEL):
-        # The Trainer saves the final model beside its checkpoints.
-        own = [child for child in children if re.fullmatch(r"checkpoint-\d+", child.name)]
-        return own if alone and own else [path], []
-    if inner := [c for c in children if c.is_dir() and re.fullmatch("checkpoints?", c.name)]:
-        return _checkpoints_in(inner[0], alone)
-    if own := list(filter(distributed.is_ours, children)):  # beside them lie best weights
-        return own, []
-    kinds = defaultdict(list)
-    for child in children:
-        kinds[re.sub(r"-?\d+(\.\d+)?k?", "#", child.name)].append(child)
-    numbered = [kind for pattern, kind in kinds.items() if "#" in pattern]
-    if not any(kind[1:] for kind in numbered):
-        return children if alone and children else [path], []
-    if numbered[1:]:
-        examples = some(kind[0].name for kind in numbered)
-        raise ValueError(
-            f"{path} holds several kinds of checkpoint ({examples}); give a glob for one"
-        )
-    return numbered[0], [child.name for child in children if child not in numbered[0]]
+def _refuse_doubles(checkpoints: list[Saved]) -> None:
+    """Such as last.ckpt. Models that all have the same step are different runs' results."""
+    stated = [saved for saved in checkpoints if saved.step is not None]
+    seen: dict[object, Saved] = {}
+    for saved in stated if len({saved.step for saved in stated}) > 1 else ():
+        other = seen.setdefault((saved.path.parent, saved.epoch, saved.step), saved)
+        if other is not saved:
+            raise ValueError(
+                f"{other.path} and {saved.path} are both of step {saved.step:,}; leave one out or, "
+                "if they differ, give `steps`"
+            )
 
 
 def _timed(checkpoints: list[Saved]) -> Series:
-    steps: list[Any] = [saved.step for saved in checkpoints]
+    columns = _numbers_in_names([saved.path for saved in checkpoints])
+    stated: list[Any] = [saved.step for saved in checkpoints]
     epochs: list[Any] = [saved.epoch for saved in checkpoints]
-    if _tell_apart(steps):
-        by_step = [epoch for _, epoch in sorted(zip(steps, epochs, strict=True))]
-        if None in epochs or all(a <= b for a, b in pairwise(by_step)):  # else they restart
-            return Series(checkpoints, steps, steps)
-    counters = _counters([saved.path for saved in checkpoints])
-    named = [word for word in counters if re.fullmatch(_STEP, word)]
-    words = named or [word for word in counters if not re.fullmatch(_NO_TIME, word)]
-    if len(words) == 1:
-        counts = counters[words[0]]
-        like_epochs = epochs in (counts, [count - 1 for count in counts])
-        if named or not (like_epochs or re.fullmatch(_EPOCH, words[0])):
-            return Series(checkpoints, counts, counts, notes=["The steps are from the names."])
-        epochs = counts
+    if None in epochs:
+        epochs = next((c for word, c in columns.items() if re.fullmatch(_EPOCH, word)), epochs)
+    if _count_up(stated, epochs):
+        return Series(checkpoints, stated, stated)
+    named = _steps_in_names(columns, epochs)
+    if named and _count_up(named, epochs):
+        if max(named) > MAX_STEPS:
+            return Series(checkpoints, None, named, "the names' numbers are too large for steps")
+        return Series(checkpoints, named, named, notes=["The steps are from the names."])
     if _tell_apart(epochs):
         return Series(checkpoints, None, epochs, "the checkpoints count epochs, not steps")
+    for steps in filter(None, (stated, named)):
+        pairs = list(zip(epochs, steps, strict=True))
+        if None not in steps + epochs and _tell_apart(pairs):
+            return Series(checkpoints, None, pairs, "their count restarts in each epoch")
     why = "neither the checkpoints nor their names tell a step of its own for each"
-    return Series(checkpoints, None, steps if None not in steps else list(range(len(steps))), why)
+    return Series(checkpoints, None, None, why)
 
 
-def _counters(paths: list[Path]) -> dict[str, list[int]]:
-    """By the word before them, the numbers that every name has and no two share."""
+def _steps_in_names(columns: dict[str, list[int]], epochs: list[Any]) -> list[int] | None:
+    """The numbers that are called steps, or else the only ones that could be."""
+    found = [column for word, column in columns.items() if re.fullmatch(_STEP, word)] or [
+        column
+        for word, column in columns.items()
+        if _tell_apart(column)
+        and not re.fullmatch(f"{_NO_TIME}|{_EPOCH}", word)
+        and epochs not in (column, [count - 1 for count in column])
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _numbers_in_names(paths: list[Path]) -> dict[str, list[int]]:
+    """By the word before them, the numbers that every name has and that are not all the same."""
     parts = [path.absolute().parts for path in paths]
     common = Path(os.path.commonpath([path.absolute() for path in paths]))
     shared = min(len(common.parts), len(parts[0]) - 1)
     found = [names.numbers("/".join(own[shared:])) for own in parts]
     columns: dict[str, Any] = {word: [each.get(word) for each in found] for word in found[0]}
-    return {word: column for word, column in columns.items() if _tell_apart(column)}
+    return {word: c for word, c in columns.items() if None not in c and len(set(c)) > 1}
+
+
+def _count_up(steps: list[Any], epochs: list[Any]) -> bool:
+    """Whether they are steps of the run, and do not restart with each epoch."""
+    if not _tell_apart(steps):
+        return False
+    by_step = [epoch for _, epoch in sorted(zip(steps, epochs, strict=True))]
+    return None in epochs or all(a <= b for a, b in pairwise(by_step))
 
 
 def _tell_apart(counts: list[Any]) -> bool:

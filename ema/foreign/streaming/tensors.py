@@ -48,6 +48,8 @@ class Saved:
     settings: dict[str, object] = field(default_factory=dict)
     """What changes the meaning of its tensors, though not their shapes."""
 
+    is_optimizer: bool = False
+
     @property
     def weights(self) -> dict[str, Stored]:
         return {name: tensor for name, tensor in self.tensors.items() if name not in self.extras}

@@ -1,5 +1,6 @@
 """A file of `torch.save`: a state dict, or a training checkpoint of any layout."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ema.checks import some
 from ema.foreign import files, layouts, signs, unpickling
 from ema.foreign.streaming import archives, names, tensors
 from ema.foreign.streaming.tensors import InFile, InMemory, Room, Saved, Stored, as_count
@@ -19,6 +21,8 @@ _OF_A_MODULE = ("_modules", "_parameters", "_buffers")  # in a pickled module, a
 
 def read(path: Path) -> Saved:
     content, stored = _open(path)
+    if _is_optimizer(content):
+        return Saved(path, {}, partial(_like, path, {}), is_optimizer=True)
     found = _layout(content)
     weights = found and (found.weights if found.raw is None else found.raw)
     named, extras = _names(content, weights if isinstance(weights, Mapping) else None)
@@ -28,6 +32,8 @@ def read(path: Path) -> Saved:
         partial(_like, path, named),
         extras,
     )
+    if copied := _not_averaged(content, set(named.values())):
+        saved.notes.append(f"Not averaged, but taken from the last checkpoint: {some(copied, 3)}.")
     if isinstance(content, Mapping):
         meta = content.get("meta")  # mmengine's
         facts = {**(meta if isinstance(meta, Mapping) else {}), **content}
@@ -66,12 +72,12 @@ def _like(source: Path, named: Mapping[str, Keys], path: Path) -> Iterator[Room]
 def _written(content: Any, path: Path) -> Iterator[dict[Keys, Stored]]:
     with torch.serialization.skip_data(), path.open("wb") as file:
         unpickling.save(content, file)
-    yield _open(path)[1]
+    yield _open(path, to_fill=True)[1]
     with path.open("rb+") as file:
         archives.update_checksums(file)
 
 
-def _open(path: Path) -> tuple[Any, dict[Keys, Stored]]:
+def _open(path: Path, to_fill: bool = False) -> tuple[Any, dict[Keys, Stored]]:
     """What the file holds less its training state, and each tensor of that."""
     addresses: list[int] = []
 
@@ -89,6 +95,11 @@ def _open(path: Path) -> tuple[Any, dict[Keys, Stored]]:
         if type(t) not in plain or t.layout != torch.strided or t.is_quantized or t.is_meta:
             problem = f"{_name(keys)} is sparse, quantized, sharded or without data"
             raise ValueError(f"{path}: {problem}; save whole, plain tensors")
+    if to_fill and set(addresses) - {t.untyped_storage().data_ptr() for t in found.values()}:
+        raise ValueError(
+            "the checkpoints hold a tensor that we cannot copy, such as an attribute of another; "
+            "write the weights alone, to a .safetensors file"
+        )
     if not mapped:
         return content, {keys: InMemory(path, t.detach()) for keys, t in found.items()}
     # torch maps the file once, so the tensors lie as far apart in memory as they do in it.
@@ -137,8 +148,13 @@ def _names(content: Any, weights: Mapping[str, Any] | None) -> tuple[dict[str, K
     """The tensors to average by name, and which of them are not among `weights`."""
     found = {keys: t for keys, t in signs.walk(content) if isinstance(t, Tensor)}
     # A single number outside a state dict is a score or a count, and stays the last one's.
-    with_weights = {keys[:-1] for keys, t in found.items() if t.dim()}
-    own = {keys for keys, t in found.items() if t.dim() or (keys[1:] and keys[:-1] in with_weights)}
+    state_dicts = {keys[:-1] for keys, t in found.items() if t.dim() and keys[1:]}
+    state_dicts |= {
+        keys
+        for keys, value in signs.walk(content)
+        if keys and (isinstance(value, OrderedDict) or keys[-1] in _OF_A_MODULE)
+    }
+    own = {k for k, t in found.items() if t.dim() or t.requires_grad or k[:-1] in state_dicts}
     if weights is None:
         return {_name(keys): keys for keys in found if keys in own}, set()
     places = {id(t): keys for keys, t in found.items()}
@@ -146,6 +162,16 @@ def _names(content: Any, weights: Mapping[str, Any] | None) -> tuple[dict[str, K
     own -= set(named.values())
     extras = {"/".join(map(str, keys)): keys for keys in found if keys in own}
     return extras | named, extras.keys() - named.keys()
+
+
+def _not_averaged(content: Any, averaged: set[Keys]) -> list[str]:
+    """What might be weights: lone real numbers, and numpy's arrays."""
+    return [
+        _name(keys)
+        for keys, value in signs.walk(content)
+        if keys not in averaged
+        and (value.is_floating_point() if isinstance(value, Tensor) else signs.is_array(value))
+    ]
 
 
 def _name(keys: Keys) -> str:

@@ -8,6 +8,7 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -211,7 +212,7 @@ def test_a_distributed_checkpoint():
 
     def save(step):
         train_step(model, optimizer)
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}
+        state = {"model": model.state_dict(), "opt": optimizer.state_dict(), "step": step + 1}
         dcp.save(state, checkpoint_id=f"run/checkpoint/step-{step}")
 
     expected = saved_run(model, save)
@@ -221,7 +222,7 @@ def test_a_distributed_checkpoint():
         assert_close(weights, expected)
     assert average.steps == [501, 1001, 1501] and loaded["step"] == 1501
     keys = dcp.FileSystemReader("out").read_metadata().state_dict_metadata
-    assert not any("optimizer" in key for key in keys)
+    assert not any("opt" in key for key in keys)
 
 
 @pytest.mark.slow
@@ -256,7 +257,11 @@ def test_no_file_runs_code():
         ("gpt2_5k.pt gpt2_10k.pt", [5000, 10000]),
         ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
         ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
+        ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
         ("epoch_9.pt epoch_10.pt", None),
+        ("epoch9_acc72.pt epoch10_acc71.pt", None),
+        ("epoch0_step400.pt epoch0_step800.pt epoch1_step200.pt", None),
+        ("model-20260101.pt model-20260102.pt", None),
         ("seed1.pt seed2.pt", None),
         ("a.pt b.pt", None),
     ],
@@ -271,6 +276,91 @@ def test_steps_from_names(names, steps):
     if not steps:
         with pytest.raises(ValueError, match="a decay needs the steps, but"):
             ema.average_checkpoints(".", 0.9)
+
+
+def saved_as(names, content=lambda index: {"weight": torch.full([2], float(index))}):
+    for index, path in enumerate(paths := [Path(name) for name in names.split()]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(content(index), path)
+    return paths
+
+
+@pytest.mark.parametrize(
+    "names", ["epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt", "e0_it8.pt e0_it90.pt e1_it2.pt"]
+)
+def test_the_last_is_the_newest_in_whatever_order_they_come(names):
+    assert ema.average_checkpoints(sorted(saved_as(names)), last=1).weights["weight"][0] == 2
+
+
+@pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
+def test_an_order_is_never_made_up(option):
+    paths = saved_as("loss=0.9.pt loss=0.5.pt loss=0.3.pt")
+    with pytest.raises(ValueError, match="the order is unknown"):
+        ema.average_checkpoints(".", **option)
+    assert ema.average_checkpoints(paths, steps=[1, 2, 3], **option).paths[-1] == paths[-1]
+
+
+@pytest.mark.parametrize("shard", ["consolidated.0{}.pth", "mp_rank_0{}/model.pt"])
+def test_a_checkpoints_shards_are_not_averaged_with_each_other(shard):
+    saved_as(" ".join(f"step-{step}/{shard.format(rank)}" for step in (1, 2) for rank in (0, 1)))
+    ema.average_checkpoints("step-*").save("out")
+    assert [torch.load(f"out/{shard.format(rank)}")["weight"][0] for rank in (0, 1)] == [1, 2]
+    for sources in ("step-1", "step-*/*"):
+        with pytest.raises(ValueError, match="parts of one checkpoint"):
+            ema.average_checkpoints(sources)
+
+
+def test_the_last_checkpoint_does_not_count_twice():
+    paths = saved_as(
+        "0.pt 1.pt last.pt", lambda i: {"model": net().state_dict(), "step": min(i, 1)}
+    )
+    for source in (".", "*.pt"):
+        average = ema.average_checkpoints(source)
+        assert average.paths == paths[:2] and "last.pt" in average.notes[0]
+    with pytest.raises(ValueError, match="are both of step 1"):
+        ema.average_checkpoints(paths)
+
+
+def test_what_is_left_out_or_copied_is_named():
+    optimizer = torch.optim.Adam(net().parameters())
+    saved_as("step-1/model.pt step-1/ema.pt step-2/model.pt step-2/ema.pt")
+    for folder in Path().iterdir():
+        torch.save(optimizer.state_dict(), folder / "opt.pt")
+        (folder / "scaler.pkl").write_bytes(pickle.dumps(range(3)))
+    Path("step-3").mkdir()
+    (average := ema.average_checkpoints(".")).save("out")
+    assert contents("out").keys() == {"model.pt", "ema.pt", "scaler.pkl"}
+    assert torch.load("out/ema.pt")["weight"][0] == 2
+    assert all(name in str(average.notes) for name in ("step-3", "opt.pt", "scaler.pkl", "ema.pt"))
+
+
+def test_single_numbers_and_numpy():
+    def content(index):
+        model, value = net(), torch.tensor(float(index))
+        model.scale = nn.Parameter(value.clone(), requires_grad=False)
+        learned = {"alpha": OrderedDict(log=value.clone()), "beta": nn.Parameter(value.clone())}
+        others = {
+            "loss": value,
+            "table": np.full(2, index),
+            "seed": np.uint32(7),
+            "a": np.str_("b"),
+        }
+        return {"net": model, **learned, **others}
+
+    (average := ema.average_checkpoints(saved_as("1.pt 2.pt", content))).save("out.pt")
+    out = torch.load("out.pt", weights_only=False)
+    assert out["net"].scale == out["alpha"]["log"] == out["beta"] == 0.5
+    assert [out["loss"], out["table"][0], out["seed"], out["a"]] == [1, 1, 7, "b"]
+    assert "Not averaged, but taken from the last checkpoint: loss, table." in average.notes
+
+
+def test_a_tensor_that_cannot_be_copied_is_not_written_as_zeros():
+    weight = nn.Parameter(torch.ones(2))
+    weight.mask = torch.ones(2)
+    average = ema.average_checkpoints(saved_as("1.pt 2.pt", lambda _: {"weight": weight}))
+    with pytest.raises(ValueError, match="write the weights alone"):
+        average.save("out.pt")
+    average.save("out.safetensors")
 
 
 def rewritten(change):
