@@ -97,8 +97,21 @@ class CheckpointAverage:
             rounding = math.sqrt(distances.rounding / distances.to_last) if distances.to_last else 0
             self._error = rounding if self._target is None else self._predict(distances)
             if not self.reliable:
-                warnings.warn(_why_unreliable(self._error, rounding), stacklevel=3)
+                warnings.warn(self._why_unreliable(rounding), stacklevel=3)
         return self._error
+
+    def _why_unreliable(self, rounding: float) -> str:
+        error = f"(predicted error {self.error:.2g})"
+        if self._target is None or self.steps is None or rounding > 0.7 * self.error:
+            problem = "the checkpoints differ too little for their number type"
+            return f"{problem}, so rounding blurs this average {error}; take a longer one"
+        advice = "a longer one would come closer"
+        if self.steps[0] and (early := 1 - float(self._target[self.steps[0] - 1])) > 0.05:
+            advice = f"{early:.0%} of it lies before the first"
+        return (
+            f"the checkpoints are too few or too far apart for this average {error}; {advice}. "
+            "The result is still an average of them, but not the one that was asked for"
+        )
 
     def _predict(self, distances: blend.Distances) -> float:
         assert self.steps is not None and self._target is not None
@@ -189,13 +202,3 @@ def _steps_for_a_schedule(found: Series) -> list[int]:
         problem = f"the last step is {found.steps[-1]:,}, and a decay takes at most {MAX_STEPS:,}"
         raise ValueError(f"{problem}; if that counts tokens or seconds, give `steps`")
     return found.steps
-
-
-def _why_unreliable(error: float, rounding: float) -> str:
-    if rounding > 0.7 * error:
-        problem = "the checkpoints differ too little for their number type, so rounding blurs this"
-        return f"{problem} average (predicted error {error:.2g}); take a longer one"
-    return (
-        f"the checkpoints are too far apart for this average, or begin too late (predicted error "
-        f"{error:.2g}). The result is still an average of them, but not the one that was asked for"
-    )

@@ -18,6 +18,8 @@ from trainer.store.metrics import select
 
 _MOST_LENGTHS = 6
 _NUMBER = re.compile(r"(?<![\w.@-])[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)(?![\w-])", re.I)
+_WRAPPER = re.compile(r"tensor\(|np\.float\d+\(")  # of a bare number
+_SHORT = {"acc": "accuracy", "ppl": "perplexity", "fid": "frechet"}
 
 
 def grid(
@@ -94,8 +96,8 @@ def _score(command: list[str], path: Path) -> tuple[float, str]:
 
 
 def _direction(label: str) -> str:
-    words = re.findall(r"[^\W\d]\w*", label.lower())
-    told = {direction_of(word) for word in words} - {None}
+    words = re.findall(r"[^\W\d]\w*", _WRAPPER.sub("", label.lower()))
+    told = {direction_of(_SHORT.get(word, word)) for word in words} - {None}
     if words and len(told) != 1:
         problem = f"--score printed a figure named {' '.join(words)!r}"
         raise UserError(f"{problem}; say which way is better, with --direction min or max")

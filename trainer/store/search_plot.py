@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from trainer.store import plots
 from trainer.store.run import Run
@@ -54,4 +55,7 @@ def _draw_metric(panel: Axes, rows: list[dict[str, Any]], metric: str, winner: s
     if winner != "raw":
         panel.plot(*points[winner], "ko", markersize=12, fillstyle="none", label="selected")
     panel.set(xscale="log", xlabel="averaging length: mean age in steps", title=f"val {metric}")
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    panel.xaxis.set_major_formatter("{x:,.10g}")
+    panel.xaxis.set_minor_formatter("")
     plots.zoom(panel, [y for _, y in points.values()], keep=[points["raw"][1], points[winner][1]])

@@ -29,6 +29,8 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
                 rows.append(grid.row(name, schedule, rebuilt, monitor.evaluator.score("val")))
                 scores[name] = rows[-1]["val"][task.metric]
                 bar.note(done, f"{name}: val {task.metric} {console.number(scores[name])}")
+            else:
+                bar.note(done, f"{name}: cannot be rebuilt")
             bar.update()
     if not scores:
         console.warn(

@@ -27,6 +27,8 @@ def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
     paths = [own for path in paths for own in _of_our_run(path) or [path]]
     seen: dict[Path, Path] = {}
     for path in paths:
+        if path.suffix in (".json", ".jsonl", ".yaml", ".txt", ".md", ".log"):
+            raise ValueError(f"{path} is no checkpoint; put the glob in quotes, or give its folder")
         if seen.setdefault(path.resolve(), path) is not path:
             raise ValueError(f"{path} is given twice; to give it more weight, use `coefficients`")
     return paths
@@ -54,6 +56,8 @@ def _inside(path: Path, notes: list[str]) -> list[Path]:
         if inner.is_dir() and folders.holds_weights(inner):
             return _inside(inner, notes)
     found = _series_among(path.iterdir(), notes)
+    if len(found) == 1 and re.fullmatch(r"lightning_logs|version_\d+", found[0].name):
+        return _inside(found[0], notes)
     if (kinds := _numbered_kinds(found))[1:] and any(kind[1:] for kind in kinds):
         examples = some(kind[0].name for kind in kinds)
         raise ValueError(

@@ -50,7 +50,7 @@ def find(sources: Source | Iterable[Source], steps: Sequence[int] | None = None)
     if steps is None:
         _refuse_shards(checkpoints)
         series = _timed(checkpoints)
-        if series.steps is None:
+        if series.times is None:
             _refuse_doubles(checkpoints)
         return replace(series, notes=notes + series.notes)
     steps = [check_count(step, "a step", least=0) for step in steps]
@@ -87,15 +87,22 @@ def _refuse_shards(checkpoints: list[Saved]) -> None:
 
 def _refuse_doubles(checkpoints: list[Saved]) -> None:
     """Such as last.ckpt. Models that all have the same step are different runs' results."""
-    stated = [saved for saved in checkpoints if saved.step is not None]
+    stated = [saved for saved in checkpoints if (saved.epoch, saved.step) != (None, None)]
     seen: dict[object, Saved] = {}
-    for saved in stated if len({saved.step for saved in stated}) > 1 else ():
+    for saved in stated if len({(saved.epoch, saved.step) for saved in stated}) > 1 else ():
         other = seen.setdefault((saved.path.parent, saved.epoch, saved.step), saved)
         if other is not saved:
+            when = f"epoch {saved.epoch}" if saved.step is None else f"step {saved.step:,}"
             raise ValueError(
-                f"{other.path} and {saved.path} are both of step {saved.step:,}; leave one out or, "
-                "if they differ, give `steps`"
+                f"{other.path} and {saved.path} are both of {when}; leave one out or, if they "
+                "differ, give `steps`"
             )
+
+
+def _is_numbered_by_accelerate(path: Path) -> bool:
+    """Its automatic names count the saves."""
+    named = re.search(r"/checkpoints/checkpoint_\d+$", path.absolute().as_posix())
+    return bool(named) and any(path.glob("random_states_*.pkl"))
 
 
 def _timed(checkpoints: list[Saved]) -> Series:
@@ -110,7 +117,10 @@ def _timed(checkpoints: list[Saved]) -> Series:
     if named and _count_up(named, epochs):
         if max(named) > MAX_STEPS:
             return Series(checkpoints, None, named, "the names' numbers are too large for steps")
-        return Series(checkpoints, named, named, notes=["The steps are from the names."])
+        if _is_numbered_by_accelerate(checkpoints[0].path):
+            return Series(checkpoints, None, named, "Accelerate's names count the saves")
+        note = "The steps are from the names. If those count epochs or saves, give the true ones."
+        return Series(checkpoints, named, named, notes=[note])
     if _tell_apart(epochs):
         return Series(checkpoints, None, epochs, "the checkpoints count epochs, not steps")
     for steps in filter(None, (stated, named)):

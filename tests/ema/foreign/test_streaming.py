@@ -321,6 +321,20 @@ def test_the_last_checkpoint_does_not_count_twice():
         ema.average_checkpoints(paths)
 
 
+def test_accelerates_count_of_saves_is_no_step():
+    for path in saved_as("checkpoints/checkpoint_0/model.bin checkpoints/checkpoint_1/model.bin"):
+        path.with_name("random_states_0.pkl").touch()
+    assert ema.average_checkpoints(".", last=1).weights["weight"][0] == 1
+    with pytest.raises(ValueError, match="count the saves"):
+        ema.average_checkpoints(".", 0.98)
+
+
+def test_lightnings_folder_of_logs():
+    inner = "lightning_logs/version_0/checkpoints"
+    saved_as(f"{inner}/epoch=0-step=5.ckpt {inner}/epoch=1-step=10.ckpt")
+    assert ema.average_checkpoints(".").steps == [5, 10]
+
+
 def test_what_is_left_out_or_copied_is_named():
     optimizer = torch.optim.Adam(net().parameters())
     saved_as("step-1/model.pt step-1/ema.pt step-2/model.pt step-2/ema.pt")

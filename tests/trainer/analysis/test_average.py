@@ -61,7 +61,8 @@ def test_each_way_to_average(cli, line, options, expected):
 
 
 def test_it_warns_of_an_average_that_is_too_short(cli, line):
-    assert "too far apart" in cli("average run --decay 0.8 -o short.pt")
+    assert "a longer one would come closer" in cli("average run --decay 0.8 -o short.pt")
+    assert "60% of it lies before the first" in cli("average run --last 3 --decay 0.99 -o late.pt")
     assert "too far apart" not in cli("average run --decay 0.995 -o long.pt")
 
 
@@ -95,7 +96,8 @@ def test_refusals_leave_nothing(cli, line, options, message):
     [
         (score("{0}", 400), 400),
         (score("val loss: {0}", 350), 351),
-        (score("accuracy={0}", 400), 200),
+        (score("tensor({0})", 350), 351),
+        (score("Test Acc={0}", 400), 200),
         (score("wobble {0}", 0) + " --direction min", 200),
         (score("{0}", 360) + " --anneal linear", 362.5),
         (score("{0}", 360) + " --decay 0.9 0.98 0.99", 351),

@@ -13,6 +13,7 @@ from trainer.store.run import Run
 STRATEGIES = "state_dict,parameter_list,optimizer_state,rollout"
 
 
+@pytest.mark.slow
 def test_one_process_ddp_and_fsdp_agree(cli):
     # Passes of 2 x 179 do not divide the 360 samples, and width 33 gives unequal shards.
     line = (
