@@ -43,6 +43,7 @@ def test_compare(cli):
     assert "holds no runs" in cli.fails("compare nothing")
 
 
+@pytest.mark.slow
 def test_damaged_runs_do_not_stop_it(cli):
     cli(f"-m {SHORT} model=mlp +ema=warmup seed=0,1,2,3,4 hydra.sweep.dir=sweep")
     runs = Run.find(Path("sweep"))

@@ -63,6 +63,7 @@ def test_raw_is_a_candidate_without_the_last_snapshot(cli):
     assert "Wrote raw at step 60" in cli("export run --weights posthoc -o raw.pt")
 
 
+@pytest.mark.slow
 def test_a_read_only_run_gives_its_tables(cli):
     run = cli.train("run", RECORDED)
     run.path.chmod(0o555)

@@ -15,7 +15,7 @@ def test_a_real_process_prints_no_traceback_and_help_needs_no_torch(tmp_path):
     output = finish(start("+ema=warmup ema.decay=2", cwd=tmp_path), code=1)
     assert output.startswith("error: ema.decay is 2") and output.count("\n") == 1
     (tmp_path / "torch.py").write_text("raise SystemExit('imported')")
-    assert "ema: constant" in finish(start("--help", cwd=tmp_path))
+    assert "ema: auto, constant" in finish(start("--help", cwd=tmp_path))
 
 
 def test_counts_and_paths_as_people_write_them(cli):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.cli import FAULTY, SHORT, assert_same_run, finish, start
@@ -10,11 +11,13 @@ from trainer.store.run import Run
 LINE = f"{SHORT} model=mlp +ema=warmup"
 
 
+@pytest.mark.slow
 def test_joblib(cli):
     finish(start(f"-m sweep=joblib {LINE} seed=0,1"))
     assert_same_run(Run.find(Path("outputs"))[1], cli.train("alone", f"{LINE} seed=1"))
 
 
+@pytest.mark.slow
 def test_a_job_that_submitit_requeues_resumes(cli):
     clean = cli.train("clean", f"{LINE} {FAULTY}")
     Path("tasks.py").write_text("raise SystemExit('the wrong tasks')")  # first on a worker's path

@@ -10,6 +10,7 @@ from tests.cli import ROOT, SHORT, finish, start, state
 from trainer.store.run import Run
 
 
+@pytest.mark.slow
 def test_the_example_project(tmp_path):
     shutil.copytree(ROOT / "examples/own_project", project := tmp_path / "project")
     (project / "tasks.py").write_text("raise SystemExit('the wrong tasks')")

@@ -74,6 +74,7 @@ def test_other_tasks_on_two_ranks(cli, tiny_lm):
     )
 
 
+@pytest.mark.slow
 def test_the_library_and_batch_norm_on_two_ranks():
     assert (
         finish(start("", ranks=2, module="tests.trainer.train.on_two_ranks")).count(

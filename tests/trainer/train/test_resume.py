@@ -124,6 +124,7 @@ def test_a_signal_finishes_the_step_and_saves(cli, clean, fault, code, step):
     assert_same_run(clean, Run(Path("run")))
 
 
+@pytest.mark.slow
 def test_kill_9_before_the_first_checkpoint_and_during_a_save(cli, clean):
     Path("kill-5").touch()
     finish(start(LINE), code=-signal.SIGKILL)
@@ -138,6 +139,7 @@ def test_kill_9_before_the_first_checkpoint_and_during_a_save(cli, clean):
     assert_same_run(clean, Run(Path("run")))
 
 
+@pytest.mark.slow
 def test_ctrl_c_with_workers_and_a_second_writer(cli):
     process = start(f"{LINE} train.steps=1e6 task.workers=1 checkpoint.every=1e6", process_group=0)
     try:
@@ -149,6 +151,7 @@ def test_ctrl_c_with_workers_and_a_second_writer(cli):
     assert "To go on" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_full_disk(cli, clean):
     Path("full-15").touch()
     output = finish(start(LINE), code=1)
