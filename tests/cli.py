@@ -1,6 +1,7 @@
 """Running the program, and reading what it leaves behind."""
 
 import json
+import logging
 import os
 import shlex
 import socket
@@ -28,11 +29,20 @@ class Cli:
 
     def __call__(self, line):
         """Returns what it printed."""
+        return "".join(self._run(line))
+
+    def json(self, line):
+        """As in a pipe, which gets none of the warnings."""
+        return json.loads(self._run(f"{line} --json").out)
+
+    def _run(self, line):
         with self.monkeypatch.context() as patch:
+            # Hydra sends the root logger to stdout, which must not outlast its command.
+            patch.setattr(logging.root, "handlers", list(logging.root.handlers))
             patch.setattr(sys, "argv", ["trainer", *shlex.split(line)])
             patch.setattr(sys, "path", list(sys.path))
             main()
-        return "".join(self.capsys.readouterr())
+        return self.capsys.readouterr()
 
     def train(self, folder, line=""):
         self.output = self(f"{SHORT} hydra.run.dir={folder} {line}")

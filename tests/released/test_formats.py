@@ -19,13 +19,13 @@ def test_a_run_of_a_released_version_opens_whole(cli, fixture):
     run = Run(shutil.copytree(fixture, Path("run")))
     summary = run.summary()
     for name, metrics in summary["metrics"].items():
-        assert json.loads(cli(f"evaluate run --weights {name} --json"))["test"] == pytest.approx(
+        assert cli.json(f"evaluate run --weights {name}")["test"] == pytest.approx(
             metrics["test"], rel=1e-4
         )
-    assert json.loads(cli("evaluate run --weights best --json"))["val"]["loss"] == pytest.approx(
+    assert cli.json("evaluate run --weights best")["val"]["loss"] == pytest.approx(
         summary["best"]["value"], rel=1e-4
     )
-    rebuilt = json.loads(cli("evaluate run --weights posthoc-ema-0.9 --json"))
+    rebuilt = cli.json("evaluate run --weights posthoc-ema-0.9")
     assert rebuilt["val"]["loss"] == pytest.approx(
         summary["metrics"]["ema-0.9"]["val"]["loss"], rel=1e-2
     )

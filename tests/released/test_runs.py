@@ -37,9 +37,9 @@ def test_it_exports_and_is_read_by_posthoc_and_compare(cli, run):
     summary = run.summary()
     for name, metrics in summary["metrics"].items():
         cli(f"export {run} --weights {name} -o out.safetensors")
-        scores = json.loads(cli(f"evaluate {run} --weights out.safetensors --json"))
+        scores = cli.json(f"evaluate {run} --weights out.safetensors")
         assert scores["test"] == close_to(metrics["test"])
-    best = json.loads(cli(f"evaluate {run} --weights best --json"))
+    best = cli.json(f"evaluate {run} --weights best")
     assert best["val"][summary["metric"]] == close_to(summary["best"]["value"])
     cli(f"posthoc {run} --sigma-rel 0.05")
     raw, rebuilt = run.read_json("posthoc.json")["results"]

@@ -91,7 +91,7 @@ def test_gan_steps(cli, strategy):
 
     assert "the generator of ema-0.8" in cli("export run --weights ema-0.8 -o out.safetensors")
     assert_close(load_file("out.safetensors"), average.state_dict())
-    scores = json.loads(cli("evaluate run --weights out.safetensors --json"))
+    scores = cli.json("evaluate run --weights out.safetensors")
     assert scores["test"] == run.summary()["metrics"]["ema-0.8"]["test"]
 
 
@@ -128,7 +128,7 @@ def test_the_other_labels_are_never_read(cli):
 def test_the_teacher_is_scored_again_with_recomputed_statistics(cli):
     line = "task=semi_supervised +ema=teacher ema.buffers=recompute ema.recompute_batches=2"
     run = cli.train("run", f"{line} train.steps=10 task.transform=randaugment")
-    scores = json.loads(cli("evaluate run --weights ema-0.99 --json"))
+    scores = cli.json("evaluate run --weights ema-0.99")
     assert scores["val"] == run.summary()["metrics"]["ema-0.99"]["val"]
 
 

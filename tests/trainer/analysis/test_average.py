@@ -1,6 +1,5 @@
 """The average command."""
 
-import json
 import shlex
 import signal
 import sys
@@ -127,7 +126,7 @@ def test_one_of_our_runs(cli):
     for name, tensor in load_file("mean.safetensors").items():
         each = torch.stack([state[name] for state in states])
         torch.testing.assert_close(tensor, each.mean(0) if each.is_floating_point() else each[-1])
-    assert json.loads(cli("evaluate run --weights mean.safetensors --json"))["val"]["loss"] < 2.3
+    assert cli.json("evaluate run --weights mean.safetensors")["val"]["loss"] < 2.3
 
     data = next(folders[0].glob("*.distcp"))
     data.write_bytes(data.read_bytes()[:-5000] + bytes(5000))

@@ -180,7 +180,7 @@ def test_the_best_step_of_each_of_the_weights(cli):
     run = cli.train("run", line)
     steps = set()
     for name, curve in curves(run.rows(), "val", "loss").items():
-        scores = json.loads(cli(f"evaluate run --weights best:{name} --json"))
+        scores = cli.json(f"evaluate run --weights best:{name}")
         assert (scores["weights"], scores["step"]) == (name, min(curve, key=curve.get))
         assert scores["val"]["loss"] == min(curve.values())
         steps.add(scores["step"])

@@ -1,6 +1,5 @@
 """The posthoc command."""
 
-import json
 import os
 import shutil
 
@@ -32,7 +31,7 @@ def test_posthoc(cli):
     assert results["selected"] == min(
         (n for n in rows if rows[n]["reliable"]), key=lambda n: rows[n]["val"]["loss"]
     )
-    assert json.loads(cli("evaluate run --weights posthoc --json"))["test"] == pytest.approx(
+    assert cli.json("evaluate run --weights posthoc")["test"] == pytest.approx(
         results["test"], rel=1e-5
     )
     assert (
@@ -58,7 +57,7 @@ def test_raw_is_a_candidate_without_the_last_snapshot(cli):
     assert "the averages end there" in output and "raw at step 60 on test" in output
     results, live = run.read_json("posthoc.json"), run.summary()["metrics"]["raw"]
     assert (results["selected"], results["test"]) == ("raw", live["test"])
-    assert json.loads(cli("evaluate run --weights posthoc --json"))["val"] == live["val"]
+    assert cli.json("evaluate run --weights posthoc")["val"] == live["val"]
     shutil.rmtree("run/snapshots")
     assert "Wrote raw at step 60" in cli("export run --weights posthoc -o raw.pt")
 

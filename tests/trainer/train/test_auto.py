@@ -1,6 +1,5 @@
 """`+ema=auto` searches a run's snapshots when it ends."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ AUTO = "+ema=auto model=mlp optimizer.lr=0.05 train.steps=100"
 
 
 def scores(cli, run, options=""):
-    found = json.loads(cli(f"evaluate {run} {options} --json"))
+    found = cli.json(f"evaluate {run} {options}")
     return {split: pytest.approx(found[split], rel=1e-4) for split in ("val", "test")}
 
 

@@ -1,6 +1,5 @@
 """A frozen base is named in a run's files, and not stored."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -74,7 +73,7 @@ def test_what_cannot_be_loaded_again_is_stored(cli, base):
     kept = {k for k, v in best.items() if torch.is_tensor(v) and "lora_" not in k}
     assert kept == {f"base_model.model.transformer.{k}" for k in ("wpe.weight", "ln_f.bias")}
     file = run.path / "checkpoints" / run.summary()["best"]["file"]
-    scores = json.loads(cli(f"evaluate run --weights {file} --json"))
+    scores = cli.json(f"evaluate run --weights {file}")
     assert scores["val"]["loss"] == run.summary()["best"]["value"]
     cli("export run -o end.pt")
     assert_same(*({k: w[k] for k in kept} for w in (start, torch.load("end.pt"))))

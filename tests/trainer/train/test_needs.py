@@ -27,7 +27,7 @@ def test_the_reference_stays_at_step_0_with_its_statistics(cli):
     assert seen == [pytest.approx(first)] * 8
     metrics = run.summary()["metrics"]
     assert metrics["raw"]["val"]["teacher"] == pytest.approx(metrics["ema-0.99"]["val"]["own"])
-    assert json.loads(cli("evaluate run --weights raw --json"))["val"] == metrics["raw"]["val"]
+    assert cli.json("evaluate run --weights raw")["val"] == metrics["raw"]["val"]
 
 
 def test_a_reference_shares_a_frozen_base(tiny_lm):
@@ -73,7 +73,7 @@ def test_the_examples_in_the_docs(cli):
         )
         losses = curves(run.rows(), "val", "loss")["raw"]
         assert losses[30] < losses[10]
-        assert json.loads(cli(f"evaluate {run} --weights raw --json"))["val"]["loss"] == losses[30]
+        assert cli.json(f"evaluate {run} --weights raw")["val"]["loss"] == losses[30]
 
 
 def test_a_teacher_with_live_statistics_is_pointed_out(cli):

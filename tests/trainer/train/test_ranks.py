@@ -1,6 +1,5 @@
 """Real processes under torchrun, on loopback. One launch sweeps many jobs, as starting is slow."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -68,7 +67,7 @@ def test_other_tasks_on_two_ranks(cli, tiny_lm):
     finish(start(f"{SHORT} +ema=rollout {ppo}", ranks=2))
     for run in Run.find(Path("outputs")):
         logged = run.summary()["metrics"][run.summary()["selected"]]["val"]
-        assert json.loads(cli(f"evaluate {run} --json"))["val"] == pytest.approx(logged, rel=1e-3)
+        assert cli.json(f"evaluate {run}")["val"] == pytest.approx(logged, rel=1e-3)
     assert "PPO cannot run with train.parallel=fsdp" in finish(
         start(f"{ppo} train.parallel=fsdp", ranks=2), code=1
     )

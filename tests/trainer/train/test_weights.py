@@ -1,6 +1,5 @@
 """Weights out of a run, and into one."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -25,7 +24,7 @@ def test_export_and_evaluate(cli):
         cnn((1, 8, 8), 10).load_state_dict(weights)
         assert_same(weights, saved["model"] | saved["ema"]["averages"].get(name, {}))
         for source in (name, f"out/{name}.safetensors"):
-            scores = json.loads(cli(f"evaluate run --weights {source} --json"))
+            scores = cli.json(f"evaluate run --weights {source}")
             assert {"val": scores["val"], "test": scores["test"]} == metrics
     assert summary["selected"] in cli("export run -o half.pt --dtype bfloat16")
     assert {t.dtype for t in torch.load("half.pt", weights_only=True).values()} == {
@@ -35,7 +34,7 @@ def test_export_and_evaluate(cli):
     best = min(
         value for line in curves(run.rows(), "val", "loss").values() for value in line.values()
     )
-    assert json.loads(cli("evaluate run --weights best --json"))["val"]["loss"] == best
+    assert cli.json("evaluate run --weights best")["val"]["loss"] == best
     assert "raw, ema-0.5, ema-0.9, best" in cli.fails("export run --weights ema-0.7 -o x.pt")
     assert ".safetensors or .pt" in cli.fails("export run -o x.onnx")
     assert "+ema=posthoc" in cli.fails("posthoc run")
@@ -106,7 +105,7 @@ def test_an_average_that_is_not_finite(cli, optimizer):
 def test_a_strategy_that_takes_a_part_of_the_model(cli, strategy):
     own = "imports=[tests.user_code] model=custom model._target_=tests.user_code.Nested"
     run = cli.train("run", f"{own} +ema=constant ema.decay=0.9 ema.strategy={strategy}")
-    scores = json.loads(cli("evaluate run --weights ema-0.9 --json"))
+    scores = cli.json("evaluate run --weights ema-0.9")
     assert scores["val"] == run.summary()["metrics"]["ema-0.9"]["val"]
 
 
