@@ -11,6 +11,9 @@ defaults:
   - sweep: null
   - override hydra/job_logging: none
 
+train:
+  tf32: true
+
 hydra:
   output_subdir: null  # Hydra would overwrite it before the job can refuse the folder
   job:

@@ -482,6 +482,7 @@ class Average(ABC):
         """What a view computes with, brought up to date."""
         tracker, index = self._tracker, self._index(name)
         live, twin = tracker.live, tracker.twins.get(index)
+        tracker.shadows.wait()
         with torch.inference_mode(False), torch.no_grad():
             if twin is None or live.changed() or twin.generation != live.generation:
                 model, entries = self._whole_model("view()")

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from ema import torch_private
 from ema.checks import check_decay
 from ema.engine.interrupts import Block, uninterrupted
-from ema.engine.shadows import Place, Shadows
+from ema.engine.plan import Place
+from ema.engine.shadows import Shadows
 from ema.engine.sharding import as_shard_of, is_sharded, local, refuse_unsupported
 from ema.engine.swap import write
 
@@ -249,6 +250,7 @@ class _Converter:
                 self._bind(averages, tensors)
             self._addresses = _addresses(averages + tensors)
         self._engine.update([rate], seed=0)
+        self._engine.wait()  # programs read these averages as plain tensors
 
     def _bind(self, averages: list[Tensor], tensors: list[Tensor]) -> None:
         for average, tensor in zip(averages, tensors, strict=True):

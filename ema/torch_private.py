@@ -91,6 +91,11 @@ def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
+def with_local_shard(dtensor: Any, shard: Tensor) -> Tensor:
+    """`from_local` would move the shard to the mesh's device, and so undo an offload."""
+    return type(dtensor)(shard, dtensor._spec, requires_grad=False)
+
+
 def is_fsdp1(tensor: Tensor) -> bool:
     """Given only a parameter, these marks are all that tells of FSDP1."""
     return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")

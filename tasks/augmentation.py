@@ -10,6 +10,8 @@ from torch.utils.data import Dataset
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from tasks.data.splits import send
+
 _NAMED = {
     "randaugment": v2.RandAugment,
     "trivialaugment": v2.TrivialAugmentWide,
@@ -54,11 +56,11 @@ def mixer(mixup: float, cutmix: float, classes: int) -> Callable[..., Any]:
 
 def shift_and_flip(batch: Tensor, shift: int, flip: bool, draws: torch.Generator) -> Tensor:
     count, _, height, width = batch.shape
-    rows, columns = torch.randint(2 * shift + 1, (2, count), generator=draws).to(batch.device)
+    rows, columns = send(torch.randint(2 * shift + 1, (2, count), generator=draws), batch.device)
     windows = F.pad(batch, (shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
     batch = windows[torch.arange(count, device=batch.device), :, rows, columns]
     if flip:
-        mirrored = torch.rand(count, 1, 1, 1, generator=draws).to(batch.device) < 0.5
+        mirrored = send(torch.rand(count, 1, 1, 1, generator=draws), batch.device) < 0.5
         batch = torch.where(mirrored, batch.flip(3), batch)
     return batch
 

@@ -61,7 +61,7 @@ class Context:
         """Sum a tensor over all ranks. The task calls this, at the same point on every rank.
 
         Args:
-            values: this rank's part, on the CPU. It is not changed.
+            values: this rank's part, on the CPU or on `device`. It is not changed.
 
         Returns:
             The sum, on every rank.

@@ -4,7 +4,7 @@ import itertools
 import signal
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from tasks import randomness
 from tasks.base import Context, Task
-from tasks.data.splits import SPLITS, complete_splits, fetch, to_device
+from tasks.data.splits import SPLITS, InMemory, complete_splits, fetch, to_device
 
 
 class DatasetTask(Task):
@@ -96,18 +96,7 @@ class DatasetTask(Task):
     def batches(self) -> Iterator[Any]:
         stream = _Stream(self._source_of_batches(), self.context)
         positions = itertools.count(self.position)
-        loader: Any = map(stream.__getitem__, positions)
-        if self.workers:
-            loader = DataLoader(
-                stream,
-                batch_size=None,
-                sampler=positions,
-                num_workers=self.workers,
-                pin_memory=self.context.device.type == "cuda",
-                worker_init_fn=_leave_signals_to_the_trainer,
-                generator=torch.Generator(),  # or starting it would draw from the global one
-            )
-        for batch in loader:
+        for batch in self.__loaded(stream, positions, self.workers):
             self.position += 1
             yield self.prepare(self._on_device(batch), self.position - 1)
 
@@ -116,10 +105,16 @@ class DatasetTask(Task):
         return (self.prepare(self._on_device(stream[n]), n) for n in range(count))
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        dataset = self.splits[split]
+        source = _Evaluated(dataset := self.splits[split], split)
+        shares = [s.tolist() for s, _ in _shares(len(dataset), self.eval_batch_size, self.context)]
+        # Workers take a while to start, and have nothing to do for tensors or a single batch.
+        workers = 0 if isinstance(dataset, InMemory) else min(self.workers, len(shares) - 1)
+        ahead = zip(shares, self.__loaded(source, shares, workers), strict=True)
 
         def measured(indices: Tensor) -> dict[str, Tensor]:
-            batch = fetch(dataset, indices, randomness.derive(split, int(indices[0])))
+            foreseen, batch = next(ahead, (None, None))
+            if foreseen != indices.tolist():  # a subclass's `mean_over` may deal them otherwise
+                batch = source[indices.tolist()]
             return self.measure(model, self.prepare(self._on_device(batch), None))
 
         return {name: float(mean) for name, mean in self.mean_over(len(dataset), measured).items()}
@@ -144,16 +139,14 @@ class DatasetTask(Task):
         """
         context = self.context
         sums: dict[str, Any] = defaultdict(int)
-        for indices in torch.arange(count).split(self.eval_batch_size * context.world_size):
-            own = indices.tensor_split(context.world_size)[context.rank]
-            # A rank with no share still runs the model: under FSDP the others wait for it.
-            for name, values in measured(own if len(own) else indices[:1]).items():
-                if values.shape[:1] != (max(len(own), 1),):
+        for indices, own in _shares(count, self.eval_batch_size, context):
+            for name, values in measured(indices).items():
+                if values.shape[:1] != (len(indices),):
                     raise ValueError(
                         f"{name} has shape {tuple(values.shape)}; give one value for each sample, "
                         "as a loss does with reduction='none'"
                     )
-                sums[name] += values[: len(own)].cpu().double().sum(0)
+                sums[name] += values[:own].cpu().double().sum(0)
         return {name: context.total(total) / count for name, total in sums.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,6 +158,19 @@ class DatasetTask(Task):
                 f"the data changed from {state['sizes']} samples to {sizes}; put it back"
             )
         self.position = state["position"]
+
+    def __loaded(self, source: Any, keys: Iterable[Any], workers: int) -> Iterable[Any]:
+        if not workers:
+            return map(source.__getitem__, keys)
+        return DataLoader(
+            source,
+            batch_size=None,
+            sampler=keys,
+            num_workers=workers,
+            pin_memory=self.context.device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),  # or starting it would draw from the global one
+        )
 
     def _source_of_batches(self) -> Any:
         return self.splits["train"]
@@ -197,6 +203,24 @@ class _Stream(Dataset[Any]):
             parts.append(self._order[offset : offset + end - at])
             at += len(parts[-1])
         return fetch(self.dataset, torch.cat(parts), randomness.derive(self.seed, n, self.rank))
+
+
+class _Evaluated(Dataset[Any]):
+    """The batch of a split's samples at some indices."""
+
+    def __init__(self, dataset: Any, split: str) -> None:
+        self.dataset, self.split = dataset, split
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        return fetch(self.dataset, torch.tensor(indices), randomness.derive(self.split, indices[0]))
+
+
+def _shares(count: int, size: int, context: Context) -> Iterator[tuple[Tensor, int]]:
+    """This rank's indices for each evaluation pass, and how many of them count."""
+    for indices in torch.arange(count).split(size * context.world_size):
+        own = indices.tensor_split(context.world_size)[context.rank]
+        # A rank with no share still runs the model: under FSDP the others wait for it.
+        yield own if len(own) else indices[:1], len(own)
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

@@ -123,7 +123,7 @@ class Language(DatasetTask):
             return super().loss(model, batch)
         measured = self.measure(model, batch)
         # Every token of the batch counts alike, whichever chat and rank it is in.
-        tokens = self.context.total(measured["tokens"].sum().cpu()) / self.context.world_size
+        tokens = self.context.total(measured["tokens"].sum()) / self.context.world_size
         return measured["loss"].sum() / tokens
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:

@@ -11,6 +11,7 @@ from torch.distributions import kl_divergence
 from tasks import randomness
 from tasks.base import Context, Task
 from tasks.data.environments import Environments
+from tasks.data.splits import send
 
 _STALE_SHARE = 0.3  # of samples outside the clip range before any update, above which we warn
 
@@ -106,7 +107,9 @@ class PPO(Task):
             order = torch.randperm(len(self.rollout["action"]), generator=shuffle)
             self.used += 1
             chosen = order.chunk(per_epoch)[index]
-            yield {name: values[chosen].to(context.device) for name, values in self.rollout.items()}
+            yield {
+                name: send(values[chosen], context.device) for name, values in self.rollout.items()
+            }
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         policy, values = model(batch["observation"])

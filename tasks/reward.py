@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tasks.base import Task
+from tasks.data.splits import send
 from tasks.diffusion import Diffusion
 from tasks.generation import Generation
 from tasks.needs import Needs
@@ -77,7 +78,7 @@ class Reward(Diffusion):
             chosen = (self.position * size + torch.arange(size)) % len(self.rollout["reward"])
             self.position += 1
             yield {
-                name: values[chosen].to(self.context.device)
+                name: send(values[chosen], self.context.device)
                 for name, values in self.rollout.items()
             }
 

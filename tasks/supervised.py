@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tasks.data import images
-from tasks.data.splits import fetch
+from tasks.data.splits import fetch, send
 from tasks.extras import require
 
 Statistics = Sequence[float] | None
@@ -59,10 +59,14 @@ def _processor_settings(model: Any) -> dict[str, Any]:
 
 def normalised(inputs: Tensor, mean: Statistics, std: Statistics) -> Tensor:
     if mean is not None:
-        inputs = inputs - inputs.new_tensor(mean).view(-1, 1, 1)
+        inputs = inputs - _for_channels(mean, inputs)
     if std is not None:
-        inputs = inputs / inputs.new_tensor(std).view(-1, 1, 1)
+        inputs = inputs / _for_channels(std, inputs)
     return inputs
+
+
+def _for_channels(values: Sequence[float], inputs: Tensor) -> Tensor:
+    return send(torch.tensor(values, dtype=inputs.dtype).view(-1, 1, 1), inputs.device)
 
 
 def describe(mean: Statistics, std: Statistics) -> str:

@@ -1,7 +1,11 @@
 """The processes of a torchrun launch. A lone process is rank 0 of 1 and imports no torch here."""
 
 import os
-from collections.abc import Callable
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from trainer.errors import UserError
@@ -15,6 +19,9 @@ RANK = int(os.environ.get("RANK", 0)) if LAUNCHED else 0
 LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if LAUNCHED else 0
 IS_MAIN = RANK == 0
 
+_PATIENCE = timedelta(days=1)
+_patient_group: Any = None
+
 
 def join() -> Any:
     """torch.distributed, with the ranks connected."""
@@ -23,20 +30,45 @@ def join() -> Any:
     import torch
     import torch.distributed as dist
 
+    global _patient_group
     if not dist.is_initialized():
         on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
         if on_gpus and torch.cuda.device_count() > LOCAL_RANK:
             torch.cuda.set_device(LOCAL_RANK)
         store, _, _ = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, and holds the addresses of the ranks that died.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
-            store=dist.PrefixStore(f"attempt-{attempt}", store),
+            store=dist.PrefixStore(_name_of_attempt(store), store),
             rank=RANK,
             world_size=WORLD_SIZE,
         )
+    if _patient_group is None:
+        _patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return dist
+
+
+def _name_of_attempt(store: Any) -> str:
+    """A name that these ranks agree on, and that no earlier ones had.
+
+    torchrun's store outlives a restart, with the addresses of the ranks that died, and each node
+    counts its restarts by itself. So a rank asks under a random key, which has no stale answer.
+    """
+    own = secrets.token_hex(8)
+    if not IS_MAIN:
+        store.set(f"ema-trainer/asks/{RANK}", own)
+        name = store.get(f"ema-trainer/answer/{own}").decode()
+        store.set(f"{name}/heard/{RANK}", "")
+        return name
+    name, deadline = f"ema-trainer/{own}", time.monotonic() + store.timeout.total_seconds()
+    unheard = list(range(1, WORLD_SIZE))
+    while unheard := [rank for rank in unheard if not store.check([f"{name}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise UserError(f"rank {unheard[0]} has not joined; see whether its node has started")
+        for key in (f"ema-trainer/asks/{rank}" for rank in unheard):
+            if store.check([key]):
+                store.set(f"ema-trainer/answer/{store.get(key).decode()}", name)
+        time.sleep(0.01)
+    return name
 
 
 def leave(together: bool) -> None:
@@ -52,14 +84,17 @@ def leave(together: bool) -> None:
 
 
 def on_all(action: Callable[[], T]) -> list[T]:
-    """Every rank's result. If one rank fails, all do, so that none waits for ever."""
+    """Every rank's result. If one rank fails, all do, so that none waits for ever.
+
+    The action may be a download or a large write, so `train.timeout` does not limit this wait.
+    """
     try:
         own: Any = action()
     except (UserError, OSError) as error:
         own = error
     outcomes = [own] * WORLD_SIZE
     if WORLD_SIZE > 1:
-        join().all_gather_object(outcomes, own)
+        join().all_gather_object(outcomes, own, _patient_group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
@@ -70,3 +105,14 @@ def on_main(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result or its error."""
     nothing: Any = None
     return on_all(action if IS_MAIN else lambda: nothing)[0]
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For an action of `on_main` that would else ask the other ranks, which are waiting for it."""
+    global WORLD_SIZE
+    size, WORLD_SIZE = WORLD_SIZE, 1
+    try:
+        yield
+    finally:
+        WORLD_SIZE = size

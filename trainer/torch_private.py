@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils import _pytree
 
 # One call for a list of tensors. The public get_total_norm takes three times as long, which a
@@ -20,6 +21,20 @@ pytree = _pytree
 
 # The only base that all batch norms share, timm's among them.
 BatchNorm = _BatchNorm
+NormWithStatistics = _NormBase  # instance norms too
+
+# torch 2.9 has no public name for it.
+set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """What FSDP2 itself asks before it warns."""
+    return tensor._base is not None
+
+
+def unsplit_classes(module: nn.Module) -> list[str]:
+    """transformers' and diffusers' names for their blocks, which Accelerate shards by too."""
+    return list(getattr(module, "_no_split_modules", None) or ())
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:

@@ -21,20 +21,25 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Any:
     """The full tensor. For a sharded one every rank must call this."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    if tensor.device.type != (kind := tensor.device_mesh.device_type):
+        tensor = tensor.to(kind)  # NCCL cannot gather from the host
+    return tensor.full_tensor()
 
 
 def as_shard_of(reference: Any, shard: Tensor) -> Tensor:
-    """The inverse of `local`."""
+    """The inverse of `local`. The shard stays on its device, which may not be the mesh's."""
     if not is_sharded(reference):
         return shard
-    return type(reference.data).from_local(
-        shard,
+    sharded = type(reference.data).from_local(
+        shard.to("meta"),
         reference.device_mesh,
         reference.placements,
         shape=reference.shape,
         stride=reference.stride(),
     )
+    return torch_private.with_local_shard(sharded, shard)
 
 
 def shard_for(reference: Any, value: Any) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ema import torch_private
 from ema.checks import some
-from ema.engine import shadows, sharding
+from ema.engine import sharding
+from ema.engine.blocks import block_size, blocks
 from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, has_memory
 from ema.engine.sharding import local
@@ -153,7 +154,7 @@ def write(live: Tensor, value: Tensor) -> None:
 
 def _exchange(live: Tensor, value: Tensor) -> None:
     with torch.inference_mode():
-        for block, kept in shadows.blocks(live, value):
+        for block, kept in blocks(block_size(live.device), live, value):
             raw = block.clone()
             block.copy_(kept)
             kept.copy_(raw)

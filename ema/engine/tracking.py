@@ -10,7 +10,8 @@ from ema.checks import some
 from ema.engine import sharding
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
-from ema.engine.shadows import Place, Shadows, is_finite
+from ema.engine.plan import Place
+from ema.engine.shadows import Shadows, is_finite
 from ema.engine.twin import Twin
 from ema.settings import Settings
 
@@ -63,20 +64,20 @@ class Tracker:
             for name, entry in entries.items():
                 if entry.trainable and not entry.averageable and wants(entry):
                     self._refuse_unless_excluded(names[name])
-        except ValueError:
+            tracked = {
+                name: entry
+                for name, entry in entries.items()
+                if entry.averageable
+                and (name in stacks or (wants(entry) and self._admits(entry, names[name])))
+            }
+            self.shadows.stacks = stacks
+            self.shadows.bind(
+                {name: sharding.local(entry.tensor) for name, entry in tracked.items()},
+                {name: self.place(entry, stacks.get(name)) for name, entry in tracked.items()},
+            )
+        except Exception:  # a device that is out of memory, too
             self.live.forget()  # or the next update would pass the cheap test and go on
             raise
-        tracked = {
-            name: entry
-            for name, entry in entries.items()
-            if entry.averageable
-            and (name in stacks or (wants(entry) and self._admits(entry, names[name])))
-        }
-        self.shadows.stacks = stacks
-        self.shadows.bind(
-            {name: sharding.local(entry.tensor) for name, entry in tracked.items()},
-            {name: self.place(entry, stacks.get(name)) for name, entry in tracked.items()},
-        )
         self.aliases = {alias: first for first, (_, *rest) in names.items() for alias in rest}
         self.buffers = {name for name, entry in entries.items() if entry.buffer}
         self._identities = {identity(entry.tensor): name for name, entry in tracked.items()}

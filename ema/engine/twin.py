@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ema import torch_private
 from ema.checks import some
+from ema.engine.blocks import in_memory_order
 from ema.engine.caches import changing_weights, may_cache
 from ema.engine.copy_on_write import CopyOnWrite
 from ema.engine.copying import frozen_copy
@@ -19,7 +20,6 @@ from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
 from ema.engine.mirror import Mirror
 from ema.engine.probe import Probe, storage, storages
-from ema.engine.shadows import in_memory_order
 
 
 class Twin:

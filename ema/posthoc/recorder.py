@@ -179,7 +179,9 @@ class Recorder:
                     f"{self.folder} holds another recording; use a new folder, "
                     "or call load_state_dict() to go on with it"
                 )
-            self._write(INITIAL, self._average.weights())
+            entries = self._average._entries().values()
+            if _is_writer() or any(sharding.is_sharded(entry.tensor) for entry in entries):
+                self._write(INITIAL, self._average.weights())
         elif snapshots:
             for path in [*snapshots, *self.folder.glob(RAW)]:
                 if read_header(path)["step"] > self.step:

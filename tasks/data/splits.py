@@ -35,10 +35,21 @@ def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
         return default_collate([dataset[index] for index in indices.tolist()])
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which would wait for all the work that the device has been given."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    if device.type == "mps":  # it has no float64, and its BatchNorm is wrong with channels_last
+        return (tensor.float() if tensor.dtype == torch.float64 else tensor).contiguous().to(device)
+    if device.type == "cuda" and tensor.layout == torch.strided:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors in any of the containers that `default_collate` makes."""
+    """Move the tensors in any of the containers that `default_collate` makes, without waiting."""
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=batch.is_pinned())
+        return send(batch, device)
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)
         for key, value in batch.items():

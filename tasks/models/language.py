@@ -1,9 +1,11 @@
 """Hugging Face causal language models, trained fully or through LoRA."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from tasks.extras import require
@@ -33,6 +35,8 @@ def causal_lm(
     """
     if dtype not in ("float32", "bfloat16"):
         raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
+    if torch.empty(0).is_meta:  # a rank that will be sent its shards
+        return _without_weights(name, dtype)
     model, report = load_pretrained(
         "AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True
     )
@@ -78,6 +82,14 @@ def lora(
         fan_in_fan_out=transposed,
     )
     return peft.get_peft_model(model, config)
+
+
+def _without_weights(name: str, dtype: str) -> nn.Module:
+    kind = require("transformers", extra="language").AutoModelForCausalLM
+    model = kind.from_config(load_pretrained("AutoConfig", name), dtype=getattr(torch, dtype))
+    with suppress(OSError):  # not every model has one
+        model.generation_config = load_pretrained("GenerationConfig", name)
+    return model
 
 
 def load_pretrained(kind: str, name: str, **options: Any) -> Any:

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import ema
-from ema.engine import shadows
+from ema.engine import blocks, offload, plan, shadows
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
+PATHS = ["as shipped", "tiny blocks", "as on a GPU", "offloaded"]
 
 
 class Rig:
@@ -46,14 +47,20 @@ def rig(strategy):
     return lambda model, decay=0.9, **options: Rig(strategy, model, decay, **options)
 
 
-@pytest.fixture(params=["as shipped", "tiny blocks"])
+@pytest.fixture(params=PATHS[:2])
 def any_size(request, monkeypatch):
     """Sends small test models down the paths of big ones too."""
-    if request.param == "tiny blocks":
-        shrink(monkeypatch)
+    take_path(monkeypatch, request.param)
 
 
-def shrink(monkeypatch):
+def take_path(monkeypatch, path):
+    if path == "as shipped":
+        return
+    if path == "as on a GPU":
+        monkeypatch.setattr(blocks, "is_host", lambda _: False)
+    if path == "offloaded":
+        monkeypatch.setattr(offload, "suits", lambda *_: True)
     monkeypatch.setattr(shadows, "SMALL", 6)
-    monkeypatch.setattr(shadows, "BLOCK", 16)
-    monkeypatch.setattr(shadows, "_QUICK_CAT", 8)
+    monkeypatch.setattr(blocks, "BLOCK", 16)
+    monkeypatch.setattr(blocks, "DEVICE_BLOCKS", (24, 512))
+    monkeypatch.setattr(plan, "_QUICK_CAT", 8)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ema
-from ema.engine.shadows import BLOCK, SMALL
-from tests.ema.conftest import STRATEGIES, Rig, shrink
+from ema.engine.blocks import BLOCK
+from ema.engine.shadows import SMALL
+from tests.ema.conftest import PATHS, STRATEGIES, Rig, take_path
 from tests.helpers import assert_same, snapshot
 
 # These tests load into averages with other settings on purpose.
@@ -70,13 +71,12 @@ def grow(tree, made):
     st.lists(SCHEDULES, min_size=1, max_size=3),
     st.integers(1, 3),
     st.integers(0, 3),
-    st.booleans(),
+    st.sampled_from(PATHS),
     st.lists(ACTIONS, min_size=5, max_size=25),
 )
-def test_against_float64(strategy, tree, schedules, every, start, tiny, actions):
+def test_against_float64(strategy, tree, schedules, every, start, path, actions):
     with pytest.MonkeyPatch.context() as patch:
-        if tiny:
-            shrink(patch)
+        take_path(patch, path)
         play(
             strategy,
             grow(tree, []),

@@ -49,11 +49,14 @@ def launch_id() -> str:
     # torchrun keeps <its folder>/attempt_N/<rank>/error.json for as long as it runs.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if not ranks.LAUNCHED or len(error_file.parents) < 4:
-        return fresh
+        return ranks.on_main(lambda: fresh)
+    # Each node keeps a note, since rank 0 may come back on one that is new.
     note = error_file.parents[2] / "ema-trainer-launch"
-    if not note.exists():
-        note.write_text(fresh)
-    return note.read_text()
+    noted = ranks.on_all(lambda: note.read_text() if note.exists() else "")
+    agreed = ranks.on_main(lambda: next(filter(None, noted), fresh))
+    if ranks.LOCAL_RANK == 0:
+        note.write_text(agreed)
+    return agreed
 
 
 def slug(overrides: str) -> str:

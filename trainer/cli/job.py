@@ -71,4 +71,5 @@ def _check_search_direction(sweeper: DictConfig, config: Config) -> None:
         own = getattr(task, "metric", ""), getattr(task, "direction", "")
         wanted = {"min": "minimize", "max": "maximize"}.get(config.train.selection(*own)[1])
         if wanted and wanted not in str(sweeper.direction):
-            raise UserError(f"this task's metric needs hydra.sweeper.direction={wanted}; add it")
+            # Not an exception, after which the search would go on to its next trial.
+            sys.exit(f"error: this task's metric needs hydra.sweeper.direction={wanted}; add it")

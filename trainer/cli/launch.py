@@ -10,7 +10,7 @@ import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer import hydra_private, ranks
+from trainer import hydra_private
 from trainer.cli import folders, job, overrides, sources
 from trainer.cli.explain import explain
 from trainer.cli.preflight import Preflight
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
             raise UserError(f"--config-dir is {folder}, which is no folder")
         os.environ[sources.USER_FOLDER_VARIABLE] = str(Path(folder).resolve())
         put_last(*job.module_folders())
-    os.environ[folders.LAUNCH] = ranks.on_main(folders.launch_id)
+    os.environ[folders.LAUNCH] = folders.launch_id()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here instead of being printed
     sources.FileConfigSource.install()
     sources.FileConfigSource.chosen_decays.clear()

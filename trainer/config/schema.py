@@ -7,7 +7,7 @@ runs did before it existed; if new runs should do something else, set that in co
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from hydra.core.config_store import ConfigStore
@@ -40,6 +40,11 @@ class Train(Section, frozen=True):
     compile: Flag = False
     device: Device = "auto"
     parallel: Literal["ddp", "fsdp"] = "ddp"  # under torchrun
+    blocks: Texts | None = None  # globs on modules' names; if null, they are found
+    activation_checkpointing: Flag = False
+    tf32: Flag = False  # conf/config.yaml turns it on
+    deterministic: Flag = False
+    timeout: Annotated[Positive, pydantic.Field(le=10**7)] = 1800  # seconds, for a collective
     max_skips: Count = 10
     init_from: Text | None = None
     init_weights: Literal["averaged", "raw"] = "averaged"

@@ -25,7 +25,6 @@ from trainer.torch_private import copy_module_versions, pytree
 
 VERSION = 3
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
-_ALONE = ranks.WORLD_SIZE == 1
 
 
 class Checkpoints:
@@ -46,7 +45,9 @@ class Checkpoints:
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
             with _quiet_dcp():
                 planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-                dcp.save(tensors, checkpoint_id=partial, planner=planner, no_dist=_ALONE)
+                dcp.save(
+                    tensors, checkpoint_id=partial, planner=planner, no_dist=ranks.WORLD_SIZE == 1
+                )
             names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))
             manifest["files"] = _checksums(partial, names)
             ranks.on_main(lambda: self._publish(partial, manifest, keep))
@@ -117,13 +118,15 @@ def load_shared(
         shape, dtype = stored[key].size, stored[key].properties.dtype
         for like in (parameters[part] for part in key.split("/") if part in parameters):
             if not is_lazy(like) and like.shape == shape:
-                device = None if isinstance(like, DTensor) else "cpu"
+                # Averages come through the host, where they may be meant to stay.
+                stays = isinstance(like, DTensor) and not key.startswith(("ema/", "recorder/"))
+                device = None if stays else "cpu"
                 return torch.empty_like(like, dtype=dtype, device=device)
         return torch.empty(shape, dtype=dtype)
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _quiet_dcp():
-        dcp.load(tensors, checkpoint_id=path, no_dist=_ALONE)
+        dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
     copy_module_versions(saved["model"], state["model"])
     return state

@@ -19,7 +19,8 @@ from trainer.store.run import EVENTS, VERSION, Run
 FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
     *("train.device", "train.parallel", "train.compile", "train.max_skips", "ema.swap_in_place"),
-    *("loggers", "checkpoint.best_of_each"),
+    *("loggers", "checkpoint.best_of_each", "train.blocks", "train.activation_checkpointing"),
+    *("train.tf32", "train.deterministic", "train.timeout"),
 )
 _OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")

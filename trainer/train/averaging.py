@@ -73,6 +73,8 @@ def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
     state.schedules = build_schedules(state.config, fresh, state.needs.steps_per_update)
     state.steps_per_update = state.needs.steps_per_update
     device = find_device(settings.device, "ema.device") if settings.device else None
+    if settings.dtype == "float64" and (device or state.runtime.device).type == "mps":
+        raise UserError("ema.dtype is float64, which MPS lacks; add ema.device=cpu, or drop it")
     strategy = str(settings.strategy)
     with blaming("ema"):
         abilities = ema.capabilities(strategy)

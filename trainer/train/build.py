@@ -1,6 +1,7 @@
 """From settings to objects."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
-from trainer.train import groups, needs
+from trainer.train import activations, groups, meta, needs
 from trainer.train.averaging import attach_averages
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.phases import build_phases
 from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
+
+Built = tuple[nn.Module, list[groups.Group], FrozenBase]
+Loader = Callable[[nn.Module, Config], None]
 
 
 def build_task(config: Config, run: Run, runtime: Runtime) -> Task:
@@ -49,9 +53,7 @@ def facts_of(task: Task) -> dict[str, Any]:
         return task.model_arguments()
 
 
-def build_model(
-    config: Config, facts: dict[str, Any]
-) -> tuple[nn.Module, list[groups.Group], FrozenBase]:
+def build_model(config: Config, facts: dict[str, Any]) -> Built:
     """The model on the CPU, alike on every rank, with the groups of its parameters and its base."""
     base = FrozenBase()
     model = instantiate("model", config.model, facts=facts | {"mark_reloadable": base.mark})
@@ -60,6 +62,26 @@ def build_model(
     found = groups.find(model if model.training else model.train(), config.train.groups)
     groups.freeze(model, found)
     base.find_in(model)
+    return model, found, base
+
+
+def _start(config: Config, facts: dict[str, Any], load_initial: Loader | None) -> Built:
+    """The model that training starts with."""
+    built: list[Built] = []
+    ranks.on_all(lambda: built.append(build_model(config, facts)))  # some may have to download it
+    if load_initial:
+        load_initial(built[0][0], config)
+    return built[0]
+
+
+def _sharded_start(config: Config, facts: dict[str, Any], load_initial: Loader | None) -> Built:
+    """The same, with values on rank 0 only, from where sharding sends them."""
+    model, found, base = meta.build_once(partial(build_model, config, facts))
+    base.follow_main()
+    if load_initial:
+        ranks.on_main(ranks.alone()(partial(load_initial, model, config)))
+    # Only rank 0 has drawn weights, and the task's `setup` may draw too.
+    randomness.set_states(ranks.on_main(randomness.get_states))
     return model, found, base
 
 
@@ -88,9 +110,13 @@ def build(
     """`fresh` is false when a checkpoint will replace the weights. `task` is from `build_task`."""
     runtime = Runtime(config.train)
     task = build_task(config, run, runtime) if task is None else task
-    model, found, base = build_model(config, facts := facts_of(task))
-    if load_initial:
-        load_initial(task, model, config)
+    facts = facts_of(task)
+    starting = _sharded_start if runtime.parallel == "fsdp" else _start
+    model, found, base = starting(config, facts, load_initial and partial(load_initial, task))
+    if fresh:
+        runtime.check_precision(model)
+    if config.train.activation_checkpointing:
+        activations.checkpoint_blocks(model, config.train.blocks)
     model = runtime.place(model)
     phases = build_phases(config, task, model, found, runtime, may_take_model=run.version > 1)
     state = TrainState(config, runtime, task, model, phases, facts, found, base)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import ranks
 from trainer.errors import UserError
 from trainer.torch_private import copy_module_versions, pytree
 from trainer.train.sharding import whole
@@ -24,7 +25,7 @@ class FrozenBase:
 
     def mark(self, parameters: Iterable[Tensor]) -> None:
         """The builder calls this. What it then computes from them may differ on another machine."""
-        self._marked |= {p: (p.dtype, _checksum(p)) for p in parameters}
+        self._marked |= {p: (p.dtype, _checksum(p)) for p in parameters if not p.is_meta}
 
     def find_in(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -32,6 +33,10 @@ class FrozenBase:
             if marked and _still_is(parameter, *marked):
                 self._known[name] = parameter.dtype, _checksum(parameter)  # it may have been cast
         self._marked = {}
+
+    def follow_main(self) -> None:
+        """For ranks whose models have no values yet."""
+        self._known = ranks.on_main(lambda: self._known)
 
     def left_out(self, state: Any) -> Any:
         """The state with references for the tensors, averages too, that still equal the base."""

@@ -21,7 +21,7 @@ from trainer.store.tensorboard import VALIDATION_CURVES
 from trainer.train import advice, auto, initial, loop
 from trainer.train.build import build, build_task
 from trainer.train.monitor import Monitor
-from trainer.train.runtime import Runtime
+from trainer.train.runtime import Runtime, determinism
 from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, TrainState
 
@@ -56,7 +56,11 @@ def execute(
         chose_decay: whether the user set `ema.decay`, and so expects it to matter.
         task: what `count_epochs` built.
     """
-    with console.short_warnings(), claimed(run, config, origin, keep=bool(sweep)) as finished:
+    with (
+        console.short_warnings(),
+        determinism(config.train.deterministic),
+        claimed(run, config, origin, keep=bool(sweep)) as finished,
+    ):
         checkpoints = Checkpoints(run)
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             summary = run.summary()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
 
 import ema
 from trainer import console, ranks
@@ -14,10 +14,9 @@ from trainer.errors import UserError
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
-from trainer.torch_private import pytree
 from trainer.train.evaluate import Evaluator
 from trainer.train.optimization import Plateau
-from trainer.train.sharding import local, whole
+from trainer.train.sharding import local, on_host_of_main
 from trainer.train.state import RAW, TrainState
 
 
@@ -35,7 +34,7 @@ class Monitor:
         if step == self.saved_step:
             return
         shared = state.shared_state()
-        finite = all(local(p).isfinite().all() for p in state.model.parameters())
+        finite = torch.stack([local(p).isfinite().all() for p in state.model.parameters()]).all()
         if state.runtime.highest(int(not finite)):
             raise UserError(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
@@ -143,8 +142,7 @@ class Monitor:
 
     def _keep(self, name: str, beside: dict[str, dict[str, Any]]) -> None:
         state, step = self.state, self.state.progress.step
-        weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
-        weights = pytree.tree_map_only(Tensor, lambda t: whole(t).cpu(), weights)
+        weights = on_host_of_main(state.base.left_out(ema.unwrapped_state_dict(state.model)))
         file, value = f"best-{step:010d}-{name}.pt", self._scores()[name]
         ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
         best = {"step": step, "weights": name, "value": value, "file": file}

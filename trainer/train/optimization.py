@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -31,7 +32,9 @@ def build_optimizer(
         problem = f"{settings['_target_']} takes the model, and makes its own parameter groups"
         raise UserError(f"{problem}; drop {options[0]} from train.groups")
     argument = part if takes_model else for_optimizer(model, part, groups)
-    facts = {"model": part} if may_take_model else {}
+    facts: dict[str, Any] = {"model": part} if may_take_model else {}
+    if _can_fuse(key, settings, part):
+        facts["fused"] = True
     optimizer = _checked(key, settings, instantiate(key, settings, argument, facts=facts))
     # torch keeps any key in a group, and ignores those that it does not know.
     if unknown := [name for name in options if name not in optimizer.defaults]:
@@ -41,6 +44,18 @@ def build_optimizer(
         if "lr_scale" in group:  # timm leaves its layer decay to its own schedulers
             group["lr"] = group["lr"] * group.pop("lr_scale")
     return optimizer
+
+
+def _can_fuse(key: str, settings: dict[str, Any], part: nn.Module) -> bool:
+    """torch's Adam and AdamW on a GPU, unless the settings choose how they are to be run."""
+    plain = locate(f"{key}._target_", settings["_target_"]) in (torch.optim.Adam, torch.optim.AdamW)
+    chosen = settings.keys() & {"fused", "foreach", "differentiable", "capturable"}
+    trained = (parameter for parameter in part.parameters() if parameter.requires_grad)
+    return plain and not chosen and all(map(_suits_fused, trained))
+
+
+def _suits_fused(parameter: nn.Parameter) -> bool:
+    return parameter.device.type == "cuda" and parameter.is_floating_point()
 
 
 def build_lr_schedule(key: str, settings: dict[str, Any], optimizer: Any, direction: str) -> Any:

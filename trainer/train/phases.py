@@ -52,7 +52,12 @@ class Phase:
         index = {name: index for index, name in enumerate(self._names(model))}
         slots = {index[name]: slots for name, slots in saved["optimizer"]["state"].items()}
         travelling = {} if averages is None else {"ema": averages}
-        self.optimizer.load_state_dict(saved["optimizer"] | {"state": slots} | travelling)
+        # Whether it is fused goes with the device, which may have changed.
+        fused = getattr(self.optimizer, "defaults", {}).get("fused")
+        groups = [
+            g | {"fused": fused} if "fused" in g else g for g in saved["optimizer"]["param_groups"]
+        ]
+        self.optimizer.load_state_dict({"state": slots, "param_groups": groups} | travelling)
         self.lr_schedule.load_state_dict(saved["lr_schedule"])
 
     def _names(self, model: nn.Module) -> list[str]:

@@ -1,19 +1,25 @@
 """Device, precision and parallelism."""
 
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributions import Distribution
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from trainer import ranks
 from trainer.config.schema import Train
 from trainer.errors import UserError
-from trainer.torch_private import BatchNorm, foreach_copy_
+from trainer.torch_private import BatchNorm, foreach_copy_, set_timeout
+from trainer.train import blocks
+from trainer.train.lockstep import Lockstep
 from trainer.train.sharding import shard
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,10 +35,24 @@ class Runtime:
             raise UserError(f"train.batch_size is {settings.batch_size}; {fix}")
         if self.parallel:
             ranks.join()
+            set_timeout(timedelta(seconds=settings.timeout))
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+            torch.backends.cudnn.benchmark = not settings.deterministic
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
         self._statistics: list[BatchNorm] = []
+        self._lockstep: Lockstep | None = None
+
+    def check_precision(self, model: nn.Module) -> None:
+        """fp16 lacks bf16's range, and its loss scaling needs float32 gradients."""
+        for name, parameter in model.named_parameters() if self.scaler.is_enabled() else ():
+            if parameter.dtype == torch.bfloat16:
+                problem = f"train.precision is fp16, but the model is bfloat16 (at {name})"
+                raise UserError(f"{problem}; use train.precision=bf16, or a float32 model")
+            if parameter.dtype == torch.float16 and parameter.requires_grad:
+                problem = f"train.precision is fp16, which trains float32 weights, and {name}"
+                raise UserError(f"{problem} is float16; build the model in float32")
 
     def autocast(self) -> AbstractContextManager[Any]:
         half = _HALF.get(self.settings.precision)
@@ -42,8 +62,15 @@ class Runtime:
         """Move the model to the device, sharded under FSDP. Comes before the optimizer."""
         self._statistics = batch_norms(model)
         if self.parallel == "fsdp":
-            shard(model, self.device)
+            mesh = init_device_mesh(self.device.type, (ranks.WORLD_SIZE,))
+            set_timeout(timedelta(seconds=self.settings.timeout), mesh.get_group())
+            units = blocks.find(model, self.settings.blocks)
+            self._lockstep = shard(model, units, mesh, _HALF.get(self.settings.precision))
             return model
+        if self.device.type == "mps":  # where BatchNorm is wrong with channels_last
+            for parameter in model.parameters():
+                if not nn.parameter.is_lazy(parameter):
+                    parameter.data = parameter.data.contiguous()
         return model.to(self.device)
 
     def wrap(self, model: nn.Module) -> tuple[Any, Any]:
@@ -56,6 +83,10 @@ class Runtime:
             replicated = DDP(_ExposingTensors(model), find_unused_parameters=True)
             forward, without_sync = partial(_first_output, replicated), replicated.no_sync
         return torch.compile(forward) if self.settings.compile else forward, without_sync
+
+    def settle_gradients(self) -> None:
+        if self._lockstep:
+            self._lockstep.settle_gradients()
 
     def share_statistics(self) -> None:
         """Give every rank the mean BatchNorm statistics, so that their averages agree too."""
@@ -105,6 +136,20 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 def _first_output(module: nn.Module, *inputs: Any, **options: Any) -> Any:
     return module(*inputs, **options)[0]
+
+
+@contextmanager
+def determinism(wanted: bool) -> Iterator[None]:
+    """Only kernels that repeat their results. torch raises an error for one that has none."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)  # the next job of a sweep may not want it
 
 
 def find_device(name: str, key: str) -> torch.device:

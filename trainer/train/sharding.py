@@ -1,30 +1,86 @@
 """Sharding a model with FSDP2, and reading its sharded tensors."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer import ranks
+from trainer.torch_private import NormWithStatistics, is_view, pytree
+from trainer.train.lockstep import Lockstep, Slot
 
 
-def shard(model: nn.Module, device: torch.device) -> None:
-    """One unit for each block of a ModuleList, such as a transformer's layers, and the root."""
-    mesh = init_device_mesh(device.type, (ranks.WORLD_SIZE,))
-    for parameter in model.parameters():  # FSDP2 refuses channels_last
-        parameter.data = parameter.data.contiguous()
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    blocks = [block for m in model.modules() if isinstance(m, nn.ModuleList) for block in m]
-    for block in reversed(blocks):
-        parameters = list(block.parameters())
-        unshared = parameters and all(uses[id(p)] == 1 for p in parameters)
-        if unshared and not isinstance(block, nn.ModuleList | nn.ModuleDict):
-            fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+def shard(
+    model: nn.Module, blocks: list[nn.Module], mesh: DeviceMesh, half: torch.dtype | None
+) -> Lockstep:
+    """One unit for each block and one for the rest, all with the weights and buffers of rank 0.
+
+    They are sent a unit at a time, so the other ranks' models may be on the meta device.
+    """
+    # Autocast stays on, and casts the inputs where that is safe: a diffusion's times are not.
+    mixed = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
+    # Running statistics are float32, and their layer's weights must match them.
+    norms = [m for m in model.modules() if half and isinstance(m, NormWithStatistics)]
+    uses = _uses(model).items()  # a weight that is tied to one outside its block goes to the rest
+    inner = [unit for unit in [*norms, *blocks] if (own := _uses(unit)) and own.items() <= uses]
+    if half and mesh.device_type == "cpu":  # whose autocast leaves these layers alone
+        for layer in model.modules():
+            if isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.weight is not None:
+                layer.register_forward_pre_hook(_cast_to_weight)
+    _receive(model.buffers(), mesh)
+    units: dict[nn.Module, list[Slot]] = {}
+    for unit in dict.fromkeys([*inner, model]):
+        units[unit] = [
+            (module, name)
+            for module in unit.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if not isinstance(parameter, DTensor)
+        ]
+        _receive((p for p in unit.parameters() if not isinstance(p, DTensor)), mesh)
+        if unit is not model:
+            unit.register_forward_hook(_without_views)
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy() if unit in norms else mixed)
+    return Lockstep(model, units)
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _receive(tensors: Iterable[Tensor], mesh: DeviceMesh) -> None:
+    """Give these very objects rank 0's values, on the device. So weights stay tied."""
+    for tensor in tensors:
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+        if ranks.IS_MAIN:
+            value.copy_(tensor.detach())  # contiguous, since FSDP2 refuses channels_last
+        dist.broadcast(value.view(-1).view(torch.uint8), src=0)
+        if tensor.is_meta:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            value = nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+            torch.utils.swap_tensors(tensor, value)
+        else:
+            tensor.data = value
+
+
+def _cast_to_weight(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(value.to(layer.weight.dtype) for value in inputs[:1]) + inputs[1:]
+
+
+def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
+    """FSDP2 loses its hook on a view that the next layer changes in place, as a ReLU may."""
+
+    def at_risk(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and is_view(leaf)
+
+    if any(map(at_risk, pytree.tree_leaves(outputs))):
+        return pytree.tree_map_only(at_risk, Tensor.clone, outputs)
+    return outputs
 
 
 def reshard(model: nn.Module) -> None:
@@ -47,7 +103,7 @@ def from_main(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
             if isinstance(own, DTensor):
                 value = distribute_tensor(value, own.device_mesh, own.placements)
             else:
-                torch.distributed.broadcast(value, src=0)
+                dist.broadcast(value, src=0)
             shared[name] = value
     return shared
 
@@ -57,5 +113,18 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(value: Any) -> Any:
-    """For a sharded tensor every rank must call this."""
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    """For a sharded tensor every rank must call this. An offloaded one comes back to the device."""
+    if not isinstance(value, DTensor):
+        return value
+    on_device: Any = value.to(value.device_mesh.device_type)
+    return on_device.full_tensor()
+
+
+def on_host_of_main(state: dict[str, Any]) -> dict[str, Any]:
+    """Whole tensors on rank 0. The other ranks help to gather them, and keep nothing."""
+
+    def gathered(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor)
+        return tensor.cpu() if ranks.IS_MAIN else None
+
+    return pytree.tree_map_only(Tensor, gathered, state)

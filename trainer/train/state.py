@@ -11,6 +11,7 @@ from torch import nn
 import ema
 from ema.schedules import Schedule
 from tasks import Needs, Task, randomness
+from trainer import ranks
 from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.train.frozen_base import FrozenBase, filled_in
@@ -108,6 +109,8 @@ class TrainState:
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank, or sharded over them."""
+        if self.runtime.parallel == "ddp" and not ranks.IS_MAIN:  # rank 0 saves it all
+            return {"model": {}, "progress": asdict(self.progress)}
         reshard(self.model)
         phases = {phase.name: phase.state_dict(self.model) for phase in self.phases}
         buffers = dict(self.model.named_buffers(remove_duplicate=False))

@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grads_with_norm_
 
 from trainer import torch_private
 from trainer.errors import UserError, describe, last_line, users_line
+from trainer.train.guard import BufferGuard
 from trainer.train.phases import Phase
 from trainer.train.sharding import whole
 from trainer.train.state import TrainState
@@ -18,21 +19,21 @@ from trainer.train.state import TrainState
 _MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)
 
 
-def take_step(
-    state: TrainState, phase: Phase, batches: Iterator[Any], guard: "BufferGuard"
-) -> bool:
+def take_step(state: TrainState, phase: Phase, batches: Iterator[Any], guard: BufferGuard) -> bool:
     """One optimizer step. If anything in it is not finite, nothing changes and this is False."""
     progress, runtime, scaler = state.progress, state.runtime, state.runtime.scaler
     guard.save()
     parameters = phase.parameters
     sums = _backward(state, phase, parameters, batches)
+    runtime.settle_gradients()
     if all(parameter.grad is None for parameter in parameters):
         whose = f"the phase {phase.name}" if phase.name else "the optimizer"
         raise UserError(f"the loss reaches no parameter of {whose}; compute it with `model`")
     scaler.unscale_(phase.optimizer)
     norm = gradient_norm(parameters)
-    means = dict(zip(sums, runtime.mean(torch.stack([*sums.values()])).tolist(), strict=True))
-    figures = means | {"grad_norm": float(norm)}
+    means = runtime.mean(torch.stack([*sums.values()]))
+    values = torch.cat([means, norm[None]]).tolist()  # the step's one wait for the device
+    figures = dict(zip([*sums, "grad_norm"], values, strict=True))
     finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
     if finite:
         if phase.clip:
@@ -44,7 +45,8 @@ def take_step(
     else:
         guard.restore()
         # Under fp16, overflowing gradients are how the scaler finds its scale.
-        progress.failures_in_a_row += not (math.isfinite(means["loss"]) and scaler.get_scale() > 1)
+        searching = math.isfinite(figures["loss"]) and scaler.get_scale() > 1
+        progress.failures_in_a_row += not searching
     scaler.update()
     phase.optimizer.zero_grad()
     return finite
@@ -84,13 +86,18 @@ def _by_name(loss: Any, device: torch.device) -> dict[str, Tensor]:
     if not isinstance(loss, Mapping):
         return {"loss": loss}
     # Sorted, since the ranks' means are taken by position.
-    figures = {name: torch.as_tensor(loss[name], device=device) for name in sorted(loss)}
+    figures = {name: _on(device, torch.as_tensor(loss[name])) for name in sorted(loss)}
     if "loss" not in figures or any(value.numel() != 1 for value in figures.values()):
         shapes = {name: tuple(value.shape) for name, value in figures.items()}
         raise UserError(f"the task's loss() gave {shapes}; give single numbers, one called loss")
     for name in figures.keys() & {"lr", "grad_norm", "skipped"}:
         raise UserError(f"the task's loss() gave {name}, which the trainer logs itself; rename it")
     return figures
+
+
+def _on(device: torch.device, figure: Tensor) -> Tensor:
+    figure = figure.float() if device.type == "mps" else figure  # which has no float64
+    return figure.to(device, non_blocking=figure.is_cpu)
 
 
 def _explain_mismatch(state: TrainState, error: Exception) -> None:
@@ -109,22 +116,3 @@ def gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
     gradients = [grad for p in parameters if (grad := p.grad) is not None]
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     return whole(torch.linalg.vector_norm(torch.stack(torch_private.foreach_norm(dense))))
-
-
-class BufferGuard:
-    """A non-finite forward pass would stay in BatchNorm's statistics for good."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._tables = list(filter(None, map(torch_private.buffer_table, model.modules())))
-
-    def save(self) -> None:
-        self._saved = [
-            (table, key, buffer, buffer.data.clone())
-            for table in self._tables
-            for key, buffer in table.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
-        ]
-
-    def restore(self) -> None:
-        for table, key, buffer, value in self._saved:
-            buffer.data, table[key] = value, buffer

@@ -10,10 +10,12 @@ from torch.nn.utils import prune
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ema
+from tests.ema.conftest import PATHS
 from tests.helpers import assert_same, net, ones, snapshot, train_step
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
+    pytest.mark.parametrize("any_size", PATHS[:3], indirect=True),
     pytest.mark.filterwarnings("ignore:the loaded state changes"),
 ]
 

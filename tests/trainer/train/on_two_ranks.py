@@ -21,6 +21,7 @@ from trainer.config.schema import from_hydra
 from trainer.store.run import Run
 from trainer.train import build, step
 from trainer.train.evaluate import Evaluator
+from trainer.train.guard import BufferGuard
 
 
 def sharded_in_a_users_loop(strategy, in_place):
@@ -90,7 +91,7 @@ def the_trainer_agrees_across_ranks(mode):
         line = f"ema=warmup train.parallel={mode} train.device=cpu"
         config = from_hydra(compose("config", line.split()), {"ema": "warmup"})
     run = build.build(config, Run(Path()), fresh=True)
-    batches, guard = run.task.batches(), step.BufferGuard(run.model)
+    batches, guard = run.task.batches(), BufferGuard(run.model)
     for _ in range(3):
         assert step.take_step(run, run.phases[0], batches, guard)
         run.averages.update()

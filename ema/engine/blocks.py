@@ -1,0 +1,42 @@
+"""Cutting tensors into blocks of a size that suits their device."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+BLOCK = 1 << 20  # elements that stay in a CPU's cache
+DEVICE_BLOCKS = (1 << 22, 1 << 28)  # the smallest and the largest on an accelerator
+_DEVICE_PASSES = 64
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def block_size(device: torch.device, elements: int = 0) -> int:
+    """An accelerator pays for each call, so its blocks grow with the `elements` to be covered."""
+    least, most = DEVICE_BLOCKS
+    return BLOCK if is_host(device) else min(max(elements // _DEVICE_PASSES, least), most)
+
+
+def in_memory_order(*tensors: Tensor) -> list[Tensor]:
+    """The tensors, permuted alike so that the first one's strides fall (channels_last, say)."""
+    order = sorted(range(tensors[0].dim()), key=tensors[0].stride, reverse=True)
+    return [tensor.permute(order) for tensor in tensors]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return in_memory_order(tensor)[0].is_contiguous()
+
+
+def blocks(size: int, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching views, each of at most `size` elements, that together cover tensors of one shape."""
+    views = in_memory_order(*tensors)
+    if all(view.is_contiguous() for view in views):
+        yield from zip(*(view.view(-1).split(size) for view in views), strict=True)
+    elif (slices := size // views[0][0].numel()) > 0:
+        yield from zip(*(view.split(slices) for view in views), strict=True)
+    else:
+        for parts in zip(*views, strict=True):
+            yield from blocks(size, *parts)

@@ -1,0 +1,63 @@
+"""Activation checkpointing: the backward pass computes each block again, to save memory."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainer.errors import UserError
+from trainer.torch_private import buffer_table
+from trainer.train import blocks
+
+
+def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
+    """No module is wrapped, so the weights keep their names."""
+    own: Any = getattr(model, "gradient_checkpointing_enable", None)  # transformers' way
+    if own and getattr(model, "supports_gradient_checkpointing", False) and globs is None:
+        own({"use_reentrant": False})
+        return
+    if not (found := blocks.find(model, globs)):
+        problem = "train.activation_checkpointing finds no blocks in this model"
+        raise UserError(f"{problem}; name them in train.blocks")
+    for block in found:
+        block.forward = partial(_checkpointed, block, block.forward)
+
+
+def _checkpointed(block: nn.Module, forward: Any, /, *inputs: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    if next(block.buffers(), None) is not None:
+        return _with_buffers(block, partial(forward, **options), inputs)
+    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+
+
+@torch.compiler.disable  # it takes no such context
+def _with_buffers(block: nn.Module, forward: Any, inputs: tuple[Any, ...]) -> Any:
+    contexts = nullcontext(), _EarlierBuffers(block)
+    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+
+
+class _EarlierBuffers(AbstractContextManager[None]):
+    """Gives the second pass what the first one saw, or BatchNorm would count its batch twice."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._tables = [table for module in block.modules() if (table := buffer_table(module))]
+        self._earlier = list(map(_cloned, self._tables))
+
+    def __enter__(self) -> None:
+        self._present = list(map(dict, self._tables))
+        self._put(list(map(_cloned, self._earlier)))  # a graph that is kept comes here again
+
+    def __exit__(self, *_: object) -> None:
+        self._put(self._present)
+
+    def _put(self, contents: list[dict[str, Any]]) -> None:
+        for table, content in zip(self._tables, contents, strict=True):
+            table.update(content)
+
+
+def _cloned(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: None if value is None else value.clone() for key, value in table.items()}

@@ -1,0 +1,61 @@
+"""A model's blocks, such as a transformer's layers: what is sharded or recomputed as one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+
+from torch import nn
+
+from trainer.errors import UserError
+from trainer.torch_private import unsplit_classes
+
+_LARGE_LAYER = 1 << 20  # parameters; fewer are not worth a collective of their own
+
+_Test = Callable[[str, nn.Module, nn.Module], bool]  # of a module's name, itself and its parent
+
+
+def find(model: nn.Module, globs: list[str] | None) -> list[nn.Module]:
+    """Those that the globs name, else those that the model declares, else the outermost ones."""
+    if globs is not None:
+        for glob in globs:
+            if not any(_outermost(model, partial(_is_named, [glob]))):
+                example = next((n for n, m in model.named_modules() if n and _is_called(m)), "")
+                raise UserError(
+                    f"train.blocks has {glob!r}, which matches no module with weights and a "
+                    f"forward method; the names are like {example!r}"
+                )
+        return list(_outermost(model, partial(_is_named, globs)))
+    classes = {name for module in model.modules() for name in unsplit_classes(module)}
+    declared = _outermost(model, lambda _, module, __: type(module).__name__ in classes)
+    return list(declared) or list(_outermost(model, _is_block))
+
+
+def _outermost(parent: nn.Module, test: _Test, prefix: str = "") -> Iterator[nn.Module]:
+    for name, child in parent.named_children():
+        if _is_called(child) and test(prefix + name, child, parent):
+            yield child
+        else:
+            yield from _outermost(child, test, f"{prefix}{name}.")
+
+
+def _is_called(module: nn.Module) -> bool:
+    """False for a container, and for a module that has nothing to shard."""
+    computes = not isinstance(module, nn.ParameterList | nn.ParameterDict)
+    computes &= type(module).forward is not nn.Module.forward
+    return computes and next(module.parameters(), None) is not None
+
+
+def _is_named(globs: list[str], name: str, *_: nn.Module) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def _is_block(name: str, module: nn.Module, parent: nn.Module) -> bool:
+    if "expert" in name.lower():  # the data chooses among these, and so differently on each rank
+        return False
+    if not isinstance(parent, nn.Sequential):
+        return isinstance(parent, nn.ModuleList)
+    if next(module.children(), None) is None:
+        return sum(parameter.numel() for parameter in module.parameters()) >= _LARGE_LAYER
+    # One of a kind is a part, such as an encoder, which has blocks of its own.
+    return Counter(map(type, parent))[type(module)] > 1

@@ -1,0 +1,81 @@
+"""Under FSDP the data may choose among a unit's parameters, but not among units."""
+
+import zlib
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainer.errors import UserError
+
+_CLOSELY_WATCHED = 100  # calls of the model, during which the ranks compare before each unit
+
+Slot = tuple[nn.Module, str]  # where a parameter is, since FSDP puts other objects there in turn
+
+
+class Lockstep:
+    """Checks that all ranks call the same units, and notes which parameters any of them uses.
+
+    It asks the other ranks through the host, and so never waits for the device.
+    """
+
+    def __init__(self, model: nn.Module, units: dict[nn.Module, list[Slot]]) -> None:
+        self._slots = [slot for slots in units.values() for slot in slots]
+        self._gathered: dict[Slot, Tensor] = {}
+        self._used: set[Slot] = set()
+        self._calls = self._trace = 0
+        # Else a rank leaves what it has not used out of a reduction in which the others include it.
+        fill: Any = getattr(model, "set_reduce_scatter_unused_params", None)
+        self._fills = fill is not None
+        if fill:
+            fill(True)
+        quietly = torch.compiler.disable
+        for number, (unit, slots) in enumerate(units.items()):
+            unit.register_forward_pre_hook(quietly(partial(self._enter, number)), prepend=True)
+            unit.register_forward_pre_hook(quietly(partial(self._watch, slots)))
+        model.register_forward_hook(quietly(self._leave))
+
+    def settle_gradients(self) -> None:
+        """As in one process, a parameter that no rank has used in this step has no gradient."""
+        used = [slot in self._used for slot in self._slots]
+        by_any, not_by_all = self._compare([*used, *(not each for each in used)]).view(2, -1)
+        if not self._fills and (by_any & not_by_all).any():
+            problem = f"the ranks use different parameters, which FSDP in torch {torch.__version__}"
+            raise UserError(f"{problem} cannot handle; upgrade torch, or use train.parallel=ddp")
+        for slot, is_used in zip(self._slots, by_any.tolist(), strict=True):
+            if not is_used and slot in self._gathered:
+                getattr(*slot).grad = None
+        self._used.clear()
+
+    def _enter(self, number: int, *_: Any) -> None:
+        self._trace = zlib.crc32(number.to_bytes(4, signed=True), self._trace)
+        if self._calls < _CLOSELY_WATCHED:  # before FSDP gathers it, which may never end
+            self._compare([])
+
+    def _watch(self, slots: list[Slot], *_: Any) -> None:
+        for slot in slots:
+            parameter = getattr(*slot)
+            if parameter.requires_grad and self._gathered.get(slot) is not parameter:
+                self._gathered[slot] = parameter
+                parameter.register_post_accumulate_grad_hook(partial(self._note, slot))
+
+    def _note(self, slot: Slot, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self._used.add(slot)
+
+    def _leave(self, *_: Any) -> None:
+        self._enter(-1)
+        self._calls += 1
+
+    def _compare(self, flags: list[bool]) -> Tensor:
+        """For each flag, whether any rank has it set."""
+        values = torch.tensor([self._trace, -self._trace, *flags])
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        if values[0] != -values[1]:
+            raise UserError(
+                "the ranks call different blocks of the model, and FSDP would mix their weights; "
+                "in train.blocks, name only modules that every batch passes through"
+            )
+        return values[2:]
