@@ -8,7 +8,7 @@ from trainer.cli.help import page
 from trainer.config.paths import put_last
 from trainer.errors import Interrupted, UserError
 
-COMMANDS = ("average", "compare", "evaluate", "export", "posthoc", "resume")
+COMMANDS = ("average", "compare", "doctor", "evaluate", "export", "posthoc", "resume")
 
 
 def main() -> None:

@@ -21,6 +21,10 @@ class UserError(Exception):
     """Its message names the cause and the fix."""
 
 
+class Diverged(UserError):
+    """Training stopped being finite, which a search takes for the worst of results."""
+
+
 class Interrupted(BaseException):
     """A signal stopped the run, after a checkpoint. Like Ctrl-C, it ends a whole sweep."""
 

@@ -1,6 +1,7 @@
 """The function that Hydra calls for each job, here or in a launcher's worker."""
 
 import contextlib
+import math
 import os
 import re
 import sys
@@ -16,7 +17,7 @@ from trainer.cli import folders, sources
 from trainer.config.instantiate import locate
 from trainer.config.paths import put_last
 from trainer.config.schema import Config, from_hydra
-from trainer.errors import UserError, describe
+from trainer.errors import Diverged, UserError, describe
 from trainer.store.run import Run
 
 # On import, because a launcher's worker names the job's folder before it calls `main`.
@@ -43,6 +44,7 @@ def main(composed: DictConfig) -> float:
     sweep = Path(hydra.sweep.dir) if hydra.mode == RunMode.MULTIRUN else None
     choices = {k: v for k, v in hydra.runtime.choices.items() if v and not k.startswith("hydra")}
     origin = {"overrides": [*hydra.overrides.task], "choices": choices, "folders": module_folders()}
+    worst = _worst_result(hydra.sweeper) if sweep else None
     try:
         config = from_hydra(composed, choices)
         if sweep:
@@ -51,17 +53,28 @@ def main(composed: DictConfig) -> float:
         as_written: Any = OmegaConf.to_container(composed)
         chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
         config, task = lifecycle.count_epochs(run, config)
-        return lifecycle.execute(run, config, origin, sweep, chose_decay, task)
+        result = lifecycle.execute(run, config, origin, sweep, chose_decay, task)
+        return worst if worst and (result is None or math.isnan(result)) else result
     except Exception as error:
         message = str(error) if isinstance(error, UserError | OSError) else None
         if sweep:
             print(f"error: {run}: {message or traceback.format_exc()}", file=sys.stderr)
+            # A failure would end the search, and teach its sampler nothing. Wrong settings should.
+            if worst and (message is None or isinstance(error, Diverged)):
+                return worst
             raise JobFailed(f"{run}: {describe(error)}") from None
         if message is None:
             raise
         with contextlib.suppress(OSError):
             run.path.rmdir()  # Hydra made it, and it is empty if the settings were refused
         sys.exit(f"error: {message}")  # an exception would make Hydra add a line of its own
+
+
+def _worst_result(sweeper: DictConfig) -> float | None:
+    """None if the sweep is no search."""
+    if "direction" not in sweeper:
+        return None
+    return -math.inf if "maximize" in str(sweeper.direction) else math.inf
 
 
 def _check_search_direction(sweeper: DictConfig, config: Config) -> None:
@@ -71,5 +84,4 @@ def _check_search_direction(sweeper: DictConfig, config: Config) -> None:
         own = getattr(task, "metric", ""), getattr(task, "direction", "")
         wanted = {"min": "minimize", "max": "maximize"}.get(config.train.selection(*own)[1])
         if wanted and wanted not in str(sweeper.direction):
-            # Not an exception, after which the search would go on to its next trial.
-            sys.exit(f"error: this task's metric needs hydra.sweeper.direction={wanted}; add it")
+            raise UserError(f"this task's metric needs hydra.sweeper.direction={wanted}; add it")

@@ -10,7 +10,7 @@ import hydra
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer import hydra_private
+from trainer import hydra_private, ranks
 from trainer.cli import folders, job, overrides, sources
 from trainer.cli.explain import explain
 from trainer.cli.preflight import Preflight
@@ -35,13 +35,19 @@ def main(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here instead of being printed
     sources.FileConfigSource.install()
     sources.FileConfigSource.chosen_decays.clear()
+    Preflight.sweep_folder = None
     sys.argv[1:] = [*settings, *flags]
     try:
         hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
-    except job.JobFailed as first:
-        raise UserError(_failures(first)) from None
+    except job.JobFailed as first:  # Hydra raises only a sweep's first failure
+        raise UserError(_failures()[0] or str(first)) from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error, settings)) from None
+    listed, all_failed = _failures()  # a search goes on past them
+    if all_failed:
+        raise UserError(listed)
+    if listed and ranks.IS_MAIN:
+        print(f"warning: {listed}", file=sys.stderr)
 
 
 def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
@@ -54,9 +60,10 @@ def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
     return options, [argument for argument in arguments if argument not in options.overrides]
 
 
-def _failures(first: job.JobFailed) -> str:
-    """Hydra raises only a sweep's first failure."""
+def _failures() -> tuple[str, bool]:
+    """A list of the sweep's jobs that failed, if there are any, and whether all did."""
     runs = Run.find(Preflight.sweep_folder) if Preflight.sweep_folder else []
     failed = [(run, run.summary()) for run in runs if run.summary().get("status") == "failed"]
     lines = [f"  {run}: {summary['error']}" for run, summary in failed]
-    return "\n".join([f"{len(failed)} of {len(runs)} jobs failed", *lines]) if lines else str(first)
+    listed = "\n".join([f"{len(failed)} of {len(runs)} jobs failed", *lines]) if lines else ""
+    return listed, 0 < len(failed) == len(runs)

@@ -11,7 +11,7 @@ from typing import Any
 from tasks import Task
 from trainer import console, ranks
 from trainer.config.schema import Config, InEpochs, flatten
-from trainer.errors import Interrupted, UserError
+from trainer.errors import Diverged, Interrupted, UserError
 from trainer.store import plots, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
@@ -171,4 +171,5 @@ def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
         if isinstance(error, OSError):
             kept += f" Once that is fixed: {run.command('resume')}"
         kept = kept if monitor.saved_step else "There is no checkpoint yet."
-        raise UserError(f"{error}. {kept}") from error
+        kind = Diverged if isinstance(error, Diverged) else UserError
+        raise kind(f"{error}. {kept}") from error

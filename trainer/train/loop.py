@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.errors import Diverged
 from trainer.train.guard import BufferGuard
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
@@ -40,7 +40,7 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
             while not take_step(state, phase, batches, guard):
                 progress.skipped += 1
                 if progress.failures_in_a_row >= settings.max_skips:
-                    raise UserError(
+                    raise Diverged(
                         f"the loss or gradient was not finite {progress.failures_in_a_row} times "
                         f"in a row after step {progress.step}; lower optimizer.lr or check the data"
                     )

@@ -10,7 +10,7 @@ import torch
 
 import ema
 from trainer import console, ranks
-from trainer.errors import UserError
+from trainer.errors import Diverged
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
@@ -36,7 +36,7 @@ class Monitor:
         shared = state.shared_state()
         finite = torch.stack([local(p).isfinite().all() for p in state.model.parameters()]).all()
         if state.runtime.highest(int(not finite)):
-            raise UserError(f"the weights are not finite at step {step}; lower optimizer.lr")
+            raise Diverged(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
         best, keep = state.progress.best_files, state.config.checkpoint.keep
         self.checkpoints.save(shared, state.rank_state(), best, keep)

@@ -22,6 +22,7 @@ from trainer.train import blocks
 from trainer.train.lockstep import Lockstep
 from trainer.train.sharding import shard
 
+REPEATABLE_CUBLAS = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -144,7 +145,7 @@ def determinism(wanted: bool) -> Iterator[None]:
     if not wanted or torch.are_deterministic_algorithms_enabled():
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault(*REPEATABLE_CUBLAS)
     torch.use_deterministic_algorithms(True)
     try:
         yield
