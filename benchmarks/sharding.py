@@ -1,7 +1,7 @@
 """Each rank's peak memory in a whole run on four ranks, in copies of a 400 MB model.
 
-A run builds, trains, evaluates, keeps its best weights and saves. The peak is the process's resident
-memory, less what it held after the same run of a tiny model. It needs Linux, and runs on the CPU.
+A run builds, trains, evaluates, keeps its best weights and saves. The peak is the process's
+resident memory, less what it held after the same run of a tiny model. It needs Linux.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from trainer.__main__ import main as trainer
 
 RANKS, WIDTH, DEPTH = 4, 2048, 25
 MODEL_BYTES = 4 * (DEPTH - 1) * WIDTH**2
-RUN = "model=mlp +ema=constant train.steps=4 train.eval_every=2 checkpoint.every=2 train.device=cpu"
+RUN = "model=mlp +ema=constant train.steps=2 train.eval_every=1 train.device=cpu"
 SGD, FSDP = "optimizer=sgd optimizer.momentum=0", "train.parallel=fsdp"
 CASES = {  # the settings, and how many copies of the model each step needs
     "FSDP, SGD": (f"{FSDP} {SGD}", 3 / RANKS),

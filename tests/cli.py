@@ -57,16 +57,19 @@ class Cli:
         return str(stop.value.code)
 
 
-def start(line, ranks=0, restarts=0, module="trainer", prefix=(), **options):
-    """A real process, or several under torchrun, on loopback."""
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def start(line, ranks=0, restarts=0, module="trainer", prefix=(), nodes="", **options):
+    """A real process, or several under torchrun, on loopback. `nodes` are flags for torchrun."""
     launcher = []
     if ranks:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
         launcher = (
             f"-m torch.distributed.run --nproc-per-node {ranks} --max-restarts {restarts}".split()
         )
-        launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+        launcher += (nodes or f"--master-addr 127.0.0.1 --master-port {free_port()}").split()
     command = [*prefix, sys.executable, *launcher, "-m", module, *shlex.split(line)]
     options |= {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)

@@ -7,6 +7,7 @@ So a disturbed run and a clean one have the very same settings.
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 from tasks.classification import Classification
@@ -20,12 +21,20 @@ SIGNALS = {
 
 
 class Faulty(Classification):
+    def setup(self, model, context):
+        super().setup(model, context)
+        if restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT"):
+            Path(f"restarts-{context.rank}").write_text(restarts)
+
     def loss(self, model, batch):
         self.signal(self.position)
         if self.asked("full", self.position):  # writes past this size now fail, as on a full disk
             resource.setrlimit(
                 resource.RLIMIT_FSIZE, (30_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
             )
+        if self.asked("stall", self.position):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(250)
         if self.asked("raise", self.position):
             raise RuntimeError("a bug in the task")
         if self.asked("missing", self.position):
@@ -51,3 +60,11 @@ class Faulty(Classification):
         if found := file.exists():
             file.unlink()
         return found
+
+
+class Downloading(Faulty):
+    def __init__(self, **settings):
+        if not Path("downloaded").exists():
+            time.sleep(15)
+            Path("downloaded").touch()
+        super().__init__(**settings)

@@ -46,12 +46,32 @@ def shard_for(reference: Any, value: Any) -> Tensor:
     """The part of `value`, whole or sharded, that this rank holds of `reference`."""
     if not is_sharded(reference):
         return whole(value).detach()
+    if is_sharded(value) and _position(value) != _position(reference):
+        raise ValueError(
+            "the state has only the shards of another rank, or of another number of ranks; "
+            "load each rank's own, or save and load it with torch.distributed.checkpoint"
+        )
     if is_sharded(value) and value.placements == reference.placements:
         return local(value)
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements = reference.device_mesh, reference.placements
     return local(distribute_tensor(whole(value).detach(), mesh, placements, src_data_rank=None))
+
+
+def _position(tensor: Any) -> tuple[Any, ...]:
+    """A tensor that was pickled remembers its rank's place in the mesh."""
+    return tuple(tensor.device_mesh.shape), tuple(tensor.device_mesh.get_coordinate() or ())
+
+
+def whole_on_host(state: Any, keep: bool) -> Any:
+    """Every rank must call this. Those that do not `keep` the tensors only help to gather them."""
+
+    def gathered(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor)
+        return tensor.cpu() if keep else None
+
+    return torch_private.pytree.tree_map_only(is_sharded, gathered, state)
 
 
 def reshard(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
 from ema.average import Average
+from ema.engine import sharding
 from ema.engine.naming import plain_state
 from ema.integrations import Follower, wrap
 from ema.integrations.lightning_validation import Validator
@@ -244,4 +245,8 @@ def _add_averages(
     for callback in _ours(trainer) if "callbacks" not in checkpoint else ():
         if state := callback.state_dict():
             checkpoint.setdefault("callbacks", {})[callback.state_key] = state
+    states = checkpoint.get("callbacks", {})
+    for key in (each.state_key for each in _ours(trainer) if each.state_key in states):
+        # Rank 0 alone writes the callbacks' states, so under FSDP2 it needs all the shards.
+        states[key] = sharding.whole_on_host(states[key], keep=trainer.is_global_zero)
     save(checkpoint, *given, **named)

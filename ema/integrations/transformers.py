@@ -17,6 +17,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from ema.average import Average
 from ema.engine.entries import Entry
+from ema.engine.sharding import is_sharded
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
 from ema.integrations.attributes import Attributes
@@ -177,7 +178,7 @@ class EMACallback(TrainerCallback):
 
     def _save(self, folder: Path) -> None:
         self._saved_step = self._trainer.state.global_step
-        if self._trainer.args.should_save or self._trainer.is_fsdp_enabled:
+        if self._trainer.args.should_save or self._is_sharded():
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / self._file_name()) as partial:
                 torch.save(self.average.state_dict(), partial)
@@ -192,8 +193,12 @@ class EMACallback(TrainerCallback):
         self.average.load_state_dict(torch.load(file, weights_only=True))
 
     def _file_name(self) -> str:
-        sharded = self._trainer.is_fsdp_enabled
-        return f"ema-{self._trainer.args.process_index}.pt" if sharded else "ema.pt"
+        return f"ema-{self._trainer.args.process_index}.pt" if self._is_sharded() else "ema.pt"
+
+    def _is_sharded(self) -> bool:
+        """By Accelerate, or already by `from_pretrained`."""
+        trainer = self._trainer
+        return trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))
 
     def _resumed_folder(self, args: TrainingArguments, state: TrainerState) -> Path:
         """The Trainer does not tell its callbacks, and `output_dir` may hold another run."""

@@ -15,7 +15,9 @@ from trainer.train import blocks
 
 def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
     """No module is wrapped, so the weights keep their names."""
-    own: Any = getattr(model, "gradient_checkpointing_enable", None)  # transformers' way
+    # transformers has a way of its own, which also turns its cache off.
+    older = getattr(model, "gradient_checkpointing_enable", None)
+    own: Any = getattr(model, "activation_checkpointing_enable", older)
     if own and getattr(model, "supports_gradient_checkpointing", False) and globs is None:
         own({"use_reentrant": False})
         return

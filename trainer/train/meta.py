@@ -1,8 +1,12 @@
 """Building a model that will be sharded, so that only rank 0 holds all of it."""
 
 import gc
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -13,6 +17,7 @@ from tasks import randomness
 from trainer import console, ranks
 
 T = TypeVar("T", bound=tuple[Any, ...])
+_CachedFunction = type(cache(print))
 
 
 def build_once(build: Callable[[], T]) -> T:
@@ -22,35 +27,46 @@ def build_once(build: Callable[[], T]) -> T:
     """
     start, built = randomness.get_states(), []
 
-    def attempt() -> Any:
+    def first() -> tuple[list[Any], list[str]]:
+        built.append(build())
+        return _layout(built[0][0]), list(sys.modules)
+
+    def attempt() -> str | None:
+        """Returns what stands in the way."""
         if ranks.IS_MAIN:
-            built.append(build())
-            return _layout(built[0][0])
+            return None
         try:
-            built.append(_on_meta(build))
-        except Exception as error:  # if it is the user's, the real build below reports it
+            built.append(_on_meta(build, modules))
+        except Exception as error:  # if it is the user's, the real build reports it
             return str(error).strip().partition("\n")[0] or type(error).__name__
-        return _layout(built[0][0])
+        return None if _layout(built[0][0]) == layout else "it has other weights there"
 
     def again() -> None:
         if not ranks.IS_MAIN:
+            for kept in gc.get_objects():
+                if type(kept) is _CachedFunction:  # it may have kept a tensor that has no values
+                    kept.cache_clear()
             randomness.set_states(start)
             built.append(build())
 
-    real, *others = ranks.on_all(attempt)
-    if problems := [other for other in others if other != real]:
-        why = problems[0] if isinstance(problems[0], str) else "it has other weights there"
+    layout, modules = ranks.on_main(first)
+    if why := next(filter(None, ranks.on_all(attempt)), None):
         console.warn(
-            f"each rank builds the whole model, which fails on the meta device: {why:.120}"
+            f"each rank builds the whole model, since it fails on the meta device: {why:.120}"
         )
         ranks.on_all(again)
     return built[-1]
 
 
-def _on_meta(build: Callable[[], T]) -> T:
-    earlier = _meta_tensors()
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        built = build()
+def _on_meta(build: Callable[[], T], modules: list[str]) -> T:
+    with warnings.catch_warnings(action="ignore"):
+        for name in modules:  # first, or the tensors that they make on import would have no values
+            if name not in sys.modules:
+                with suppress(Exception):
+                    import_module(name)
+        earlier = _meta_tensors()
+        with torch.device("meta"):
+            built = build()
     model = built[0]
     filled = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
     if _meta_tensors().keys() - earlier.keys() - filled:

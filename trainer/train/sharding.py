@@ -1,5 +1,8 @@
 """Sharding a model with FSDP2, and reading its sharded tensors."""
 
+import ctypes
+import os
+import platform
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +17,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer import ranks
 from trainer.torch_private import NormWithStatistics, is_view, pytree
 from trainer.train.lockstep import Lockstep, Slot
+
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def shard(
@@ -33,6 +38,8 @@ def shard(
         for layer in model.modules():
             if isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.weight is not None:
                 layer.register_forward_pre_hook(_cast_to_weight)
+    if mesh.device_type == "cpu":
+        _give_freed_memory_back()
     _receive(model.buffers(), mesh)
     units: dict[nn.Module, list[Slot]] = {}
     for unit in dict.fromkeys([*inner, model]):
@@ -47,6 +54,12 @@ def shard(
             unit.register_forward_hook(_without_views)
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy() if unit in norms else mixed)
     return Lockstep(model, units)
+
+
+def _give_freed_memory_back() -> None:
+    """glibc's heap would grow to several models from the blocks that FSDP gathers and frees."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _uses(module: nn.Module) -> Counter[int]:

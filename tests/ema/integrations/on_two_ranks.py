@@ -7,6 +7,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ema
+from tests.ema.integrations import sharded
 from tests.ema.integrations import test_accelerate as accelerate
 from tests.ema.integrations import test_lightning as lightning
 from tests.ema.integrations import test_transformers as transformers
@@ -42,6 +43,19 @@ def with_transformers(folder):
     assert trainer.args.world_size == 2
     same_on_both_ranks(callback.average.state_dict())
     transformers.check_the_best_average_is_loaded(folder / "best", "eval_ema-0.9_loss")
+
+
+def with_lightning_fsdp(folder):
+    for strategy in ("state_dict", "optimizer_state"):
+        for distributed in (True, False):
+            sharded.check_lightning(folder / f"{strategy}-{distributed}", strategy, distributed)
+
+
+def with_transformers_fsdp(folder):
+    if hasattr(sharded.transformers, "DistributedConfig"):
+        sharded.check_transformers(folder, "state_dict", sharded.through_from_pretrained)
+    for strategy in ("state_dict", "optimizer_state"):
+        sharded.check_transformers(folder / strategy, strategy, sharded.through_accelerate)
 
 
 def with_accelerate(folder):
