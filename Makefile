@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := rl,language,timm,diffusers,mlflow,wandb,lightning,transformers,joblib,slurm,optuna
 
-.PHONY: run test test-slow lint benchmark
+.PHONY: run test test-slow test-lowest lint benchmark
 
 run: .venv/.core
 	$(BIN)/python -m trainer $(or $(ARGS),+ema=warmup)
@@ -11,6 +12,14 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# The tests again, with the lowest version that pyproject.toml allows of each dependency.
+test-lowest: | $(BIN)/python
+	$(BIN)/python -m pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --python .venv/lowest --resolution lowest-direct -e ".[$(EXTRAS)]"
+	$(BIN)/uv pip install --python .venv/lowest pytest pytest-xdist hypothesis ema-pytorch torch-ema
+	.venv/lowest/bin/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

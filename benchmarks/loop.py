@@ -8,13 +8,17 @@ do not. Imports and loading the data are not timed.
 import contextlib
 import io
 import logging
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import lightning
 import torch
@@ -36,11 +40,10 @@ from trainer.train import lifecycle
 STEPS, EVAL_EVERY = 3000, 100
 
 
-def ours() -> None:
+def ours(*settings: str) -> None:
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-        config = from_hydra(
-            compose("config", ["ema=warmup", "train.device=cpu"]), {"ema": "warmup"}
-        )
+        composed = compose("config", ["ema=warmup", "train.device=cpu", *settings])
+    config = from_hydra(composed, {"ema": "warmup"})
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         lifecycle.execute(
             Run(Path(folder)), config, {"overrides": [], "choices": {}, "folders": ["."]}
@@ -53,9 +56,11 @@ def digits() -> tuple[nn.Module, Iterator[Any], tuple[Tensor, Tensor]]:
     return model, task.batches(), task.prepare(task.splits["val"].tensors, None)
 
 
-def by_hand() -> None:
+def by_hand(fused: bool) -> Iterator[None]:
+    """It pauses after each validation."""
     model, batches, (images, labels) = digits()
-    optimizer, average = torch.optim.AdamW(model.parameters(), 3e-3), ModelEmaV3(model, 0.999)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=fused or None)
+    average = ModelEmaV3(model, 0.999)
     for step in range(1, STEPS + 1):
         inputs, targets = next(batches)
         nn.functional.cross_entropy(model(inputs), targets).backward()
@@ -67,6 +72,26 @@ def by_hand() -> None:
                 for candidate in (model.eval(), average.module):
                     nn.functional.cross_entropy(candidate(images), labels).item()
             model.train()
+            yield
+
+
+def in_turns(*settings: str) -> list[float]:
+    """The seconds of the trainer, of the loop by hand, and of that loop with a fused AdamW.
+
+    They take turns every 100 steps, since a machine's speed drifts by more than they differ.
+    """
+    loops, seconds = [by_hand(fused=False), by_hand(fused=True)], [0.0, 0.0]
+
+    def step_taken(_: Any, step: int) -> None:
+        for index, loop in enumerate(loops if step % EVAL_EVERY == 0 else ()):
+            began = time.perf_counter()
+            next(loop)
+            seconds[index] += time.perf_counter() - began
+
+    with mock.patch.object(Classification, "step_taken", step_taken):
+        began = time.perf_counter()
+        ours(*settings)
+    return [time.perf_counter() - began - sum(seconds), *seconds]
 
 
 class Module(lightning.LightningModule):
@@ -105,12 +130,22 @@ def show_help() -> None:
 def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    loops = {"trainer": ours, "by hand, with timm's EMA": by_hand, "Lightning": with_lightning}
-    times = medians(loops, rounds=5, warmup=1)
-    print_header("default task", "steps per second", "trainer's speed, relative")
-    for name, seconds in times.items():
-        print_row(name, f"{STEPS / seconds:.0f}", f"{seconds / times['trainer']:.2f}x")
-    print(f"\n--help takes {medians({'help': show_help}, rounds=5)['help']:.2f} s")
+    # Lightning sets this on import, and with it every optimizer's step looks for a GPU driver.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    ours("train.steps=100")
+    print_header(
+        "default task", "steps per second", "over by hand", "over by hand with fused AdamW"
+    )
+    for settings in ([], ["+optimizer.fused=true"]):
+        rounds = [in_turns(*settings) for _ in range(3)]
+        speed = statistics.median(STEPS / own for own, _, _ in rounds)
+        ratios = (statistics.median(each[n] / each[0] for each in rounds) for n in (1, 2))
+        print_row(" ".join(["trainer", *settings]), f"{speed:.0f}", *(f"{r:.2f}x" for r in ratios))
+    times = medians({"trainer": ours, "Lightning": with_lightning}, rounds=3, warmup=1)
+    print(
+        f"\nThe trainer is {times['Lightning'] / times['trainer']:.2f} times as fast as Lightning"
+    )
+    print(f"--help takes {medians({'help': show_help}, rounds=5)['help']:.2f} s")
 
 
 if __name__ == "__main__":

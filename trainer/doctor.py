@@ -50,7 +50,8 @@ def checks(device: torch.device) -> dict[str, Callable[[], str]]:
         "bf16 weights": partial(closed_form, device, weights=bf16),
         "fp16 weights": partial(closed_form, device, weights=torch.float16),
         "bf16 averages": partial(bfloat16_averages, device),
-        "offload": partial(offload, device),
+        "offload": partial(offload, device, torch.float32),
+        "offload, bf16 weights": partial(offload, device, bf16),
         "training in bf16": partial(training, device, "bf16"),
         "training in fp16": partial(training, device, "fp16"),
         "resume": partial(resume, device),
@@ -107,17 +108,17 @@ def view(device: torch.device) -> str:
     return _within(float(error), 1e-5, "from the applied average")
 
 
-def offload(device: torch.device) -> str:
+def offload(device: torch.device, weights: torch.dtype) -> str:
     """The weights move on at once, and the averages are read at once."""
-    offloaded = _moved(model := _model(device), device="cpu")
-    expected = _moved(_model(torch.device("cpu")))
+    offloaded = _moved(model := _model(device, weights), device="cpu")
+    expected = _moved(_model(torch.device("cpu"), weights))
     for name in expected.names:
         found = offloaded.weights(name)
         if not all(tensor.is_cpu for tensor in found.values()):
             raise Failed("an average is not on the host")
         _same(_flat(found), _flat(expected.weights(name)), "it differs from an update on the host")
     with offloaded.applied():
-        _same(_flat(model), _flat(expected.weights()), "the applied weights are not the average")
+        _same(_flat(model), _flat(expected.module()), "the applied weights are not the average")
     return "bit for bit" + "; on a CPU there is nothing to offload" * (device.type == "cpu")
 
 

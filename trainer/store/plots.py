@@ -34,7 +34,8 @@ def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str)
         if split == "val" and (baseline := baselines.get(name)) in last:
             panel.axhline(last[baseline], color="black", linestyle=":", label=baseline)
         title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
-        panel.set(title=title, xlabel="step")
+        panel.set_title(title, y=1)  # with no y, matplotlib lays the ticks out once more to find it
+        panel.set_xlabel("step")
         frame(panel, [list(line.values()) for line in lines.values()])
     axes[0].legend(frameon=False, fontsize="small")
     save(figure, run.path / "report.png")

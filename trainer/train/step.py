@@ -31,8 +31,8 @@ def take_step(state: TrainState, phase: Phase, batches: Iterator[Any], guard: Bu
         raise UserError(f"the loss reaches no parameter of {whose}; compute it with `model`")
     scaler.unscale_(phase.optimizer)
     norm = gradient_norm(parameters)
-    means = runtime.mean(torch.stack([*sums.values()]))
-    values = torch.cat([means, norm[None]]).tolist()  # the step's one wait for the device
+    means = runtime.mean(torch.stack([*sums.values()])) if runtime.parallel else sums.values()
+    values = _read([*means, norm])
     figures = dict(zip([*sums, "grad_norm"], values, strict=True))
     finite = math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
     if finite:
@@ -50,6 +50,13 @@ def take_step(state: TrainState, phase: Phase, batches: Iterator[Any], guard: Bu
     scaler.update()
     phase.optimizer.zero_grad()
     return finite
+
+
+def _read(figures: list[Tensor]) -> list[float]:
+    """A step's one wait for the device."""
+    if figures[0].is_cpu:
+        return [figure.item() for figure in figures]
+    return torch.stack(figures).tolist()
 
 
 def _backward(

@@ -1,4 +1,4 @@
-"""Memory as torch's allocator counts it, and everything that needs a GPU."""
+"""Memory as torch's allocator counts it."""
 
 from functools import partial
 
@@ -8,7 +8,6 @@ from torch import nn
 
 import ema
 from benchmarks.memory import allocated, swap
-from tests.helpers import assert_same, snapshot
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 COPY = 4 * 2**24
@@ -32,32 +31,6 @@ def test_applying_needs_one_backup_or_in_place_none():
     avg = ema.StateDictEMA(big("cpu"))
     assert allocated(partial(swap, avg), "cpu")[1:] == (0, COPY)
     assert allocated(partial(swap, avg, in_place=True), "cpu")[2] <= 8 * 2**20
-
-
-@cuda
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("device", [None, "cpu"])
-def test_cuda_agrees_with_the_cpu(rig, dtype, device):
-    rigs = [rig(big("cuda").to(dtype), [0.5, 0.9], device=device)]
-    rigs.append(rig(nn.ParameterList(p.detach().cpu() for p in rigs[0].model), [0.5, 0.9]))
-    for r in rigs:
-        r.wander(2, torch.Generator().manual_seed(0))
-    torch.testing.assert_close(*(r.avg.weights("ema-0.9") for r in rigs), check_device=False)
-    raw = snapshot(rigs[0].model)
-    swap(rigs[0].avg)
-    assert_same(snapshot(rigs[0].model), raw)
-
-
-@cuda
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_an_update_never_waits_for_the_gpu(dtype):
-    avg = ema.StateDictEMA(big("cuda"), [0.9, 0.99], dtype=dtype)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        avg.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert avg.step == 1
 
 
 @cuda

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from trainer.store.run import Run
 from trainer.train import build, step
 from trainer.train.evaluate import Evaluator
 from trainer.train.guard import BufferGuard
+from trainer.train.sharding import on_host_of_main
 
 
 def sharded_in_a_users_loop(strategy, in_place):
@@ -96,6 +98,11 @@ def the_trainer_agrees_across_ranks(mode):
         assert step.take_step(run, run.phases[0], batches, guard)
         run.averages.update()
     assert_same(*ranks.on_all(lambda: run.averages.weights()["1.running_var"]))
+    with mock.patch.object(run.averages, "state_dict", wraps=run.averages.state_dict) as copying:
+        run.shared_state()
+    assert copying.called == (mode == "fsdp" or ranks.IS_MAIN)
+    kept = on_host_of_main(run.model.state_dict())["0.weight"]
+    assert kept.shape == (16, 1, 3, 3) if ranks.IS_MAIN else kept is None
     for count in (1, 5):  # rank 1 has no sample, or one fewer
         assert run.task.mean_over(count, lambda indices: {"n": indices + 1}) == {
             "n": (count + 1) / 2
