@@ -20,7 +20,8 @@ LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if LAUNCHED else 0
 IS_MAIN = RANK == 0
 
 _PATIENCE = timedelta(days=1)
-_patient_group: Any = None
+patient_group: Any = None
+"""All ranks, for the waits that `train.timeout` does not limit."""
 
 
 def join() -> Any:
@@ -30,7 +31,7 @@ def join() -> Any:
     import torch
     import torch.distributed as dist
 
-    global _patient_group
+    global patient_group
     if not dist.is_initialized():
         on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
         if on_gpus and torch.cuda.device_count() > LOCAL_RANK:
@@ -42,8 +43,8 @@ def join() -> Any:
             rank=RANK,
             world_size=WORLD_SIZE,
         )
-    if _patient_group is None:
-        _patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    if patient_group is None:
+        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return dist
 
 
@@ -94,7 +95,7 @@ def on_all(action: Callable[[], T]) -> list[T]:
         own = error
     outcomes = [own] * WORLD_SIZE
     if WORLD_SIZE > 1:
-        join().all_gather_object(outcomes, own, _patient_group)
+        join().all_gather_object(outcomes, own, patient_group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome

@@ -21,15 +21,20 @@ pytree = _pytree
 
 # The only base that all batch norms share, timm's among them.
 BatchNorm = _BatchNorm
-NormWithStatistics = _NormBase  # instance norms too
 
 # torch 2.9 has no public name for it.
 set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """What FSDP2 itself asks before it warns."""
-    return tensor._base is not None
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What it is a view of, which no public name tells."""
+    return tensor._base
+
+
+def has_float32_state(module: nn.Module) -> bool:
+    """Batch, instance and spectral norms compute with their buffers and weights in one type."""
+    spectral = isinstance(module, nn.utils.parametrizations._SpectralNorm)
+    return spectral or isinstance(module, _NormBase) or "weight_u" in module._buffers
 
 
 def unsplit_classes(module: nn.Module) -> list[str]:

@@ -32,19 +32,20 @@ class Offload:
 
     def start(self, job: Callable[[], None]) -> Future[None]:
         """The previous job must have ended, since it reads the copies."""
-        events = []
+        events = {}
         for device, (copies, tensors) in self._lists.items():
             backend, side = torch.get_device_module(device), self._streams[device]
             training = backend.current_stream(device)
             side.wait_stream(training)
             with backend.stream(side):
                 foreach_copy_(copies, tensors, non_blocking=True)
-                events.append(copied := backend.Event())
+                events[device] = copied = backend.Event()
                 copied.record(side)
             training.wait_event(copied)  # its next kernel may change a weight or a buffer
 
         def after_the_copy() -> None:
-            for event in events:
+            for device, event in events.items():
+                torch.get_device_module(device).set_device(device)  # a new thread is on GPU 0
                 event.synchronize()
             job()
 

@@ -45,9 +45,7 @@ class Checkpoints:
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
             with _quiet_dcp():
                 planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-                dcp.save(
-                    tensors, checkpoint_id=partial, planner=planner, no_dist=ranks.WORLD_SIZE == 1
-                )
+                dcp.save(tensors, checkpoint_id=partial, planner=planner, **_among_ranks())
             names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))
             manifest["files"] = _checksums(partial, names)
             ranks.on_main(lambda: self._publish(partial, manifest, keep))
@@ -126,7 +124,7 @@ def load_shared(
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _quiet_dcp():
-        dcp.load(tensors, checkpoint_id=path, no_dist=ranks.WORLD_SIZE == 1)
+        dcp.load(tensors, checkpoint_id=path, **_among_ranks())
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
     copy_module_versions(saved["model"], state["model"])
     return state
@@ -182,6 +180,10 @@ def _take_out_tensors(state: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
     skeleton = pytree.tree_map_with_path(take, state)
     copy_module_versions(state["model"], skeleton["model"])
     return tensors, skeleton
+
+
+def _among_ranks() -> dict[str, Any]:
+    return {"process_group": ranks.patient_group} if ranks.WORLD_SIZE > 1 else {"no_dist": True}
 
 
 def _key(leaf: Any) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.errors import UserError
-from trainer.torch_private import buffer_table
+from trainer.torch_private import buffer_table, pytree
 from trainer.train import blocks
 
 
@@ -21,7 +21,7 @@ def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
     if own and getattr(model, "supports_gradient_checkpointing", False) and globs is None:
         own({"use_reentrant": False})
         return
-    if not (found := blocks.find(model, globs)):
+    if not (found := blocks.find(model, globs, least=0)):
         problem = "train.activation_checkpointing finds no blocks in this model"
         raise UserError(f"{problem}; name them in train.blocks")
     for block in found:
@@ -31,15 +31,21 @@ def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
 def _checkpointed(block: nn.Module, forward: Any, /, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
+    # Only from positional tensors does torch learn whose random state to replay for dropout.
+    tensors = [leaf for leaf in pytree.tree_leaves((inputs, options)) if torch.is_tensor(leaf)]
+
+    def compute(*_: Any) -> Any:
+        return forward(*inputs, **options)
+
     if next(block.buffers(), None) is not None:
-        return _with_buffers(block, partial(forward, **options), inputs)
-    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+        return _with_buffers(block, compute, tensors)
+    return checkpoint(compute, *tensors, use_reentrant=False)
 
 
 @torch.compiler.disable  # it takes no such context
-def _with_buffers(block: nn.Module, forward: Any, inputs: tuple[Any, ...]) -> Any:
+def _with_buffers(block: nn.Module, compute: Any, tensors: list[Any]) -> Any:
     contexts = nullcontext(), _EarlierBuffers(block)
-    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+    return checkpoint(compute, *tensors, use_reentrant=False, context_fn=lambda: contexts)
 
 
 class _EarlierBuffers(AbstractContextManager[None]):

@@ -10,13 +10,16 @@ from torch import nn
 from trainer.errors import UserError
 from trainer.torch_private import unsplit_classes
 
-_LARGE_LAYER = 1 << 20  # parameters; fewer are not worth a collective of their own
+_LARGE = 1 << 20  # parameters; fewer are not worth a collective of their own
 
 _Test = Callable[[str, nn.Module, nn.Module], bool]  # of a module's name, itself and its parent
 
 
-def find(model: nn.Module, globs: list[str] | None) -> list[nn.Module]:
-    """Those that the globs name, else those that the model declares, else the outermost ones."""
+def find(model: nn.Module, globs: list[str] | None, least: int = _LARGE) -> list[nn.Module]:
+    """Those that the globs name, else those that the model declares, else the outermost ones.
+
+    A member of a Sequential needs `least` parameters to be one.
+    """
     if globs is not None:
         for glob in globs:
             if not any(_outermost(model, partial(_is_named, [glob]))):
@@ -28,7 +31,7 @@ def find(model: nn.Module, globs: list[str] | None) -> list[nn.Module]:
         return list(_outermost(model, partial(_is_named, globs)))
     classes = {name for module in model.modules() for name in unsplit_classes(module)}
     declared = _outermost(model, lambda _, module, __: type(module).__name__ in classes)
-    return list(declared) or list(_outermost(model, _is_block))
+    return list(declared) or list(_outermost(model, partial(_is_block, least)))
 
 
 def _outermost(parent: nn.Module, test: _Test, prefix: str = "") -> Iterator[nn.Module]:
@@ -50,12 +53,16 @@ def _is_named(globs: list[str], name: str, *_: nn.Module) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def _is_block(name: str, module: nn.Module, parent: nn.Module) -> bool:
+def _is_block(least: int, name: str, module: nn.Module, parent: nn.Module) -> bool:
     if "expert" in name.lower():  # the data chooses among these, and so differently on each rank
         return False
     if not isinstance(parent, nn.Sequential):
         return isinstance(parent, nn.ModuleList)
-    if next(module.children(), None) is None:
-        return sum(parameter.numel() for parameter in module.parameters()) >= _LARGE_LAYER
+    size = sum(parameter.numel() for parameter in module.parameters())
+    first = next(layer for layer in module.modules() if next(layer.children(), None) is None)
+    if first is module:
+        return size >= _LARGE
+    if getattr(first, "inplace", False):  # neither FSDP nor a second pass lets it change its input
+        return False
     # One of a kind is a part, such as an encoder, which has blocks of its own.
-    return Counter(map(type, parent))[type(module)] > 1
+    return size >= least and Counter(map(type, parent))[type(module)] > 1

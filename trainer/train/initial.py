@@ -66,7 +66,8 @@ def read_file(
 
 def _load_run(model: nn.Module, run: Run, settings: Train) -> str:
     config = run.config()
-    here = config.train.model_copy(update={"device": settings.device, "parallel": "ddp"})
+    shared = {key: getattr(settings, key) for key in ("device", "tf32", "deterministic", "timeout")}
+    here = config.train.model_copy(update=shared | {"parallel": "ddp"})  # they hold for the process
     weights = Weights(run, config.model_copy(update={"train": here}))
     name, step, state = weights.read(RAW if settings.init_weights == "raw" else None)
     try:

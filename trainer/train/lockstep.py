@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
 
 from trainer.errors import UserError
+from trainer.torch_private import pytree
 
 _CLOSELY_WATCHED = 100  # calls of the model, during which the ranks compare before each unit
 
@@ -35,6 +37,7 @@ class Lockstep:
         for number, (unit, slots) in enumerate(units.items()):
             unit.register_forward_pre_hook(quietly(partial(self._enter, number)), prepend=True)
             unit.register_forward_pre_hook(quietly(partial(self._watch, slots)))
+            unit.register_forward_hook(quietly(partial(self._await_backward, number)))
         model.register_forward_hook(quietly(self._leave))
 
     def settle_gradients(self) -> None:
@@ -50,9 +53,18 @@ class Lockstep:
         self._used.clear()
 
     def _enter(self, number: int, *_: Any) -> None:
-        self._trace = zlib.crc32(number.to_bytes(4, signed=True), self._trace)
+        self._record(f"forward {number}")
         if self._calls < _CLOSELY_WATCHED:  # before FSDP gathers it, which may never end
             self._compare([])
+
+    def _await_backward(self, number: int, _: nn.Module, __: Any, outputs: Any) -> None:
+        """A unit whose output only some ranks use is gathered again by only those."""
+        tensors = [t for t in pytree.tree_leaves(outputs) if getattr(t, "requires_grad", False)]
+        if tensors and torch.is_grad_enabled():
+            register_multi_grad_hook(tensors, lambda _: self._record(f"back {number}"), mode="any")
+
+    def _record(self, event: str) -> None:
+        self._trace = zlib.crc32(event.encode(), self._trace)
 
     def _watch(self, slots: list[Slot], *_: Any) -> None:
         for slot in slots:
@@ -75,7 +87,7 @@ class Lockstep:
         dist.all_reduce(values, dist.ReduceOp.MAX)
         if values[0] != -values[1]:
             raise UserError(
-                "the ranks call different blocks of the model, and FSDP would mix their weights; "
-                "in train.blocks, name only modules that every batch passes through"
+                "the ranks use different blocks of the model, and FSDP would mix their weights; "
+                "in train.blocks, name only modules that the loss of every batch depends on"
             )
         return values[2:]

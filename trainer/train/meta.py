@@ -3,6 +3,7 @@
 import gc
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from tasks import randomness
 from trainer import console, ranks
+from trainer.torch_private import base_of
 
 T = TypeVar("T", bound=tuple[Any, ...])
 _CachedFunction = type(cache(print))
@@ -64,11 +66,15 @@ def _on_meta(build: Callable[[], T], modules: list[str]) -> T:
             if name not in sys.modules:
                 with suppress(Exception):
                     import_module(name)
-        earlier = _meta_tensors()
+        earlier, drawn = _meta_tensors(), torch.get_rng_state()
         with torch.device("meta"):
             built = build()
-    model = built[0]
-    filled = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
+    if not torch.get_rng_state().equal(drawn):  # rank 0 has drawn its weights in between
+        raise ValueError("it draws random numbers on the CPU")
+    tensors = [*built[0].parameters(), *built[0].buffers()]
+    if any(map(weakref.getweakrefs, tensors)):  # such a tensor cannot be given values
+        raise ValueError("it keeps weak references to its weights, as recurrent layers do")
+    filled = {id(each) for tensor in tensors for each in (tensor, base_of(tensor))}
     if _meta_tensors().keys() - earlier.keys() - filled:
         raise ValueError("it keeps a tensor that is neither a parameter nor a buffer")
     return built

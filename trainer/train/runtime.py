@@ -57,7 +57,10 @@ class Runtime:
 
     def autocast(self) -> AbstractContextManager[Any]:
         half = _HALF.get(self.settings.precision)
-        return torch.autocast(self.device.type, half) if half else nullcontext()
+        cached = self.parallel != "fsdp"  # or its casts would keep every gathered block alive
+        return (
+            torch.autocast(self.device.type, half, cache_enabled=cached) if half else nullcontext()
+        )
 
     def place(self, model: nn.Module) -> nn.Module:
         """Move the model to the device, sharded under FSDP. Comes before the optimizer."""

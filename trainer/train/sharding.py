@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer import ranks
-from trainer.torch_private import NormWithStatistics, is_view, pytree
+from trainer.torch_private import base_of, has_float32_state, pytree
 from trainer.train.lockstep import Lockstep, Slot
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -30,10 +30,8 @@ def shard(
     """
     # Autocast stays on, and casts the inputs where that is safe: a diffusion's times are not.
     mixed = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-    # Running statistics are float32, and their layer's weights must match them.
-    norms = [m for m in model.modules() if half and isinstance(m, NormWithStatistics)]
     uses = _uses(model).items()  # a weight that is tied to one outside its block goes to the rest
-    inner = [unit for unit in [*norms, *blocks] if (own := _uses(unit)) and own.items() <= uses]
+    inner = [unit for unit in blocks if (own := _uses(unit)) and own.items() <= uses]
     if half and mesh.device_type == "cpu":  # whose autocast leaves these layers alone
         for layer in model.modules():
             if isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.weight is not None:
@@ -42,17 +40,21 @@ def shard(
         _give_freed_memory_back()
     _receive(model.buffers(), mesh)
     units: dict[nn.Module, list[Slot]] = {}
+    taken: set[nn.Module] = set()
     for unit in dict.fromkeys([*inner, model]):
+        modules = [module for module in unit.modules() if module not in taken]
+        taken.update(modules)
         units[unit] = [
             (module, name)
-            for module in unit.modules()
+            for module in modules
             for name, parameter in module.named_parameters(recurse=False)
             if not isinstance(parameter, DTensor)
         ]
         _receive((p for p in unit.parameters() if not isinstance(p, DTensor)), mesh)
         if unit is not model:
             unit.register_forward_hook(_without_views)
-        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy() if unit in norms else mixed)
+        policy = MixedPrecisionPolicy() if any(map(has_float32_state, modules)) else mixed
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
     return Lockstep(model, units)
 
 
@@ -89,7 +91,7 @@ def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
     """FSDP2 loses its hook on a view that the next layer changes in place, as a ReLU may."""
 
     def at_risk(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and is_view(leaf)
+        return isinstance(leaf, Tensor) and leaf.requires_grad and base_of(leaf) is not None
 
     if any(map(at_risk, pytree.tree_leaves(outputs))):
         return pytree.tree_map_only(at_risk, Tensor.clone, outputs)

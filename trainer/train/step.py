@@ -17,6 +17,7 @@ from trainer.train.sharding import whole
 from trainer.train.state import TrainState
 
 _MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)
+_OF_BLOCKS = ("mixed torch.Tensor and DTensor", "RegisterPostBackwardFunction")
 
 
 def take_step(state: TrainState, phase: Phase, batches: Iterator[Any], guard: BufferGuard) -> bool:
@@ -109,6 +110,12 @@ def _on(device: torch.device, figure: Tensor) -> Tensor:
 
 def _explain_mismatch(state: TrainState, error: Exception) -> None:
     """A failure at the first step, outside the user's code, is a model that does not suit."""
+    if state.runtime.parallel == "fsdp" and any(sign in str(error) for sign in _OF_BLOCKS):
+        raise UserError(
+            "the model changes a block's input in place, or uses a block's weights outside it "
+            f"({describe(error).splitlines()[0]:.100}{last_line(error)}); name other modules in "
+            "train.blocks, or none with 'train.blocks=[]'"
+        ) from error
     # Memory, the compiler and the ranks have errors of their own types.
     if type(error) in _MISMATCHES and not state.progress.step and not users_line(error):
         resize = ", or set task.image_size" * ("image_size" in state.config.task)

@@ -56,7 +56,7 @@ class Tied(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
         self.layers[1].weight = self.layers[0].weight
         self.head = nn.Linear(64, 10)
-        self.register_buffer("shift", torch.randn(8), persistent=False)
+        self.register_buffer("shift", torch.randn(8).view(1, 8), persistent=False)
         self.register_buffer("mask", torch.rand(8) < 0.9)
 
     def forward(self, pictures):
@@ -92,3 +92,47 @@ class Asking(nn.Linear):
 
     def forward(self, pictures):
         return super().forward(pictures.flatten(1)[:, self.order])
+
+
+class Drawing(nn.Linear):
+    """Its constant is drawn on the CPU even when its weights are not."""
+
+    def __init__(self):
+        super().__init__(64, 10)
+        self.mixing = torch.randn(64, 64, device="cpu") / 8
+
+    def forward(self, pictures):
+        return super().forward(pictures.flatten(1) @ self.mixing)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.GRU(8, 6, batch_first=True), nn.Linear(6, 10)
+
+    def forward(self, pictures):
+        return self.head(self.rows(pictures[:, 0])[0][:, -1])
+
+
+class Choosing(Branching):
+    """Every rank calls both blocks, but takes its loss from another."""
+
+    def forward(self, pictures):
+        return [head(pictures.flatten(1)) for head in self.heads][int(os.environ["RANK"])]
+
+
+class Reaching(Branching):
+    def forward(self, pictures):
+        return pictures.flatten(1) @ self.heads[0].weight.T
+
+
+class Normed(Experts):
+    """With layers whose float32 buffers meet their weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.enter = nn.utils.spectral_norm(self.enter)
+        nn.utils.parametrizations.spectral_norm(self.layers[0].choices[0])
+        self.layers[1].choices[2] = nn.Sequential(
+            nn.Unflatten(1, (1, 9)), nn.BatchNorm1d(1), nn.Flatten()
+        )

@@ -31,7 +31,11 @@ def test_the_outermost_blocks():
     assert names(nn.Sequential(nn.Linear(4, 4), encoder)) == ["1.layers.0", "1.layers.1"]
     with torch.device("meta"):
         assert names(vision.mlp(64, 10, width=1024, depth=3)) == ["3", "5"]
-        assert names(timm.create_model("vit_tiny_patch16_224")) == [
+        wide = [
+            nn.Sequential(nn.ReLU(inplace=n > 1), nn.Linear(64, 8**n * 64 * 64)) for n in range(3)
+        ]
+        assert names(nn.Sequential(*wide), None) == ["1", "2.1"]
+        assert names(timm.create_model("vit_small_patch16_224")) == [
             f"blocks.{n}" for n in range(12)
         ]
 
@@ -91,6 +95,14 @@ def test_a_run_that_recomputes_is_the_same(cli, tiny_lm, line):
     line = f"{line.format(tiny_lm)} train.steps=10"
     recomputing = cli.train("recomputing", f"{line} train.activation_checkpointing=true")
     assert_same_run(cli.train("plain", line), recomputing)
+
+
+def test_torch_is_shown_the_tensors_whose_device_has_the_dropout(monkeypatch):
+    shown = []
+    monkeypatch.setattr(activations, "checkpoint", lambda _, *tensors, **__: shown.extend(tensors))
+    activations.checkpoint_blocks(model := nn.Sequential(Block(), Block()), None)
+    model[0](x=(x := torch.ones(2, 8)))
+    assert len(shown) == 1 and shown[0] is x
 
 
 def test_a_model_without_blocks_is_refused(cli):

@@ -29,10 +29,10 @@ def alone_and_sharded(cli, line, only_sharded=""):
 
 def test_awkward_models_match_one_process(cli):
     """AdamW's decay and momentum would move an expert that got zeros in place of no gradient."""
-    line = f"{models('Experts', 'Tied', 'Hiding', 'Asking')} +ema=warmup task.augment=false"
+    line = f"{models('Experts', 'Tied', 'Hiding', 'Asking', 'Drawing', 'Recurrent')} +ema=warmup task.augment=false"
     line += " train.batch_size=4 train.accumulate=2 optimizer.weight_decay=1 ema.device=cpu"
     pairs, output = alone_and_sharded(cli, line)
-    assert len(pairs) == 4 and output.count("each rank builds the whole model") == 2
+    assert len(pairs) == 6 and output.count("each rank builds the whole model") == 4
     assert Path("built-1-meta").exists() and not Path("built-1-cpu").exists()
     for alone, sharded in pairs:
         for part in ("model", "optimizer"):
@@ -48,9 +48,23 @@ def test_awkward_models_match_one_process(cli):
     assert "layers.0.choices.3.weight" not in steps and 0 < steps["layers.0.choices.2.weight"] < 30
 
 
-def test_ranks_that_call_different_blocks_are_stopped(cli):
-    output = finish(start(f"{SHORT} {FSDP} {models('Branching')}", ranks=2), code=1)
-    assert "the ranks call different blocks" in output and "train.blocks" in output
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("Branching", "the ranks use different blocks"),
+        ("Choosing", "the ranks use different blocks"),
+        ("Reaching", "uses a block's weights outside it"),
+    ],
+)
+def test_blocks_that_cannot_be_units_stop_the_run(cli, model, message):
+    output = finish(start(f"{SHORT} {FSDP} {models(model)}", ranks=2), code=1)
+    assert message in output and "train.blocks" in output
+
+
+def test_norms_with_buffers_in_bf16(cli):
+    pairs, _ = alone_and_sharded(cli, f"{models('Normed')} task.augment=false train.precision=bf16")
+    alone, sharded = (run.summary()["metrics"]["raw"]["val"]["loss"] for run in pairs[0])
+    assert sharded == pytest.approx(alone, rel=0.05)
 
 
 def test_mixed_precision_recomputation_and_a_start_from_a_run(cli):
