@@ -168,7 +168,7 @@ def speed(device: torch.device, weights: torch.dtype) -> str:
     update, copy = map(statistics.median, zip(*rounds[3:], strict=True))
     bandwidth = 2 * source.nbytes / copy
     ratio = update / (size * count * (weights.itemsize + 8) / bandwidth)
-    figures = f"{ratio:.2f} times the limit of a copy at {bandwidth / 1e9:,.0f} GB/s"
+    figures = f"{ratio:.2f} times as long as its bytes take at {bandwidth / 1e9:,.0f} GB/s"
     if _is_gpu(device) and ratio > _SPEED_TARGET:
         raise Slow(f"{figures}; the target is {_SPEED_TARGET}")
     return figures

@@ -1,5 +1,6 @@
 """Check that averaging and training are right on this machine, and how fast an update is."""
 
+import os
 import platform
 import sys
 from argparse import ArgumentParser
@@ -53,6 +54,7 @@ def _outcome(check: Callable[[], str]) -> tuple[str, str]:
 
 
 def _machine(device: Any) -> str:
+    import psutil
     import torch
 
     try:
@@ -65,7 +67,8 @@ def _machine(device: Any) -> str:
         kind = f"{card.name}, {card.total_memory / 1e9:.0f} GB, {backend}"
     else:
         kind = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    host = f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB"
     software = (
         f"ema-trainer {version}, torch {torch.__version__}, Python {platform.python_version()}"
     )
-    return f"{software}\n{platform.platform()}\n{device} ({kind})"
+    return f"{software}\n{platform.platform()}, {host}\n{device} ({kind})"

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
     listed, all_failed = _failures()  # a search goes on past them
     if all_failed:
         raise UserError(listed)
-    if listed and ranks.IS_MAIN:
+    if listed:
         print(f"warning: {listed}", file=sys.stderr)
 
 
@@ -62,7 +62,7 @@ def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
 
 def _failures() -> tuple[str, bool]:
     """A list of the sweep's jobs that failed, if there are any, and whether all did."""
-    runs = Run.find(Preflight.sweep_folder) if Preflight.sweep_folder else []
+    runs = Run.find(Preflight.sweep_folder) if Preflight.sweep_folder and ranks.IS_MAIN else []
     failed = [(run, run.summary()) for run in runs if run.summary().get("status") == "failed"]
     lines = [f"  {run}: {summary['error']}" for run, summary in failed]
     listed = "\n".join([f"{len(failed)} of {len(runs)} jobs failed", *lines]) if lines else ""

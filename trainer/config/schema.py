@@ -7,7 +7,7 @@ runs did before it existed; if new runs should do something else, set that in co
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import pydantic
 from hydra.core.config_store import ConfigStore
@@ -44,7 +44,7 @@ class Train(Section, frozen=True):
     activation_checkpointing: Flag = False
     tf32: Flag = False  # conf/config.yaml turns it on
     deterministic: Flag = False
-    timeout: Annotated[Positive, pydantic.Field(le=10**7)] = 1800  # seconds, for a collective
+    timeout: values.Seconds = 1800  # for a collective
     max_skips: Count = 10
     init_from: Text | None = None
     init_weights: Literal["averaged", "raw"] = "averaged"

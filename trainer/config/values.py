@@ -108,6 +108,7 @@ Flag = Annotated[StrictBool, _else("use true or false")]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _else("give a name")]
 Texts = Annotated[list[str], _as_list, _else("give a string or a list of strings")]
 Globs = Annotated[list[Text], _as_list, _else("give a glob on names, or a list of them")]
+Seconds = Annotated[Positive, Field(le=10**7), _else("give seconds, from above 0 to 10,000,000")]
 _devices = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
 Device = Annotated[str, _devices, _else("use auto, cpu, cuda, cuda:N or mps")]
 Target = Annotated[dict[str, Any], AfterValidator(_with_target)]

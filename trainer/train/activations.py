@@ -22,7 +22,7 @@ def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
         own({"use_reentrant": False})
         return
     if not (found := blocks.find(model, globs, least=0)):
-        problem = "train.activation_checkpointing finds no blocks in this model"
+        problem = "train.activation_checkpointing has no blocks to recompute in this model"
         raise UserError(f"{problem}; name them in train.blocks")
     for block in found:
         block.forward = partial(_checkpointed, block, block.forward)

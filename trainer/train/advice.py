@@ -34,6 +34,10 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
         f" ({count:g} epoch{'s' * (count != 1)})" if (count := state.config.train.epochs) else ""
     )
     console.say(f"Training for {steps:,} steps{epochs} on {where}: {run}")
+    if state.config.train.parallel == "fsdp" and not mode:
+        console.warn(
+            "train.parallel is fsdp, but one process shards nothing; start it with torchrun"
+        )
     if data := state.task.data_summary():
         console.say(f"Data: {data}")
     _check_evaluations(state)
@@ -49,7 +53,9 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
         count = math.ceil((steps - state.progress.step) / recorder.snapshot_every)
         model = sum(p.numel() for p in state.model.parameters() if not nn.parameter.is_lazy(p))
         needed = count * recorder.snapshot_bytes + 2 * 4 * model  # and the first and newest weights
-        console.say(f"posthoc: {count} snapshots will take about {size(needed)} of disk")
+        console.say(
+            f"posthoc: {count} snapshot{'s' * (count != 1)} will take about {size(needed)} of disk"
+        )
         if needed > (free := shutil.disk_usage(run.path).free):
             console.warn(f"only {size(free)} of disk is free; raise ema.snapshot_every")
 

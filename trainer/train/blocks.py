@@ -1,5 +1,6 @@
 """A model's blocks, such as a transformer's layers: what is sharded or recomputed as one."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -7,7 +8,7 @@ from functools import partial
 
 from torch import nn
 
-from trainer.errors import UserError
+from trainer.errors import UserError, suggest
 from trainer.torch_private import unsplit_classes
 
 _LARGE = 1 << 20  # parameters; fewer are not worth a collective of their own
@@ -23,15 +24,20 @@ def find(model: nn.Module, globs: list[str] | None, least: int = _LARGE) -> list
     if globs is not None:
         for glob in globs:
             if not any(_outermost(model, partial(_is_named, [glob]))):
-                example = next((n for n, m in model.named_modules() if n and _is_called(m)), "")
-                raise UserError(
-                    f"train.blocks has {glob!r}, which matches no module with weights and a "
-                    f"forward method; the names are like {example!r}"
-                )
+                problem = f"train.blocks has {glob!r}, which matches no module that has weights"
+                raise UserError(f"{problem} and is called; {suggest(glob, _likely(model))}")
         return list(_outermost(model, partial(_is_named, globs)))
     classes = {name for module in model.modules() for name in unsplit_classes(module)}
     declared = _outermost(model, lambda _, module, __: type(module).__name__ in classes)
     return list(declared) or list(_outermost(model, partial(_is_block, least)))
+
+
+def _likely(model: nn.Module) -> list[str]:
+    """Globs for the model's children, and for the members of its outermost lists."""
+    names = {module: name for name, module in model.named_modules()}
+    members = (names[block] for block in _outermost(model, partial(_is_block, 0)))
+    children = [name for name, child in model.named_children() if _is_called(child)]
+    return [*dict.fromkeys(re.sub(r"\.\d+$", ".*", name) for name in [*members, *children])]
 
 
 def _outermost(parent: nn.Module, test: _Test, prefix: str = "") -> Iterator[nn.Module]:

@@ -13,7 +13,7 @@ from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
-from trainer.train import activations, groups, meta, needs
+from trainer.train import activations, blocks, groups, meta, needs
 from trainer.train.averaging import attach_averages
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.phases import build_phases
@@ -115,6 +115,8 @@ def build(
     model, found, base = starting(config, facts, load_initial and partial(load_initial, task))
     if fresh:
         runtime.check_precision(model)
+    if config.train.blocks:
+        blocks.find(model, config.train.blocks)  # so that one process notices a wrong glob too
     if config.train.activation_checkpointing:
         activations.checkpoint_blocks(model, config.train.blocks)
     model = runtime.place(model)

@@ -61,7 +61,7 @@ def execute(
         determinism(config.train.deterministic),
         claimed(run, config, origin, keep=bool(sweep)) as finished,
     ):
-        checkpoints = Checkpoints(run)
+        checkpoints, stops = Checkpoints(run), StopRequests()
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             summary = run.summary()
             longer = f"; to go on: {run.command('resume')} train.steps=N"
@@ -75,8 +75,10 @@ def execute(
             state = build(config, run, fresh, task, load_initial)
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
-            summary = _train(state, checkpoints, tracking, log_lengths)
+            summary = _train(state, checkpoints, tracking, log_lengths, stops)
         _report(run, config, summary, sweep)
+        if sweep:
+            stops.honour_late()
     return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
 
 
@@ -94,11 +96,15 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
 
 
 def _train(
-    state: TrainState, checkpoints: Checkpoints, tracking: list[Tracker], lengths: dict[str, int]
+    state: TrainState,
+    checkpoints: Checkpoints,
+    tracking: list[Tracker],
+    lengths: dict[str, int],
+    stops: StopRequests,
 ) -> dict[str, Any]:
     """Returns the summary."""
     run, task = checkpoints.run, state.task
-    with StopRequests() as stops, ExitStack() as stack:
+    with stops, ExitStack() as stack:
         ranks.on_main(lambda: run.save_config(state.config))
         part, metadata = state.needs.averaged_part, task.export_metadata()
         ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))

@@ -35,9 +35,11 @@ class Lockstep:
             fill(True)
         quietly = torch.compiler.disable
         for number, (unit, slots) in enumerate(units.items()):
-            unit.register_forward_pre_hook(quietly(partial(self._enter, number)), prepend=True)
+            unit.register_forward_pre_hook(
+                quietly(partial(self._enter, f"forward {number}")), prepend=True
+            )
             unit.register_forward_pre_hook(quietly(partial(self._watch, slots)))
-            unit.register_forward_hook(quietly(partial(self._await_backward, number)))
+            unit.register_forward_hook(quietly(partial(self._await_backward, number)), prepend=True)
         model.register_forward_hook(quietly(self._leave))
 
     def settle_gradients(self) -> None:
@@ -52,8 +54,8 @@ class Lockstep:
                 getattr(*slot).grad = None
         self._used.clear()
 
-    def _enter(self, number: int, *_: Any) -> None:
-        self._record(f"forward {number}")
+    def _enter(self, event: str, *_: Any) -> None:
+        self._trace = zlib.crc32(event.encode(), self._trace)
         if self._calls < _CLOSELY_WATCHED:  # before FSDP gathers it, which may never end
             self._compare([])
 
@@ -61,10 +63,7 @@ class Lockstep:
         """A unit whose output only some ranks use is gathered again by only those."""
         tensors = [t for t in pytree.tree_leaves(outputs) if getattr(t, "requires_grad", False)]
         if tensors and torch.is_grad_enabled():
-            register_multi_grad_hook(tensors, lambda _: self._record(f"back {number}"), mode="any")
-
-    def _record(self, event: str) -> None:
-        self._trace = zlib.crc32(event.encode(), self._trace)
+            register_multi_grad_hook(tensors, partial(self._enter, f"back {number}"), mode="any")
 
     def _watch(self, slots: list[Slot], *_: Any) -> None:
         for slot in slots:
@@ -78,7 +77,7 @@ class Lockstep:
             self._used.add(slot)
 
     def _leave(self, *_: Any) -> None:
-        self._enter(-1)
+        self._enter("end")
         self._calls += 1
 
     def _compare(self, flags: list[bool]) -> Tensor:

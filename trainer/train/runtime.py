@@ -32,7 +32,7 @@ class Runtime:
         self.device = find_device(settings.device, "train.device")
         self.parallel = settings.parallel if ranks.WORLD_SIZE > 1 else None
         if settings.batch_size % ranks.WORLD_SIZE:
-            fix = f"use a multiple of the {ranks.WORLD_SIZE} ranks"
+            fix = f"use a multiple of the {ranks.WORLD_SIZE} ranks, or a number of ranks that divides it"
             raise UserError(f"train.batch_size is {settings.batch_size}; {fix}")
         if self.parallel:
             ranks.join()
@@ -163,7 +163,8 @@ def find_device(name: str, key: str) -> torch.device:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", ranks.LOCAL_RANK)
     if (device.index or 0) >= present[device.type]:
-        raise UserError(f"{key} is {name}, but there is no {device} here; use cpu, or fewer ranks")
+        fix = "use cpu" + ", or fewer ranks" * (ranks.WORLD_SIZE > 1)
+        raise UserError(f"{key} is {name}, but there is no {device} here; {fix}")
     return device
 
 

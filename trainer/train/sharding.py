@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainer import ranks
+from trainer import console, ranks
 from trainer.torch_private import base_of, has_float32_state, pytree
 from trainer.train.lockstep import Lockstep, Slot
 
@@ -51,11 +51,19 @@ def shard(
             if not isinstance(parameter, DTensor)
         ]
         _receive((p for p in unit.parameters() if not isinstance(p, DTensor)), mesh)
-        if unit is not model:
-            unit.register_forward_hook(_without_views)
         policy = MixedPrecisionPolicy() if any(map(has_float32_state, modules)) else mixed
         fully_shard(unit, mesh=mesh, mp_policy=policy)
-    return Lockstep(model, units)
+    lockstep = Lockstep(model, units)
+    for unit in inner:  # ahead of the hooks that watch its outputs
+        unit.register_forward_hook(_without_views, prepend=True)
+    console.say(f"Sharding {_listed(inner)}")
+    return lockstep
+
+
+def _listed(blocks: list[nn.Module]) -> str:
+    kinds = Counter(type(block).__name__.removeprefix("FSDP") for block in blocks)
+    listed = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return f"{listed}, and the rest as one unit" if blocks else "the whole model as one unit"
 
 
 def _give_freed_memory_back() -> None:

@@ -4,6 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
+from trainer import ranks
 from trainer.errors import Interrupted
 
 
@@ -40,3 +41,10 @@ class StopRequests:
             if not callable(handler) or handler is signal.default_int_handler:
                 raise Interrupted(number)
             handler(number, None)
+
+    def honour_late(self) -> None:
+        """A signal that came during a run's last evaluation must still end its sweep."""
+        ending = [number for number in self.pending if number in (signal.SIGINT, signal.SIGTERM)]
+        self.pending = []
+        if number := max(ranks.on_all(lambda: max(ending, default=0))):
+            self.honour(number)

@@ -44,7 +44,7 @@ def test_globs():
     model = holder(layers=nn.ModuleList(Routed(4) for _ in range(2)), head=nn.Linear(4, 4))
     assert names(model, ["layers.*", "head"]) == ["layers.0", "layers.1", "head"]
     assert names(model, []) == []
-    with pytest.raises(UserError, match=r"'layers', which matches no module .* like 'layers\.0'"):
+    with pytest.raises(UserError, match=r"'layers', which matches no module .* mean layers\.\*"):
         names(model, ["layers"])
 
 

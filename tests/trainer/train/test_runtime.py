@@ -1,6 +1,7 @@
 """What the loop asks of an accelerator, as far as that shows without one."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,9 +12,10 @@ from benchmarks import counts
 from tasks import Context, DatasetTask
 from tasks.data.splits import send
 from tasks.models.vision import cnn
-from tests.cli import SHORT, state
+from tests.cli import FAULTY, SHORT, state
 from tests.helpers import assert_same, snapshot
 from trainer.config.schema import Train
+from trainer.store.run import Run
 from trainer.train import optimization
 from trainer.train.guard import BufferGuard
 from trainer.train.runtime import Runtime
@@ -130,3 +132,15 @@ def test_evaluation_uses_the_workers_and_gives_the_same_scores():
         scores.append(task.evaluate(task.model, "val"))
     assert [each["in a worker"] for each in scores] == [0, 1]
     assert scores[0]["loss"] == scores[1]["loss"] == pytest.approx(11.5, abs=0.3)
+
+
+def test_a_signal_in_a_jobs_last_evaluation_ends_the_sweep(cli):
+    Path("term-eval4").touch()
+    assert cli.fails(f"-m {SHORT} {FAULTY} seed=0,1") == "143"
+    assert [run.summary()["status"] for run in Run.find(Path("outputs"))] == ["finished"]
+
+
+def test_one_process_says_that_it_shards_nothing_and_checks_the_globs(cli):
+    assert "start it with torchrun" in cli(f"{SHORT} train.parallel=fsdp")
+    assert "train.blocks has 'nope'" in cli.fails(f"{SHORT} train.blocks=[nope]")
+    assert "give seconds" in cli.fails("train.timeout=30m")

@@ -29,7 +29,8 @@ def alone_and_sharded(cli, line, only_sharded=""):
 
 def test_awkward_models_match_one_process(cli):
     """AdamW's decay and momentum would move an expert that got zeros in place of no gradient."""
-    line = f"{models('Experts', 'Tied', 'Hiding', 'Asking', 'Drawing', 'Recurrent')} +ema=warmup task.augment=false"
+    line = models("Experts", "Tied", "Hiding", "Asking", "Drawing", "Recurrent")
+    line += " +ema=warmup task.augment=false"
     line += " train.batch_size=4 train.accumulate=2 optimizer.weight_decay=1 ema.device=cpu"
     pairs, output = alone_and_sharded(cli, line)
     assert len(pairs) == 6 and output.count("each rank builds the whole model") == 4
