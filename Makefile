@@ -14,12 +14,15 @@ test-slow: .venv/.dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # The tests again, with the lowest version that pyproject.toml allows of each dependency.
+# Left out are those that need TRL's trainer, or a tokenizer or a function of transformers 5.
+NEWER := sft_trainers or older_checkpoints_go or (released and (language or lora or chats))
 test-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip install --python .venv/lowest --resolution lowest-direct -e ".[$(EXTRAS)]"
 	$(BIN)/uv pip install --python .venv/lowest pytest pytest-xdist hypothesis ema-pytorch torch-ema
-	.venv/lowest/bin/python -m pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/uv pip install --python .venv/lowest --no-deps trl  # for its chat templates
+	.venv/lowest/bin/python -m pytest -n 2 -m "not slow" -k "not ($(NEWER))" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ class Runtime:
         self.device = find_device(settings.device, "train.device")
         self.parallel = settings.parallel if ranks.WORLD_SIZE > 1 else None
         if settings.batch_size % ranks.WORLD_SIZE:
-            fix = f"use a multiple of the {ranks.WORLD_SIZE} ranks, or a number of ranks that divides it"
+            fix = f"use a multiple of the {ranks.WORLD_SIZE} ranks, or as many ranks as divide it"
             raise UserError(f"train.batch_size is {settings.batch_size}; {fix}")
         if self.parallel:
             ranks.join()
