@@ -128,6 +128,7 @@ def assert_transformers_loss(name, file, marked_template):
         return_tensors="pt",
         padding=True,
     )
+    theirs.pop("token_type_ids", None)  # transformers 4 gives them, and GPT-2 would embed them
     labels = theirs["input_ids"].where(theirs.pop("assistant_masks").bool(), -100)
     assert batch[1].equal(labels) and not theirs["attention_mask"].all()
     with torch.no_grad():
