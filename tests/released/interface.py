@@ -44,7 +44,7 @@ def describe():
         },
         "flags": {
             command: flags(command)
-            for command in re.findall(r"(?m)^  (\w+) [A-Z]{3}", printed("-h"))
+            for command in re.findall(r"(?m)^  (\w+) (?:[A-Z]{3}|\[--)", printed("-h"))
         },
     }
 

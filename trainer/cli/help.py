@@ -14,7 +14,7 @@ Commands, each with its own --help:
   evaluate RUN                score saved weights again
   posthoc RUN                 rebuild other averages from a +ema=posthoc run
   average SOURCE... -o OUT    average the checkpoints of any run, ours or not
-  doctor                      check this machine, for a bug report
+  doctor [--device DEVICE]    check this machine, for a bug report
 
 Groups (group=option):
 
