@@ -100,7 +100,8 @@ def test_check_finite_sees_the_live_weights(monkeypatch):
 
 def test_a_shard_on_the_host_stays_there(monkeypatch):
     """The mesh is of GPUs, which need not exist while nothing is moved to them."""
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
     try:
         mesh = DeviceMesh("cuda", [0, 1])
