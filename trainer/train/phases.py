@@ -53,9 +53,10 @@ class Phase:
         slots = {index[name]: slots for name, slots in saved["optimizer"]["state"].items()}
         travelling = {} if averages is None else {"ema": averages}
         # Whether it is fused goes with the device, which may have changed.
-        fused = getattr(self.optimizer, "defaults", {}).get("fused")
+        fused = {n: group.get("fused") for n, group in enumerate(self.optimizer.param_groups)}
         groups = [
-            g | {"fused": fused} if "fused" in g else g for g in saved["optimizer"]["param_groups"]
+            group | {"fused": fused.get(n)} if "fused" in group else group
+            for n, group in enumerate(saved["optimizer"]["param_groups"])
         ]
         self.optimizer.load_state_dict({"state": slots, "param_groups": groups} | travelling)
         self.lr_schedule.load_state_dict(saved["lr_schedule"])

@@ -67,6 +67,14 @@ def test_adamw_is_fused_on_a_gpu_and_a_run_may_move_off_it(cli, monkeypatch):
     assert not fused(run)
 
 
+def test_a_group_stays_fused_on_resume(cli):
+    groups = "'train.groups=[{match: \"*.bias\", fused: true}]'"
+    whole, resumed = cli.train("whole", groups), cli.train("resumed", f"{groups} train.steps=10")
+    cli("resume resumed train.steps=30")
+    assert {group["fused"] for group in state(resumed)["optimizer"]["param_groups"]} == {True, None}
+    assert_same(state(resumed)["model"], state(whole)["model"])
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_gpu_gets_tf32_and_autotuning(monkeypatch, deterministic):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
