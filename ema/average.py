@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ema import pickles, schedules, state, torch_private
 from ema.checks import check_decay, some
-from ema.engine import sharding
+from ema.engine import pooling, sharding
 from ema.engine.caches import changing_weights
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity
@@ -177,20 +177,24 @@ class Average(ABC):
         self._require_raw("update()")
         tracker, progress = self._tracker, self._progress
         settings, step = tracker.settings, progress.step + 1
-        pending = [p * d for p, d in zip(progress.pending, self._decays_at(step), strict=True)]
-        due = step <= settings.start or (step - settings.start) % settings.every == 0
-        rates = [1 - product if due else 0.0 for product in pending]
-        if settings.sync_every and step % settings.sync_every == 0:
-            rates[0] = pending[0] = 1.0
+        decays = self._decays_at(step)
         if tracker.live.changed():
             tracker.refresh(self._wants)
             self._removed = frozenset()  # training goes on with the model as it is
+        due = step <= settings.start or (step - settings.start) % settings.every == 0
+        rates, pending = [], []
+        for decay, earlier in zip(decays, progress.pending, strict=True):
+            product = earlier * decay
+            waits = not due or (tracker.shadows.pools and pooling.must_wait(decay, product, step))
+            rates.append(0.0 if waits else 1 - product)
+            pending.append(product if waits else 1.0)
+        if settings.sync_every and step % settings.sync_every == 0:
+            rates[0] = pending[0] = 1.0
         if any(rates):
             self._blend(rates, step)
         if progress.loaded:
             tracker.expire_twins()
-        progress.step, progress.loaded = step, {}
-        progress.pending = [1.0] * len(pending) if due else pending
+        progress.step, progress.pending, progress.loaded = step, pending, {}
 
     @_atomic
     def sync(self, name: str | None = None) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ema import torch_private
 from ema.checks import check_decay
+from ema.engine import pooling
 from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows
@@ -33,8 +34,9 @@ _PLAIN = {Tensor, nn.Parameter}
 class ExponentialMovingAverage:
     """A drop-in replacement for torch_ema's class of this name.
 
-    Unlike torch_ema's, the averages of half-precision weights are float32, so they move. Where a
-    method takes `parameters`, None stands for those that were given here.
+    Unlike torch_ema's, these averages always move: those of half-precision weights are float32,
+    and updates too small for float32 are pooled. Where a method takes `parameters`, None stands for
+    those that were given here.
 
     Args:
         parameters: what to average. Only weak references to them are kept.
@@ -55,6 +57,8 @@ class ExponentialMovingAverage:
 
     shadow_params: Any = None
     """The list of the averages themselves. It and its tensors may be edited or replaced."""
+
+    _pending = 1.0  # the product of the decays that have not been applied yet
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], decay: float, use_num_updates: bool = True
@@ -84,8 +88,15 @@ class ExponentialMovingAverage:
         if self.num_updates is not None:
             self.num_updates += 1
             decay = min(decay, (1 + self.num_updates) / (10 + self.num_updates))
+        pending = self._pending * decay
+        if pooling.must_wait(decay, pending, self.num_updates or 0) and any(
+            pooling.needs_pooling(average.dtype) for average in self.shadow_params
+        ):
+            self._pending = pending
+            return
         with torch.no_grad():
-            self._lerp(tensors, 1 - decay)
+            self._lerp(tensors, 1 - pending)
+        self._pending = 1.0
 
     def _lerp(self, tensors: list[Tensor], rate: float) -> None:
         alike: tuple[list[Tensor], list[Tensor]] = [], []
@@ -174,14 +185,18 @@ class ExponentialMovingAverage:
         """Return the state in torch_ema's layout.
 
         Returns:
-            `decay`, `num_updates`, a copy of `shadow_params`, and `collected_params`.
+            `decay`, `num_updates`, a copy of `shadow_params`, and `collected_params`. While
+            updates are pooled there is also `pending`, which torch_ema ignores.
         """
-        return {
+        state = {
             "decay": self.decay,
             "num_updates": self.num_updates,
             "shadow_params": [value.detach().clone() for value in self.shadow_params],
             "collected_params": self.collected_params,
         }
+        if self._pending < 1:
+            state["pending"] = self._pending
+        return state
 
     @uninterrupted
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -198,6 +213,7 @@ class ExponentialMovingAverage:
         averages = _copies_for(tensors, state_dict["shadow_params"], widen=True)
         self.collected_params = stored and _copies_for(tensors, stored, widen=False)
         self.shadow_params, self.decay, self.num_updates = averages, decay, updates
+        self._pending = state_dict.get("pending", 1.0)
 
     def _get_parameters(self, parameters: Parameters) -> list[Any]:
         if parameters is not None:

@@ -23,7 +23,7 @@ from ema.settings import Settings
 class Progress:
     schedules: dict[str, Schedule]
     step: int = 0
-    # With `every`, each average's product of the decays that have not been applied yet.
+    # Each average's product of the decays that `every` or pooling has not applied yet.
     pending: list[float] = field(default_factory=list)
     # The loaded copies of unaveraged tensors. They stand in for the live ones until the next
     # update, so that the state alone gives the right weights in a fresh model.

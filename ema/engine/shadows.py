@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ema.engine import blocks, offload
+from ema.engine import blocks, offload, pooling
 from ema.engine.plan import Place, Plan, spans
 
 SMALL = 1 << 13  # below this many elements, a copy into a pack costs less than a call
@@ -46,6 +46,7 @@ class Shadows:
     def release(self) -> None:
         """Forget the live tensors, so that their memory can be freed."""
         self.live: dict[str, Tensor] = {}
+        self.pools = False  # whether some average is too coarse for the smallest updates
         self._layout: object = None
         self._packs: list[tuple[list[str], Tensor]] = []
         self._plan = Plan({}, {}, [])
@@ -64,6 +65,7 @@ class Shadows:
         packs = self._packs if layout == self._layout else None
         self.release()  # the old scratch space goes first, and after an error we plan again
         self.live = dict(live)
+        self.pools = any(pooling.needs_pooling(place.dtype) for place in places.values())
         with torch.inference_mode(False):
             if packs is None:
                 self._lay_out(places)
