@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old version or the new one, never a part."""
 
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
     Yields:
         A path beside it to write to, which becomes `path` if the block ends without an exception,
-        and is otherwise deleted.
+        and is otherwise deleted. It gets the permissions of any new file in that folder.
 
     Example:
         >>> import pathlib, tempfile
@@ -38,12 +39,24 @@ def atomic_write(path: Path) -> Iterator[Path]:
     # Ours, because libraries for this hand out an open file, and safetensors needs a path.
     partial = path.with_name(f".{path.name}.partial")
     try:
+        mode = _mode_of_new_file(partial)
         yield partial
+        if stat.S_IMODE(partial.stat().st_mode) != mode:  # safetensors makes its files private
+            partial.chmod(mode)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _mode_of_new_file(path: Path) -> int:
+    """Tried out, because reading the umask means setting it, for all threads."""
+    path.unlink(missing_ok=True)
+    path.touch()
+    mode = stat.S_IMODE(path.stat().st_mode)
+    path.unlink()
+    return mode
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
