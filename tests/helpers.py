@@ -1,7 +1,10 @@
 import copy
 import json
+from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 
@@ -74,3 +77,13 @@ def save_tiny_lm(folder, width=16, layers=2):
     ]
     (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats))
     return folder
+
+
+def save_pictures(root, count, classes=("blue", "green", "red"), start=0):
+    """Small pictures that all differ, in which one colour is a little stronger for each class."""
+    for channel, name in enumerate(classes):
+        Path(root, name).mkdir(parents=True, exist_ok=True)
+        for index in range(start, start + count):
+            pixels = np.random.default_rng([channel, index]).integers(0, 200, (7, 10, 3), np.uint8)
+            pixels[..., channel % 3] += 40
+            Image.fromarray(pixels).save(Path(root, name, f"{index}.png"))

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import ema
-from tests.helpers import save_tiny_lm
+from tests.helpers import save_pictures, save_tiny_lm
 from tests.released import interface
 
 STEPS, LONGER = 8, 16
@@ -48,6 +48,13 @@ RUNS = {
         "task.components=4 train.batch_size=8 phases.discriminator.steps=2"
     ),
     "auto": "+ema=auto model.width=1",
+    "photos": "+ema=warmup task=image_folder task.root=pictures task.image_size=6 model.width=1",
+    "points": "+ema=warmup task=regression task.data._target_=own_data.points model.width=2",
+    "published": (
+        "+ema=warmup model=custom model._target_=own_data.from_pretrained "
+        "'train.groups=[{match: *.bias, weight_decay: 0}, {match: 1.*, frozen: true}]'"
+    ),
+    "documents": f"+ema=warmup {LANGUAGE} task.root=documents.jsonl",
     "own_code": (
         "+ema=constant imports=[own_code] task._target_=own_code.Noted ema.strategy=no_biases "
         "model.width=1"
@@ -64,6 +71,11 @@ def store_run(name, folder):
 
     if "language" in RUNS[name] and not (folder / "lm").exists():
         save_tiny_lm(folder / "lm", width=4, layers=1)
+    if name == "photos":
+        save_pictures(folder / "pictures", 6)
+    if name == "documents":
+        lines = (json.dumps({"text": f"{n} and two is {n + 2}."}) for n in range(60))
+        (folder / "documents.jsonl").write_text("\n".join(lines) + "\n")
     train(STEPS, name)
     with tempfile.TemporaryDirectory() as longer:
         train(LONGER, longer)
