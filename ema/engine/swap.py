@@ -40,6 +40,7 @@ class Swap:
         self._exchanged: dict[str, Tensor] = {}
         self._backups: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
+        self._checksums: dict[str, Tensor] = {}
 
     @classmethod
     def raw_buffers(cls) -> dict[int, Tensor]:
@@ -73,6 +74,13 @@ class Swap:
         with changing_weights(self._model):
             self._put_in()
         self._versions = {name: torch_private.version(tensor) for name, tensor in counted.items()}
+        # Fused optimizers and writes through `.data` leave the versions alone. Frozen weights are
+        # left out, because `eval()` and `train()` may merge adapters into them and take them out.
+        self._checksums = {
+            name: _checksum(self._live[name])
+            for name in self._exchanged
+            if not self.entries[name].frozen
+        }
         self.active.append(self)
         undo.callback(self.active.remove, self)
 
@@ -92,11 +100,14 @@ class Swap:
             value.copy_(self._live[name])
 
     def _overwritten(self) -> list[str]:
-        return sorted(
-            name
-            for name in self._exchanged.keys() & self._versions.keys()
-            if torch_private.version(self.entries[name].tensor) != self._versions[name]
-        )
+        return sorted(filter(self._was_written, self._exchanged))
+
+    def _was_written(self, name: str) -> bool:
+        tensor = self.entries[name].tensor
+        if name in self._versions and torch_private.version(tensor) != self._versions[name]:
+            return True
+        checksum = self._checksums.get(name)
+        return checksum is not None and not checksum.equal(_checksum(self._live[name]))
 
     def _put_in(self) -> None:
         self._live = {name: local(entry.tensor) for name, entry in self.entries.items()}
@@ -158,6 +169,17 @@ def _exchange(live: Tensor, value: Tensor) -> None:
             raw = block.clone()
             block.copy_(kept)
             kept.copy_(raw)
+            del raw  # before the next block is cloned
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sums of the bit patterns in each block. As integers they are exact, also of a NaN."""
+    sums = [tensor.new_zeros((), dtype=torch.int64)]
+    if tensor.numel():
+        integer = torch.int16 if tensor.element_size() == 2 else torch.int32
+        for (block,) in blocks(block_size(tensor.device) // 4, tensor):  # the sum widens a copy
+            sums.append(block.contiguous().view(-1).view(integer).sum())
+    return torch.stack(sums)
 
 
 def _overlapping(tensors: Mapping[str, Tensor]) -> set[str]:

@@ -1,13 +1,14 @@
 """Reading averages: applied, copy_to, store and restore, module."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 import ema
-from tests.helpers import assert_same, net, ones, snapshot
+from tests.helpers import assert_same, net, ones, snapshot, train_step
 
 pytestmark = pytest.mark.usefixtures("any_size", "either_way")
 
@@ -78,6 +79,21 @@ def test_writing_to_applied_weights_is_harmless_or_loud(moved, either_way):
         with pytest.raises(RuntimeError, match=r"0\.weight changed in place"):
             write()
     assert_same(snapshot(moved.model), raw)
+
+
+@pytest.mark.parametrize("write", ["fused step", "through data"])
+def test_a_write_that_autograd_does_not_count_is_harmless_or_loud(either_way, write):
+    model = ones()
+    avg, optimizer = ema.StateDictEMA(model), torch.optim.AdamW(model.parameters(), fused=True)
+    model.weight.data.fill_(2)
+    loud = pytest.raises(RuntimeError, match="weight changed in place")
+    with loud if either_way else nullcontext(), avg.applied():
+        if write == "fused step":
+            train_step(model, optimizer, torch.ones(3))
+        else:
+            model.weight.data.neg_()
+    assert model.weight.eq(2).all()
+    assert either_way or avg.weights()["weight"].eq(1).all()
 
 
 def test_an_embedding_that_renormalises_itself(rig):
