@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ema import torch_private
 from ema.engine import sharding
+from ema.engine.containers import WeakModule
 from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import clean_name, unwrap, walk
 from ema.torch_private import pytree
@@ -115,7 +116,7 @@ class ModelLive(Live):
     def __init__(self, model: nn.Module, weak: bool = False) -> None:
         super().__init__()
         inner = unwrap(model)
-        self._model = self._weak(inner) if weak else _strong(inner)
+        self._model: Callable[[], Any] = WeakModule(inner, self._weak) if weak else _strong(inner)
 
     def source(self) -> dict[str, Any]:
         return {"model": self.model}
@@ -145,10 +146,17 @@ class ModelLive(Live):
         return entries
 
     def scan(self) -> dict[str, Entry]:
-        self._tables = [
-            table for module in self._model().modules() for table in torch_private.tables(module)
-        ]
+        modules = [module for root in self._roots() for module in root.modules()]
+        self._tables = [table for module in modules for table in torch_private.tables(module)]
         return super().scan()
+
+    def _roots(self) -> list[nn.Module]:
+        """What to watch. Watching a container that was put together would keep its parts alive."""
+        if not isinstance(self._model, WeakModule):
+            return [self._model()]
+        if (original := self._model.original) is not None:  # it may have other parts by now
+            self._model = WeakModule(original, self._weak)
+        return self._model.survivors()
 
     def _members(self) -> list[Any]:
         # The values of the modules' own dicts, in one call: far quicker than `parameters()`.
