@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ema import torch_private
+from ema import state, torch_private
 from ema.average import Average
+from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
+from ema.engine.optimizer_state import StateHooks
 from ema.engine.steps import after_real_step, innermost
+from ema.foreign import packed
 from ema.registry import register
 from ema.schedules import DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY, Decays
 
@@ -193,50 +197,76 @@ class OptimizerEMA(Average):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_hooks": bool(self._hooks)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_hooks": []})
-        if state["_hooks"]:  # a pickled optimizer loses its hooks
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes | {"_hooks": []})
+        if attributes["_hooks"]:  # a pickled optimizer loses its hooks
             self._attach()
 
     def _attach(self) -> None:
         optimizer = self._live.optimizer
         for hook in torch_private.state_dict_hooks(optimizer):
-            if isinstance(getattr(hook, "__self__", None), OptimizerEMA):
+            if isinstance(getattr(hook, "__self__", None), StateHooks):
                 raise ValueError(
                     "this optimizer has an OptimizerEMA already; "
                     "give that one a list of decays, or detach() it"
                 )
-        self._commit: Callable[[], Any] | None = None
-        handles = [
-            optimizer.register_step_pre_hook(lambda *_: self._require_raw("optimizer.step()")),
-            optimizer.register_state_dict_post_hook(self._add_state),
-            optimizer.register_load_state_dict_pre_hook(self._check_state),
-            optimizer.register_load_state_dict_post_hook(self._load_state),
+        for group in optimizer.param_groups:  # from a distributed state that was loaded earlier
+            group.pop("ema", None)
+        guard = optimizer.register_step_pre_hook(lambda *_: self._require_raw("optimizer.step()"))
+        self._hooks = [
+            guard.remove,
+            StateHooks(optimizer, self._add_state, self._take_state).remove,
+            after_real_step(self._wrapper or optimizer, super().update),
         ]
-        self._hooks = [handle.remove for handle in handles]
-        self._hooks.append(after_real_step(self._wrapper or optimizer, super().update))
 
-    def _add_state(self, _: Optimizer, state: dict[str, Any]) -> None:
-        state["ema"] = self.state_dict()
-
-    def _check_state(self, _: Optimizer, state: dict[str, Any]) -> None:
-        self._require_raw("optimizer.load_state_dict()")
-        self._commit = None
-        if "ema" in state:
-            self._commit = self._prepare_load(state["ema"])
-        elif any("ema" in slots for slots in state["state"].values()):  # as LSGM keeps it
-            self._commit = self._prepare_load(state)
-            state["state"] = {
-                index: {key: value for key, value in slots.items() if key != "ema"}
-                for index, slots in state["state"].items()
-            }
-
-    def _load_state(self, _: Optimizer) -> None:
-        if self._commit is not None:
-            commit, self._commit = self._commit, None
-            self._commit_load(commit)
+    def _add_state(self, saved: dict[str, Any]) -> None:
+        purpose = torch_private.state_dict_purpose()
+        if purpose == "plain":
+            saved["ema"] = self.state_dict()
             return
+        ours = packed.pack(self._state_in_place())
+        first, *others = saved["param_groups"]
+        ours = packed.as_template(ours) if purpose == "template" else ours
+        saved["param_groups"] = [first | {"ema": ours}, *others]
+
+    def _state_in_place(self) -> dict[str, Any]:
+        """Like the optimizer's slots, the tensors are no copies and are on the weights' device."""
+        entries = self._entries()
+        self._back_up_raw()
+
+        def beside_weight(name: str, value: Tensor) -> Tensor:
+            weight = entries[name].tensor
+            return sharding.as_shard_of(weight, value.to(weight.device))
+
+        stacks = self._tracker.shadows.stacks
+        return state.encode(self._tracker, self._progress, stacks, {}, beside_weight)
+
+    def _take_state(self, saved: dict[str, Any]) -> Callable[[], None]:
+        self._require_raw("optimizer.load_state_dict()")
+        ours = _take_averages(saved)
+        if ours is None:
+            return self._go_on_without_averages
+        return partial(self._commit_load, self._prepare_load(ours))
+
+    def _go_on_without_averages(self) -> None:
         outcome = "they stay as they are" if self.step else "they start from the present weights"
-        warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=4)
+        warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=3)
         for name in [] if self.step else self.names:
             self.sync(name)
+
+
+def _take_averages(saved: dict[str, Any]) -> Any:
+    """Takes them out of a shallow copy of an optimizer's state, wherever they are kept."""
+    ours = saved.pop("ema", None)
+    groups, slots = saved.get("param_groups", ()), saved.get("state", {})
+    if groups and "ema" in groups[0]:
+        ours = ours or packed.unpack(groups[0]["ema"])
+        saved["param_groups"] = [_without_averages(groups[0]), *groups[1:]]
+    if ours is None and any(isinstance(own, dict) and "ema" in own for own in slots.values()):
+        ours = dict(saved)  # as LSGM keeps them
+        saved["state"] = {index: _without_averages(own) for index, own in slots.items()}
+    return ours
+
+
+def _without_averages(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key != "ema"}

@@ -8,7 +8,8 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from typing import Any
+from types import FrameType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -136,20 +137,55 @@ def state_dict_hooks(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._optimizer_state_dict_post_hooks.values())
 
 
-def is_real_step(optimizer: Optimizer) -> bool:
-    """For a step hook: whether this call ends a step that changed the weights.
+def is_real_step(optimizer: Optimizer, outer: Optimizer) -> bool:
+    """For a step hook of `outer`, or of an optimizer in it: whether this ends a training step.
 
     GradScaler calls a fused optimizer even on overflow, and sets `found_inf` to tell it to do
     nothing. A subclass's `super().step()` runs the hooks a second time; that is seen on the stack,
-    because a counter would go wrong after an exception.
+    because a counter would go wrong after an exception. So is the step with which the distributed
+    state dicts make an optimizer create its slots.
     """
     if (overflow := getattr(optimizer, "found_inf", None)) is not None and overflow:
         return False
-    depth, frame = 0, inspect.currentframe()
-    while frame := frame and frame.f_back:
+    depth = 0
+    for frame in _callers():
         if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
-            depth += frame.f_locals.get("self") is optimizer
+            stepping = frame.f_locals.get("self")
+            depth += stepping is optimizer or stepping is outer
+        elif _is_distributed(frame, "_init_optim_state"):
+            return False
     return depth <= 1
+
+
+def state_dict_purpose() -> Literal["plain", "distributed", "template"]:
+    """For a state dict hook: who is asking, which only the stack tells.
+
+    `get_optimizer_state_dict` drops all but the slots and the groups. `set_optimizer_state_dict`
+    asks for a template, and keeps whatever the saved state lacks. When they flatten a state they
+    repeat a group for each parameter, and cannot read back additions, so that counts as plain.
+    """
+    purpose: Literal["plain", "distributed"] = "plain"
+    for frame in _callers():
+        if _is_distributed(frame, "_get_optim_state_dict"):
+            if frame.f_locals["info"].flatten_optimizer_state_dict:
+                return "plain"
+            purpose = "distributed"
+        elif _is_distributed(frame, "_load_optim_state_dict"):
+            return "template"
+    return purpose
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _is_distributed(frame: FrameType, function: str) -> bool:
+    return (
+        frame.f_code.co_name == function
+        and frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+    )
 
 
 def pickled_globals(file: Any) -> set[str]:

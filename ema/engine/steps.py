@@ -36,10 +36,15 @@ def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], 
 
     @torch.compiler.disable
     def hook(stepped: Optimizer, *_: Any) -> None:
-        if torch_private.is_real_step(stepped):
+        if torch_private.is_real_step(stepped, inner):
             action()
 
     undo.callback(inner.register_step_post_hook(hook).remove)
+    # SAM is stepped through methods of its own, which then step the optimizer that it holds.
+    held = {id(value): value for value in vars(inner).values() if torch_private.has_hooks(value)}
+    if len(held) == 1:
+        (base,) = held.values()
+        undo.callback(base.register_step_post_hook(hook).remove)
     return undo.close
 
 

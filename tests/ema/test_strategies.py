@@ -99,6 +99,54 @@ def test_the_model_is_not_kept_alive(given):
         avg.update()
 
 
+CONTAINERS = {
+    "list": lambda a, b: nn.ModuleList([a, b]),
+    "sequence": lambda a, b: nn.Sequential(a, nn.ReLU(), b),
+    "nested": lambda a, b: nn.ModuleDict({"a": a, "rest": nn.ModuleList([b])}),
+    "parameters": lambda a, b: nn.ParameterList([a.weight, b.weight]),
+}
+
+
+@pytest.mark.parametrize("kind", [ema.ParameterListEMA, ema.RolloutEMA])
+@pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
+def test_a_container_that_nobody_keeps(kind, container):
+    a, b = ones(), ones()
+    avg = kind(container(a, b), 0.5)
+    gc.collect()
+    b.weight.data.fill_(3)
+    avg.update()
+    with avg.applied():
+        expected = container(a, b).state_dict()
+        assert_same([avg.weights(), avg.module().state_dict()], [expected, expected])
+        assert b.weight[0, 0] == 2
+    b.double()
+    avg.update()
+    assert list(avg.weights().values())[-1][0, 0] == 2.5
+
+
+def test_a_view_of_a_container_that_nobody_keeps():
+    a, b = ones(), ones()
+    avg = ema.ParameterListEMA(nn.Sequential(a, b), 0.5)
+    view = avg.view()
+    b.weight.data.fill_(3)
+    for expected in (18, 22.5):
+        avg.update()
+        assert view(torch.ones(3)).tolist() == [expected] * 3
+
+
+def test_the_parts_of_a_container_are_not_kept_alive():
+    a, b = ones(), ones()
+    avg = ema.ParameterListEMA(nn.Sequential(a, b), 0.5)
+    b.weight.data.fill_(3)
+    avg.update()
+    assert avg.module()(torch.ones(3)).tolist() == [18] * 3
+    memory = StorageWeakRef(b.weight.untyped_storage())
+    del a, b
+    gc.collect()
+    assert memory.expired()
+    assert avg.weights()["1.weight"][0, 0] == 2
+
+
 def test_rollout_hard_sync_touches_only_the_first_average():
     model = ones()
     avg, seen = ema.RolloutEMA(model, [1.0, 0.5], sync_every=3), []
@@ -137,6 +185,25 @@ def test_a_subclass_that_calls_its_parent_updates_once_at_the_end():
     avg = ema.OptimizerEMA(optimizer, decay=0.5)
     optimizer.step()
     assert avg.step == 1 and avg.weights()[0][0, 0] == 2
+
+
+@pytest.mark.parametrize("method", ["step", "second_step"])
+def test_an_optimizer_that_steps_another_updates_once(method):
+    class SAM(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.base_optimizer = torch.optim.SGD(self.param_groups)
+
+        def second_step(self):
+            self.base_optimizer.step()
+
+        def step(self):
+            self.second_step()
+
+    optimizer = SAM(ones().parameters())
+    avg = ema.OptimizerEMA(optimizer)
+    getattr(optimizer, method)()
+    assert avg.step == 1
 
 
 def test_a_compiled_step_updates():
