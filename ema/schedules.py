@@ -253,6 +253,13 @@ def _between(start: float, end: float, progress: float) -> float:
 DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY = Warmup(0.999), Constant(0.9), Constant(1.0)
 
 
+def warmed_up(schedule: Schedule) -> Schedule:
+    """The constant decay that a warm-up approaches. Any other schedule stays as it is."""
+    if isinstance(schedule, Warmup | Ramp | Debiased | InversePower):
+        return Constant(schedule.decay)
+    return schedule
+
+
 def is_default(schedule: Schedule) -> bool:
     """Whether it is a strategy's default, and not a schedule that the user gave."""
     return any(schedule is default for default in (DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY))

@@ -94,7 +94,7 @@ def prepare(
     if isinstance(saved, Mapping) and layouts.is_own(saved.get("ema")):
         saved = saved["ema"]  # as in an optimizer's state dict
     if not layouts.is_own(saved):
-        saved, progress = _from_foreign(saved, tracker, progress, entries)
+        saved, progress = _from_foreign(saved, tracker, progress, entries, keep_settings)
     if missing := [key for key in layouts.OWN_KEYS if key not in saved]:
         raise ValueError(f"the state is incomplete: it lacks {some(missing)}")
     settings = tracker.settings.restored(saved["settings"], syncs)
@@ -219,7 +219,11 @@ def _schedules(saved: Mapping[str, Any], progress: Progress) -> dict[str, Schedu
 
 
 def _from_foreign(
-    saved: Mapping[str, Any], tracker: Tracker, progress: Progress, entries: Mapping[str, Entry]
+    saved: Mapping[str, Any],
+    tracker: Tracker,
+    progress: Progress,
+    entries: Mapping[str, Entry],
+    keep_settings: bool,
 ) -> tuple[dict[str, Any], Progress]:
     """Another library's state as ours. Every average of this object goes on from it."""
     try:
@@ -240,9 +244,12 @@ def _from_foreign(
             else name
         )
         named, start = {name: found.schedule}, found.start
-    elif found.step is None and any(s(1) < s(10**6) for s in named.values()):
+    elif found.step is None:  # warming up again would forget the loaded average
+        named, start = {name: schedules.warmed_up(s) for name, s in named.items()}, 0
+    going_on = progress.schedules if keep_settings else named
+    if found.step is None and any(s(1) < s(10**6) for s in going_on.values()):
         warnings.warn(
-            f"the {found.format} state has no step count, so the warm-up starts again and soon "
+            f"the {found.format} state has no step count, so the schedule starts again and soon "
             "forgets the loaded average; use a constant decay",
             stacklevel=7,
         )

@@ -329,11 +329,19 @@ def test_a_list_of_parameters_loads_where_buffers_are_copied(trained):
     assert_same(avg.weights(), snapshot(trained[0]) | parameters(snapshot(trained[1])))
 
 
-def test_a_warm_up_that_would_wipe_the_loaded_average_warns(trained):
+@pytest.mark.filterwarnings("ignore:the loaded state changes")
+@pytest.mark.parametrize("options", [{}, {"decay": ema.Debiased(0.999), "start": 5}])
+def test_an_average_without_a_step_does_not_warm_up_again(options):
+    avg = ema.StateDictEMA({"w": torch.ones(2)}, **options)
+    avg.load_state_dict({"ema": {"w": torch.zeros(2)}})
+    avg.update()
+    assert avg.weights("ema-0.999")["w"].tolist() == pytest.approx([0.001, 0.001])
+
+
+@pytest.mark.parametrize("options", [{"decay": ema.Uniform()}, {"keep_settings": True}])
+def test_a_schedule_that_would_wipe_the_loaded_average_warns(trained, options):
     with pytest.warns(UserWarning, match="no step count"):
-        ema.StateDictEMA(trained[0], ema.Warmup(0.9)).load_state_dict(
-            {"params": snapshot(trained[1])}
-        )
+        ema.StateDictEMA(trained[0], **options).load_state_dict({"params": snapshot(trained[1])})
 
 
 @pytest.mark.parametrize(
