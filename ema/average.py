@@ -111,7 +111,7 @@ class Average(ABC):
         self._tracker = Tracker(live, len(self.names), settings, device)
         self._swaps: list[Swap] = []
         self._stored: dict[str, Tensor] | None = None
-        self._copied = False
+        self._copied = False  # whether copy_to() has overwritten the live weights
         self._decays_at(1)
         everything = live.entries()
         settings.check_globs(everything)
@@ -195,6 +195,7 @@ class Average(ABC):
         if progress.loaded:
             tracker.expire_twins()
         progress.step, progress.pending, progress.loaded = step, pending, {}
+        self._copied = False
 
     @_atomic
     def sync(self, name: str | None = None) -> None:
@@ -255,7 +256,8 @@ class Average(ABC):
             leave = undo.pop_all()
         try:
             yield
-            swap.refuse_overwritten()
+            with self._state_lock:
+                swap.refuse_overwritten()
         finally:
             with self._state_lock:
                 leave.close()
@@ -399,10 +401,8 @@ class Average(ABC):
         with changing_weights(target if isinstance(target, nn.Module) else None):
             for destination, value in pairs:
                 write(destination, value)
-        if self._stored is not None:
-            self._copied |= not memory_of(destinations).isdisjoint(
-                memory_of(tracker.shadows.live.values())
-            )
+        live = memory_of(tracker.shadows.live.values())
+        self._copied |= not memory_of(destinations).isdisjoint(live)
 
     @_atomic
     def store(self) -> None:
@@ -415,6 +415,7 @@ class Average(ABC):
                 for key, entry in entries.items()
                 if entry.buffer or key in tracker.shadows.stacks
             }
+        self._copied = False
 
     @_atomic
     def restore(self) -> None:
@@ -569,7 +570,7 @@ class Average(ABC):
 
     @_atomic
     def _commit_load(self, commit: state.Commit) -> None:
-        self._progress = commit()
+        self._progress, self._copied = commit(), False
         self._entries()
 
     def _entries(self) -> dict[str, Entry]:
@@ -629,13 +630,22 @@ class Average(ABC):
             raise ValueError(f"no average is named {name!r}; there are {', '.join(self.names)}")
         return self.names.index(name)
 
+    @property
+    def _is_applied(self) -> bool:
+        return bool(self._swaps or Swap.touching(self._tracker.shadows.live.values()))
+
+    @property
+    def _model_is_raw(self) -> bool:
+        """Whether no average has been put into the model, by `applied()` or `copy_to()`."""
+        return not (self._is_applied or self._copied)
+
     def _require_unapplied(self, action: str) -> None:
-        if self._swaps or Swap.touching(self._tracker.shadows.live.values()):
+        if self._is_applied:
             raise RuntimeError(f"{action} while an average is applied; leave applied() first")
 
     def _require_raw(self, action: str) -> None:
         self._require_unapplied(action)
-        if self._copied:
+        if self._copied and self._stored is not None:
             raise RuntimeError(f"{action} while the model holds an average; call restore() first")
 
 

@@ -14,7 +14,9 @@ from ema.average import Average
 from ema.engine import sharding
 from ema.engine.naming import plain_state
 from ema.integrations import Follower, wrap
+from ema.integrations import lightning_selection as selection
 from ema.integrations.lightning_validation import Validator
+from ema.schedules import DEFAULT_DECAY, by_name
 
 __all__ = ["EMACallback"]
 
@@ -25,21 +27,23 @@ class EMACallback(Callback):
     """Keeps averages of the module, and logs each validation metric for each of them.
 
     The raw weights keep the metric's own name; an average's is `<metric>/<average>`, such as
-    `val_loss/ema-0.999`, which `ModelCheckpoint` can monitor. The averages are in `average`, and
-    in every checkpoint.
+    `val_loss/ema-0.999`, which `ModelCheckpoint` can monitor. Testing and predicting then use that
+    average. The averages are in `average`, and in every checkpoint, beside the raw weights.
 
     Args:
         strategy: a name that `ema.create` knows.
         apply_to: any of "validate", "test" and "predict". These then run once, with an average in
-            place of the raw weights, and under the plain metric names.
-        name: the average for `apply_to`; by default the first. Both are attributes, which may be
-            changed between the trainer's calls.
+            place of the raw weights, and under the plain metric names. With None, or "validate"
+            alone, testing and predicting use the weights whose metric is monitored.
+        name: the average for these stages; by default the monitored one, or else the first. Both
+            are attributes, which may be changed between the trainer's calls.
         **options: the strategy's options, such as `decay`.
 
     Example::
 
-        callback = EMACallback(decay=[0.99, 0.999], apply_to="test", name="ema-0.999")
-        trainer = lightning.Trainer(callbacks=[callback])
+        callback = EMACallback(decay=[0.99, 0.999])
+        saver = ModelCheckpoint(monitor="val_loss/ema-0.999")
+        trainer = lightning.Trainer(callbacks=[callback, saver])
         trainer.fit(module)
         trainer.test(ckpt_path="best")
     """
@@ -48,12 +52,12 @@ class EMACallback(Callback):
         self,
         strategy: str = "state_dict",
         *,
-        apply_to: str | Collection[str] = (),
+        apply_to: str | Collection[str] | None = None,
         name: str | None = None,
         **options: Any,
     ) -> None:
         self.apply_to, self.name = apply_to, name
-        self._applies_to("test")
+        self._stages()
         self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
         self._module: LightningModule | None = None  # of the trainer's latest call
@@ -61,7 +65,11 @@ class EMACallback(Callback):
         self._loaded = False  # whether a state was loaded for this call
         self._validator = Validator()
         self._scores: dict[str, Any] = {}
-        self._block: ExitStack | None = None  # while `apply_to` has an average in the module
+        self._block: ExitStack | None = None  # while a stage has an average in the module
+        self._applied: str | None = None  # the name of that average
+        self._selected_by: str | None = None  # the metric that selected the module's weights
+        self._earlier_metrics: dict[str, Any] = {}  # from before this validation
+        self._full_names: dict[str, str] = {}  # of an average's metrics that have plain names
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         EMACallback.__init__(self)
@@ -100,6 +108,7 @@ class EMACallback(Callback):
             warnings.warn(message, stacklevel=2)
         if self._follower is None:
             self._follow(self._strategy, pl_module, trainer.optimizers)
+        self._selected_by = None
         if self.name not in (None, *self.average.names):  # better now than after training
             raise ValueError(f"name is {self.name!r}; use one of {', '.join(self.average.names)}")
 
@@ -107,8 +116,11 @@ class EMACallback(Callback):
         if self._follower:
             self._follower.end_batch()
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._selected_by = self._monitored(trainer)
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Nothing is left to do here: the averages have been scored."""
+        self._earlier_metrics = dict(trainer.callback_metrics) if self._block else {}
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # They are reduced over the ranks already, as far as the module asked for it.
@@ -116,10 +128,17 @@ class EMACallback(Callback):
             self._scores, add_dataloader_idx=False, sync_dist=True, rank_zero_only=True
         )
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Runs before the hook of `ModelCheckpoint`, which Lightning always puts last."""
+        for key, value in trainer.callback_metrics.items():
+            if self._block and value is not self._earlier_metrics.get(key):
+                self._full_names[key] = f"{key}/{self._applied}"
+
     def on_load_checkpoint(
         self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Takes over from Lightning's `WeightAveraging`, whose `state_dict` is the average."""
+        self._selected_by = checkpoint.get(selection.KEY)
+        # Take over from Lightning's `WeightAveraging`, whose `state_dict` is the average.
         theirs = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)
         if trainer.state.fn == "fit" and "current_model_state" in checkpoint and not theirs:
             pl_module.load_state_dict(checkpoint["current_model_state"])
@@ -151,13 +170,9 @@ class EMACallback(Callback):
             return run()
         stage = "validate" if trainer.validating else "test" if trainer.testing else "predict"
         average = self._average_for(trainer)
-        if self._applies_to(stage):
-            if average is None:
-                raise RuntimeError(
-                    f"there is no average to {stage} with; fit this module, "
-                    "or give a ckpt_path that was saved with this callback"
-                )
+        if name := self._name_for(stage, trainer, average):
             with ExitStack() as block:
+                self._applied = name
                 self._apply(block)
                 return run()
         if stage != "validate" or average is None:
@@ -170,11 +185,43 @@ class EMACallback(Callback):
         self._validator.note_raw_pass(trainer)
         return outputs
 
-    def _applies_to(self, stage: str) -> bool:
+    def _stages(self) -> list[str]:
         stages = [self.apply_to] if isinstance(self.apply_to, str) else list(self.apply_to or ())
         if unknown := [each for each in stages if each not in _STAGES]:
             raise ValueError(f"apply_to has {unknown[0]!r}; use any of {', '.join(_STAGES)}")
-        return stage in stages
+        return stages
+
+    def _name_for(self, stage: str, trainer: Trainer, average: Average | None) -> str | None:
+        """The average that a stage runs with, or None to leave the module as it is."""
+        stages, metric = self._stages(), self._selected_by or self._monitored(trainer)
+        selected = selection.average_of(metric, self._trained_names(trainer))
+        if stage not in stages:
+            by_selection = self.apply_to is None or stages == ["validate"]
+            if stage == "validate" or not by_selection or not selected:
+                return None
+            if trainer.ckpt_path and average is None:  # that checkpoint has only raw weights
+                return None
+            if average is not None and not average._model_is_raw:  # the user has chosen one
+                return None
+        if average is None:
+            raise RuntimeError(
+                f"there is no average to {stage} with; fit this module, or give a ckpt_path that "
+                "was saved with this callback. To use the module as it is, set apply_to=()"
+            )
+        return self.name or selected or average.names[0]
+
+    def _trained_names(self, trainer: Any) -> Collection[str]:
+        """Also of averages that followed another module, or that stayed in a spawned process."""
+        if self._follower:
+            return self.average.names
+        if getattr(trainer.checkpoint_callback, "best_model_path", None):
+            return by_name(self._options.get("decay", DEFAULT_DECAY))
+        return ()
+
+    def _monitored(self, trainer: Trainer, path: object = None) -> str | None:
+        """An average's metric comes under its full name, also if it was logged without."""
+        metric = selection.monitored(trainer, path)
+        return metric and self._full_names.get(metric, metric)
 
     def _average_for(self, trainer: Trainer) -> Average | None:
         """The averages of the weights that the module now has, if they are known."""
@@ -201,12 +248,12 @@ class EMACallback(Callback):
     def _drop(self) -> None:
         if self._follower:
             self._follower.detach()
-        self._follower, self._validator = None, Validator()
+        self._follower, self._validator, self._full_names = None, Validator(), {}
 
     def _apply(self, block: ExitStack) -> None:
         self._block = block
         block.callback(setattr, self, "_block", None)
-        block.enter_context(self.average.applied(self.name))
+        block.enter_context(self.average.applied(self._applied))
 
 
 def _ours(trainer: Any) -> list[EMACallback]:
@@ -240,8 +287,16 @@ def _save_raw_weights(
 
 
 def _add_averages(
-    trainer: Trainer, save: Callable[..., None], checkpoint: Any, *given: Any, **named: Any
+    trainer: Trainer,
+    save: Callable[..., None],
+    checkpoint: Any,
+    filepath: Any,
+    *given: Any,
+    **named: Any,
 ) -> None:
+    for callback in _ours(trainer):
+        if metric := callback._selected_by or callback._monitored(trainer, filepath):
+            checkpoint[selection.KEY] = metric
     for callback in _ours(trainer) if "callbacks" not in checkpoint else ():
         if state := callback.state_dict():
             checkpoint.setdefault("callbacks", {})[callback.state_key] = state
@@ -249,4 +304,4 @@ def _add_averages(
     for key in (each.state_key for each in _ours(trainer) if each.state_key in states):
         # Rank 0 alone writes the callbacks' states, so under FSDP2 it needs all the shards.
         states[key] = sharding.whole_on_host(states[key], keep=trainer.is_global_zero)
-    save(checkpoint, *given, **named)
+    save(checkpoint, filepath, *given, **named)

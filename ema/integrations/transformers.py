@@ -1,39 +1,37 @@
 """A callback for Hugging Face's Trainer: `trainer.add_callback(EMACallback(trainer))`."""
 
-import copy
 import json
 import os
-import random
-import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ema.average import Average
 from ema.engine.entries import Entry
-from ema.engine.sharding import is_sharded
+from ema.engine.sharding import is_sharded, whole_on_host
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
-from ema.integrations.attributes import Attributes
+from ema.integrations.displaced import DisplacedWeights
+from ema.integrations.transformers_evaluation import random_state, ranked_name, scores
 from ema.strategies import StateDictEMA
 
 __all__ = ["EMACallback"]
 
-_NO_SCORE = re.compile(r"^epoch$|^num_input_tokens_seen$|_(runtime|time|per_second|mem_\w+_delta)$")
+_FILE = "ema.pt"
 
 
 class EMACallback(TrainerCallback):
     """Keeps averages of the trainer's model, and logs each evaluation metric for each of them.
 
     The raw weights keep the metric's own name. An average's `eval_loss` is `eval_ema-0.999_loss`,
-    and also `eval_loss/ema-0.999`. If `metric_for_best_model` names one, `load_best_model_at_end`
-    loads that average. Each checkpoint folder gets the averages as `ema.pt`.
+    and also `eval_loss/ema-0.999`. If `metric_for_best_model` names one, that average is selected:
+    the trainer evaluates, predicts, saves and pushes it after training, and trains on from the raw
+    weights. A folder with raw weights, such as a checkpoint, gets the averages as `ema.pt`.
 
     Args:
         trainer: the Trainer that the callback is added to. DeepSpeed is refused.
@@ -48,13 +46,18 @@ class EMACallback(TrainerCallback):
         callback.save_model("averaged", "ema-0.999")
     """
 
+    _training = False
+    _resumed_from: object = None  # what `train` was given
+    _displaced: DisplacedWeights | None = None  # while the model holds the best average
+
     def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
         self._trainer: Any = trainer
         self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
         self._scorer: _Scorer | None = None  # of the innermost evaluation that is running
-        self._exporting = False
         self._saved_step: int | None = None
+        # No hook comes before a checkpoint's weights are loaded, or is told which one that is.
+        wrap(trainer, "train", self._train)
 
     @property
     def average(self) -> Average:
@@ -68,35 +71,34 @@ class EMACallback(TrainerCallback):
 
         Args:
             folder: where to save it.
-            name: the average to save; by default the first.
+            name: the average to save; by default the selected one, or else the first.
         """
-        with self.average.applied(name), ExitStack() as undo:
-            self._exporting = True
-            undo.callback(setattr, self, "_exporting", False)
+        with self.average.applied(name or self._selected()[1]):
             self._trainer.save_model(str(folder))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        trainer, self._saved_step = self._trainer, None
+        trainer, self._saved_step, self._training = self._trainer, None, True
         if trainer.is_deepspeed_enabled:
             raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if self._follower:
             self._follower.detach()
         # No hook gets an evaluation's arguments, or comes before old checkpoints are deleted.
         wrap(trainer, "evaluate", self._evaluate)
+        wrap(trainer, "predict", self._predict)
         wrap(trainer, "save_model", self._save_model)
         adapters = self._strategy == "state_dict" and hasattr(trainer.model, "peft_config")
         strategy = _WithoutFrozen if adapters else self._strategy
         self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
         if state.global_step:
             self._load(self._resumed_folder(args, state))
-        metric, name = self._selected(args)
+        metric, name = self._selected()
         if name and metric.endswith(f"loss/{name}") and args.greater_is_better:
             args.greater_is_better = False
             warnings.warn(
                 f"the Trainer would keep the highest {metric}, so greater_is_better is now False; "
-                f"it ranks {_ranked_name(metric.removesuffix(f'/{name}'), name)} the right way",
+                f"it ranks {ranked_name(metric.removesuffix(f'/{name}'), name)} the right way",
                 stacklevel=2,
             )
 
@@ -120,18 +122,34 @@ class EMACallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        name = self._selected(args)[1]
+        name, self._training = self._selected()[1], False
         if name and args.load_best_model_at_end and state.best_model_checkpoint:
             self._trainer.accelerator.wait_for_everyone()
             self._load(Path(state.best_model_checkpoint))
-            self.average.copy_to(name=name)
+            self._displaced = DisplacedWeights(self.average, name)
+
+    def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """In place of `trainer.train`."""
+        if self._displaced:
+            self._displaced.put_back()
+        self._displaced = None
+        self._resumed_from = _argument(arguments, options, "resume_from_checkpoint")
+        try:
+            return train(*arguments, **options)
+        finally:
+            self._training, self._resumed_from = False, None
+
+    def _predict(self, predict: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """In place of `trainer.predict`, which a subclass may call to evaluate during training."""
+        with nullcontext() if self._training else self._selected_average():
+            return predict(*arguments, **options)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """In place of `trainer.evaluate`. A dict of datasets calls it again for each of them."""
         handler, outer = self._trainer.callback_handler, self._scorer
-        if self not in handler.callbacks:
+        if not self._is_active():
             return evaluate(*arguments, **options)
-        restore_start = _random_state(self._trainer.args.device)
+        restore_start = random_state(self._trainer.args.device)
 
         def again() -> Any:
             restore_start()  # every average sees the raw weights' masks and noise
@@ -140,48 +158,49 @@ class EMACallback(TrainerCallback):
         def score(metrics: dict[str, Any]) -> None:
             if self._scorer is scorer:
                 self._scorer = None
-                metrics.update(scores := self._scores(again))
-                self._trainer.log(scores)
+                metrics.update(found := scores(self._trainer, self.average, again))
+                self._trainer.log(found)
 
         # It goes first, so that early stopping gets the averages' metrics. We keep our own place,
         # since callbacks before us may change the weights at a step's end.
         self._scorer = scorer = _Scorer(score)
         handler.callbacks.insert(0, scorer)
         try:
-            return evaluate(*arguments, **options)
+            with nullcontext() if self._training else self._selected_average():
+                return evaluate(*arguments, **options)
         finally:
             handler.callbacks.remove(scorer)
             self._scorer = outer
 
-    def _scores(self, evaluate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        scores: dict[str, Any] = {}
-        for name in self.average.names:
-            with _unseen(self._trainer), self.average.applied(name):
-                found = evaluate()
-            for key, value in found.items():
-                if not _NO_SCORE.search(key):
-                    scores |= {_ranked_name(key, name): value, f"{key}/{name}": value}
-        return scores
-
     def _save_model(self, save: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """In place of `trainer.save_model`, which is the first step of saving a checkpoint."""
-        result, trainer = save(*arguments, **options), self._trainer
-        folder = Path(next(iter(arguments), options.get("output_dir")) or "")
-        ours = self in trainer.callback_handler.callbacks
-        if (
-            ours
-            and not self._exporting
-            and folder.name == _checkpoint(trainer.args, trainer.state).name
-        ):
+        """In place of `trainer.save_model`, with which `push_to_hub` and a checkpoint begin."""
+        trainer = self._trainer
+        if not self._is_active():
+            return save(*arguments, **options)
+        folder = Path(_argument(arguments, options, "output_dir") or trainer.args.output_dir)
+        is_checkpoint = folder.name == _checkpoint(trainer.args, trainer.state).name
+        if is_checkpoint and (self._training or self.average._model_is_raw):
+            result = save(*arguments, **options)
             self._save(folder)
-        return result
+            return result
+        with self._selected_average():
+            self._save_beside_model(folder)  # first, because `save` may push the folder
+            return save(*arguments, **options)
+
+    def _save_beside_model(self, folder: Path) -> None:
+        """Readers take the weights beside `ema.pt` for raw ones, so an average is saved alone."""
+        writes = self._trainer.args.should_save
+        if self.average._model_is_raw:
+            state = whole_on_host(self.average.state_dict(), keep=writes)
+            if writes:
+                _write(state, folder / _FILE)
+        elif writes:
+            (folder / _FILE).unlink(missing_ok=True)  # it went with the weights that are replaced
 
     def _save(self, folder: Path) -> None:
         self._saved_step = self._trainer.state.global_step
         if self._trainer.args.should_save or self._is_sharded():
-            folder.mkdir(parents=True, exist_ok=True)
-            with atomic_write(folder / self._file_name()) as partial:
-                torch.save(self.average.state_dict(), partial)
+            _write(self.average.state_dict(), folder / self._file_name())
 
     def _load(self, folder: Path) -> None:
         if not (file := folder / self._file_name()).exists():
@@ -193,7 +212,7 @@ class EMACallback(TrainerCallback):
         self.average.load_state_dict(torch.load(file, weights_only=True))
 
     def _file_name(self) -> str:
-        return f"ema-{self._trainer.args.process_index}.pt" if self._is_sharded() else "ema.pt"
+        return f"ema-{self._trainer.args.process_index}.pt" if self._is_sharded() else _FILE
 
     def _is_sharded(self) -> bool:
         """By Accelerate, or already by `from_pretrained`."""
@@ -201,9 +220,9 @@ class EMACallback(TrainerCallback):
         return trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))
 
     def _resumed_folder(self, args: TrainingArguments, state: TrainerState) -> Path:
-        """The Trainer does not tell its callbacks, and `output_dir` may hold another run."""
-        named = args.resume_from_checkpoint
-        folder = Path(named) if isinstance(named, str) else _checkpoint(args, state)
+        """It is checked, since a subclass's `train` may choose another than it was given."""
+        choices = (self._resumed_from, args.resume_from_checkpoint, _checkpoint(args, state))
+        folder = next(Path(each) for each in choices if isinstance(each, str | os.PathLike))
         if (file := folder / "trainer_state.json").exists():
             saved = json.loads(file.read_bytes())
             rows = saved["log_history"]
@@ -213,9 +232,20 @@ class EMACallback(TrainerCallback):
                 raise ValueError(f"{folder} is not the checkpoint that is resumed; {_ELSEWHERE}")
         return folder
 
-    def _selected(self, args: TrainingArguments) -> tuple[str, str | None]:
+    def _is_active(self) -> bool:
+        """The user may have removed the callback, and an average's evaluation hides it."""
+        return self in self._trainer.callback_handler.callbacks
+
+    def _selected_average(self) -> AbstractContextManager[None]:
+        """Applies it, if there is one, and unless the model holds an average already."""
+        name = self._selected()[1]
+        if name and self._is_active() and self.average._model_is_raw:
+            return self.average.applied(name)
+        return nullcontext()
+
+    def _selected(self) -> tuple[str, str | None]:
         """`metric_for_best_model`, and the average that it is a metric of."""
-        metric = "eval_" + (args.metric_for_best_model or "").removeprefix("eval_")
+        metric = "eval_" + (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
         names = sorted(self.average.names, key=len, reverse=True)
         fits = (n for n in names if metric.startswith(f"eval_{n}_") or metric.endswith(f"/{n}"))
         return metric, next(fits, None)
@@ -244,42 +274,16 @@ class _WithoutFrozen(StateDictEMA):
         return state
 
 
-def _ranked_name(metric: str, average: str) -> str:
-    """The Trainer minimises a metric only if its name ends in "loss"."""
-    prefix, _, rest = metric.partition("_")
-    return f"{prefix}_{average}_{rest}" if rest else f"{average}_{metric}"
+def _argument(arguments: tuple[Any, ...], options: dict[str, Any], name: str) -> Any:
+    """A method's first argument, which is called `name`."""
+    return arguments[0] if arguments else options.get(name)
+
+
+def _write(state: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as partial:
+        torch.save(state, partial)
 
 
 def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(str(args.output_dir), f"checkpoint-{state.global_step}")
-
-
-@contextmanager
-def _unseen(trainer: Any) -> Iterator[None]:
-    """Hides an evaluation from the callbacks and the log, and undoes its changes to the trainer."""
-    handler, history = trainer.callback_handler, trainer.state.log_history
-    with ExitStack() as undo:
-        undo.callback(_random_state(trainer.args.device))
-        undo.callback(history.__delitem__, slice(len(history), None))
-        undo.callback(setattr, handler, "callbacks", handler.callbacks)
-        data = trainer.train_dataset, trainer.eval_dataset
-        undo.callback(Attributes([trainer], opaque=data).put_back)  # a subclass may keep scores
-        handler.callbacks, trainer.control = [], copy.copy(trainer.control)
-        trainer.save_model = lambda *_, **__: None  # it would save the average as raw weights
-        yield
-
-
-def _random_state(device: torch.device) -> Callable[[], None]:
-    """A function that puts the global generators back to where they are now."""
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    backend = None if device.type == "cpu" else torch.get_device_module(device)
-    accelerator = backend.get_rng_state(device) if backend else None
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        if backend:
-            backend.set_rng_state(accelerator, device)
-
-    return restore

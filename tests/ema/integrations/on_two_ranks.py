@@ -56,6 +56,12 @@ def with_transformers_fsdp(folder):
         sharded.check_transformers(folder, "state_dict", sharded.through_from_pretrained)
     for strategy in ("state_dict", "optimizer_state"):
         sharded.check_transformers(folder / strategy, strategy, sharded.through_accelerate)
+    sharded.check_the_selected_average_is_saved(folder / "selecting")
+
+
+def with_accelerate_fsdp(folder):
+    for kind in ("SHARDED_STATE_DICT", "FULL_STATE_DICT"):
+        sharded.check_accelerate(str(folder / kind), kind)
 
 
 def with_accelerate(folder):

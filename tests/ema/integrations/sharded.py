@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -87,17 +87,60 @@ def check_lightning(folder, strategy, distributed):
         by_hand.check(found.weights)
 
 
-def through_accelerate(folder):
-    """Accelerate turns FSDP on only for accelerators, though nothing else in it needs one."""
-    PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
-    trainer = hugging_face.make(folder, max_steps=6)
+def turn_fsdp_on(accelerator, state_dict_type):
+    """Accelerate does so only for accelerators, though nothing else in it needs one."""
     plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type=state_dict_type
     )
-    state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+    state = accelerator.state
     state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
     PartialState().distributed_type = DistributedType.FSDP
+
+
+def through_accelerate(folder, **changes):
+    PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
+    trainer = hugging_face.make(folder, max_steps=6, **changes)
+    turn_fsdp_on(trainer.accelerator, "FULL_STATE_DICT")
+    trainer.is_fsdp_enabled = True
     return trainer
+
+
+def check_accelerate(folder, state_dict_type):
+    def prepared():
+        PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
+        accelerator, model = Accelerator(cpu=True), hugging_face.gpt()
+        turn_fsdp_on(accelerator, state_dict_type)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.05))
+        avg = ema.OptimizerEMA(optimizer, model, [0.5, 0.9])
+
+        def train():
+            torch.manual_seed(0)
+            for tokens in torch.randint(16, (3, 2, 8)):
+                accelerator.backward(model(tokens, labels=tokens).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            assert all(map(is_sharded, model.parameters()))
+            return [avg.step, *(gathered(avg.weights(name)) for name in avg.names)]
+
+        return accelerator, train
+
+    accelerator, train = prepared()
+    train()
+    accelerator.save_state(folder)
+    expected = train()
+    assert expected[0] == 6
+    accelerator, train = prepared()
+    accelerator.load_state(folder)
+    assert_same(train(), expected)
+
+
+def check_the_selected_average_is_saved(folder):
+    selecting = {"metric_for_best_model": "eval_ema-0.9_loss", "load_best_model_at_end": True}
+    callback = hugging_face.trained(trainer := through_accelerate(folder, **selecting))
+    trainer.save_model(folder / "selected")
+    dist.barrier()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "selected")
+    assert_same(saved.state_dict(), gathered(callback.average.weights("ema-0.9")))
 
 
 def through_from_pretrained(folder):
@@ -130,6 +173,9 @@ def check_transformers(folder, strategy, make):
     dist.barrier()
     saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "averaged")
     by_hand.check(saved.state_dict())
+    trainer.save_model(folder / "raw")
+    dist.barrier()
+    by_hand.check(torch.load(folder / "raw/ema.pt")["averages"]["ema-0.9"])
     if make is through_accelerate:  # the Trainer cannot resume the other kind
         _, callback = train(resume=str(folder / "checkpoint-3"))
     else:

@@ -186,11 +186,19 @@ def test_another_runs_averages_are_not_resumed(tmp_path):
     trained(make(tmp_path / "a", max_steps=6))
     trained(make(tmp_path / "b", max_steps=6, learning_rate=0.01))
     other = str(tmp_path / "a/checkpoint-3")
-    with pytest.raises(ValueError, match="is not the checkpoint that is resumed"):
-        trained(make(tmp_path / "b", max_steps=6), other)
-    callback = trained(make(tmp_path / "b", max_steps=6, resume_from_checkpoint=other), other)
     saved = torch.load(tmp_path / "a/checkpoint-6/ema.pt")
-    assert_same(callback.average.state_dict(), saved)
+
+    class Choosing(transformers.Trainer):
+        def train(self, _=None):
+            return super().train(other)
+
+    with pytest.raises(ValueError, match="is not the checkpoint that is resumed"):
+        trained(make(tmp_path / "b", kind=Choosing, max_steps=6))
+    for callback in (
+        trained(make(tmp_path / "b", max_steps=6), other),
+        trained(make(tmp_path / "b", kind=Choosing, max_steps=6, resume_from_checkpoint=other)),
+    ):
+        assert_same(callback.average.state_dict(), saved)
 
 
 def test_sft_trainers_own_metrics_stay_apart(tmp_path, tiny_lm):

@@ -1,0 +1,134 @@
+"""The weights whose metric selects are the ones that predict, and that are saved and pushed."""
+
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import ema
+from tests.ema.integrations.test_transformers import curve, gpt, lora, make, rows, trained
+from tests.helpers import assert_same, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SELECTING = {"metric_for_best_model": "eval_ema-0.9_loss", "max_steps": 6}
+ENDINGS = {
+    "last": {},
+    "best": {"load_best_model_at_end": True},  # an early one
+    "unsaved": {"save_strategy": "no"},
+}
+endings = pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+
+
+def saved_in(folder, model=gpt):
+    return ema.read_checkpoint(folder, model())
+
+
+def weights_that_train_on(trainer, checkpoint=None):
+    starts = []
+
+    class Watching(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            starts.append(snapshot(model))
+
+    trainer.add_callback(Watching())
+    trainer.train(checkpoint)
+    return starts[0]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A folder that gets what would be uploaded."""
+
+    def upload_folder(_, folder_path, ignore_patterns, **__):
+        ignore = shutil.ignore_patterns(*ignore_patterns)
+        shutil.copytree(folder_path, tmp_path / "hub", ignore=ignore, dirs_exist_ok=True)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", upload_folder)
+    repository = SimpleNamespace(repo_id="nobody/model")
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda *_, **__: repository)
+    return tmp_path / "hub"
+
+
+@endings
+@pytest.mark.parametrize("model", [gpt, lora])
+def test_the_selected_average_is_delivered(tmp_path, hub, ending, model):
+    callback = trained(trainer := make(tmp_path / "run", model(), **SELECTING | ending))
+    step = trainer.state.best_global_step if ending is ENDINGS["best"] else 6
+    loss = pytest.approx(curve(trainer, "eval_ema-0.9_loss")[step // 3 - 1])
+    assert trainer.predict(rows(9, 1)).metrics["test_loss"] == loss
+    assert trainer.evaluate(metric_key_prefix="test")["test_loss"] == loss
+    trainer.save_model(tmp_path / "saved")
+    callback.save_model(tmp_path / "callback")
+    trainer.push_to_hub()
+    for folder in (tmp_path / "saved", tmp_path / "callback", hub):
+        found = saved_in(folder, model)
+        assert_same([found.raw, found.weights], [callback.average.weights("ema-0.9"), None])
+
+
+@endings
+def test_checkpoints_and_further_training_have_the_raw_weights(tmp_path, ending):
+    make(tmp_path / "plain", max_steps=6).train()
+    trained(trainer := make(tmp_path / "run", **SELECTING | ending))
+    for folder in (tmp_path / "run").glob("checkpoint-*"):
+        assert_same(saved_in(folder).raw, saved_in(tmp_path / "plain" / folder.name).raw)
+    step = 3 if ending is ENDINGS["best"] else 6
+    trainer.save_model()
+    raw = saved_in(tmp_path / f"plain/checkpoint-{step}").raw
+    assert_same(weights_that_train_on(trainer), raw)
+
+
+def test_weights_that_the_user_loads_after_training_stay(tmp_path):
+    trained(trainer := make(tmp_path, **SELECTING | ENDINGS["best"]))
+    trainer.model.load_state_dict(expected := gpt().state_dict())
+    assert_same(weights_that_train_on(trainer), expected)
+
+
+def test_resuming_after_the_best_average_was_loaded(tmp_path):
+    trained(trainer := make(tmp_path, **SELECTING | ENDINGS["best"]))
+    raw = saved_in(tmp_path / "checkpoint-6").raw
+    assert_same(weights_that_train_on(trainer, str(tmp_path / "checkpoint-6")), raw)
+
+
+def test_the_users_own_choice_wins(tmp_path):
+    callback = trained(trainer := make(tmp_path, **SELECTING))
+    loss = pytest.approx(curve(trainer, "eval_ema-0.5_loss")[-1])
+    with callback.average.applied("ema-0.5"):
+        assert trainer.predict(rows(9, 1)).metrics["test_loss"] == loss
+    callback.save_model(tmp_path / "named", "ema-0.5")
+    callback.average.copy_to(name="ema-0.5")
+    trainer.save_model(tmp_path / "copied")
+    for folder in ("named", "copied"):
+        assert_same(saved_in(tmp_path / folder).raw, callback.average.weights("ema-0.5"))
+
+
+def test_the_selected_average_is_saved_after_ctrl_c(tmp_path):
+    class Interrupting(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            raise KeyboardInterrupt
+
+    trainer = make(tmp_path, given={"callbacks": [Interrupting()]}, **SELECTING)
+    with pytest.raises(KeyboardInterrupt):
+        trained(trainer)
+    (loss,) = curve(trainer, "eval_ema-0.9_loss")
+    assert trainer.predict(rows(9, 1)).metrics["test_loss"] == pytest.approx(loss)
+    trainer.save_model()
+    averages = torch.load(tmp_path / "checkpoint-3/ema.pt")["averages"]["ema-0.9"]
+    assert_same({name: saved_in(tmp_path).raw[name] for name in averages}, averages)
+
+
+@pytest.mark.parametrize("metric", [None, "eval_loss"])
+def test_otherwise_raw_stays_with_the_averages_beside_it(tmp_path, hub, metric):
+    pushing = {"push_to_hub": True, "save_strategy": "no", "metric_for_best_model": metric}
+    callback = trained(trainer := make(tmp_path / "run", max_steps=3, **pushing))
+    loss = pytest.approx(curve(trainer, "eval_loss")[-1])
+    assert trainer.predict(rows(9, 1)).metrics["test_loss"] == loss
+    trainer.save_model(tmp_path / "saved")
+    for folder in (tmp_path / "saved", hub):
+        assert_same(saved_in(folder).raw, snapshot(trainer.model))
+        assert_same(torch.load(folder / "ema.pt"), callback.average.state_dict())
+    callback.save_model(tmp_path / "saved", "ema-0.9")
+    assert saved_in(tmp_path / "saved").weights is None
