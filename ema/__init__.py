@@ -15,6 +15,7 @@
 
 from ema import compat, pickles, posthoc
 from ema.average import Average
+from ema.checks import ShapeError
 from ema.engine.naming import unwrapped_state_dict
 from ema.foreign.formats import Checkpoint, read_checkpoint
 from ema.posthoc.checkpoints import average_checkpoints
@@ -55,6 +56,7 @@ __all__ = [
     "Power",
     "Ramp",
     "RolloutEMA",
+    "ShapeError",
     "StateDictEMA",
     "Uniform",
     "Warmup",

@@ -8,6 +8,19 @@ from typing import Any
 from torch import Tensor
 
 
+class ShapeError(ValueError):
+    """A file's tensor has another shape than the model's.
+
+    Attributes:
+        name: the model's name for it.
+        shape: the shape that the file has.
+    """
+
+    def __init__(self, message: str, name: str = "", shape: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.name, self.shape = name, shape
+
+
 def is_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1

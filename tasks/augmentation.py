@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from tasks.data.splits import send
+from tasks.data.batches import send
 
 _NAMED = {
     "randaugment": v2.RandAugment,

@@ -1,7 +1,7 @@
 """Classifying images, or any dataset of (input, label) pairs."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from tasks import augmentation, randomness, supervised
+from tasks import augmentation, history, randomness, supervised
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
-from tasks.data import images
-from tasks.data.splits import InMemory
+from tasks.data import image_folder, images
+from tasks.data.batches import InMemory
+from tasks.data.image_folder import ImageFiles
+from tasks.data.pictures import Size
 from tasks.dataset import DatasetTask
+from tasks.preprocessing import Preprocessing, Statistics, first_inputs, published_with
 
 _MOST_NAMES = 12
 _IGNORED = -100  # by cross-entropy
@@ -32,16 +35,17 @@ class Classification(DatasetTask):
         augment: whether to apply `shift` and `flip` to training batches.
         shift: the most pixels by which a picture is shifted at random.
         flip: whether to mirror pictures at random.
-        image_size: the height and width to which pictures are resized.
-        mean, std: subtracted from and dividing each channel. Without both, a pretrained model's
-            own are used.
+        image_size: the height and width to which pictures are resized. Without it, that of the
+            initial or pretrained weights is used.
+        mean, std: subtracted from and dividing each channel. Without both, those of the initial or
+            pretrained weights are used.
         workers, eval_batch_size: see `DatasetTask`.
         transform: for each training picture, "randaugment", "trivialaugment", "autoaugment", a
             torchvision v2 transform, or a list of these.
         mixup, cutmix: the alpha with which training batches are mixed in that way, or 0 for none.
         label_smoothing: the share of each training label that is spread over all classes.
-        published_crop: whether a folder's pictures are cropped exactly as timm does it, which is up
-            to a pixel off centre. The trainer turns it on for a pretrained model.
+        published_crop: for a run of an older format, whether a folder's pictures are cropped
+            exactly as timm does it. In any other run they are.
 
     Example:
         >>> Classification("digits").model_arguments()
@@ -52,7 +56,8 @@ class Classification(DatasetTask):
     __transform: Any = None
     __alphas: tuple[float, float] = (0, 0)
     __smoothing: float = 0
-    __cropped = False
+    __files: Sequence[ImageFiles] = ()
+    __older_format = False
     __shape: Any = None
 
     def __init__(
@@ -80,16 +85,22 @@ class Classification(DatasetTask):
             )
         self.__transform = augmentation.composed(transform) if transform else None
         self.__alphas, self.__smoothing = (mixup, cutmix), label_smoothing
-        self.__cropped = isinstance(data, str) and data == "image_folder"
+        past = history.current()
+        self.__older_format = past.older_format
+        published_crop = published_crop or not past.older_format
         splits = images.load(data, root, image_size, published_crop=published_crop)
+        self.__files = [each for each in splits.values() if isinstance(each, ImageFiles)]
         super().__init__(splits, workers, eval_batch_size)
         self.shift, self.flip = (shift, flip) if augment else (0, False)
-        self.image_size, self.mean, self.std = image_size, mean, std
+        self.image_size: Size | None = image_size
+        self.mean: Statistics = mean
+        self.std: Statistics = std
+        self.__follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
-        inputs = supervised.first_inputs(self.splits["train"], 1, self.image_size)
+        inputs = first_inputs(self.splits["train"], 1, self.image_size)
         self.__shape = inputs.shape[1:]
         if len(self.__shape) != 3 and (self.__transform or any(self.__alphas)):
             raise ValueError(
@@ -100,9 +111,29 @@ class Classification(DatasetTask):
 
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
-        ours = type(self).prepare is Classification.prepare  # another may normalise by itself
-        if context.pretrained and ours and self.mean is None and self.std is None:
-            self.mean, self.std = supervised.expected_statistics(model, self.splits["train"])
+        if context.pretrained:
+            self.__follow(published_with(model, sized=not self.__older_format))
+        if self.__shape is not None:
+            self.__shape = first_inputs(self.splits["train"], 1, self.image_size).shape[1:]
+        image_folder.cache(self.__files)
+
+    def __follow(self, published: Mapping[str, Any]) -> None:
+        followed = self.__preprocessing.following(published, self.splits["train"])
+        if self.__prepares or self.__files:
+            self.image_size = followed.size
+        if self.__prepares:
+            self.mean, self.std = followed.mean, followed.std
+        for files in self.__files:
+            files.size = self.image_size or files.size
+
+    @property
+    def __preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size, self.mean, self.std)
+
+    @property
+    def __prepares(self) -> bool:
+        """False for a subclass with a `prepare` of its own, which may normalise by itself."""
+        return type(self).prepare is Classification.prepare
 
     @cached_property
     def _class_count(self) -> int:
@@ -122,13 +153,26 @@ class Classification(DatasetTask):
         count, names = self._class_count, self.__class_names()
         listed = ", ".join(map(repr, names[:_MOST_NAMES])) + ", ..." * (count > _MOST_NAMES)
         classes = f"{count} classes: {listed}" if names else f"the classes 0 to {count - 1}"
-        return f"{super().data_summary()} of {classes}{supervised.describe(self.mean, self.std)}"
+        return f"{super().data_summary()} of {classes}{self.__describe_pictures()}"
+
+    def __describe_pictures(self) -> str:
+        if self.__shape is None or len(self.__shape) != 3 or not self.__prepares:
+            return ""
+        steps = self.__preprocessing.steps(self.__shape, cropped=bool(self.__files))
+        changes = {
+            "transformed": self.__transform,
+            f"shifted by up to {self.shift}": self.shift,
+            "mirrored": self.flip,
+            "mixed": any(self.__alphas),
+        }
+        random = ", ".join(change for change, asked in changes.items() if asked)
+        return f"\nPictures: {', '.join(steps)}; in training {random or 'not augmented'}"
 
     def export_metadata(self) -> dict[str, Any]:
-        if self.__shape is None or type(self).prepare is not Classification.prepare:
+        if self.__shape is None or not self.__prepares:
             return {}  # a subclass reads or prepares its data in its own way
         names = self.__class_names() or list(map(str, range(self._class_count)))
-        steps = supervised.preprocessing(self.__shape, self.mean, self.std, self.__cropped)
+        steps = self.__preprocessing.metadata(self.__shape, cropped=bool(self.__files))
         return {"label_names": names} | steps
 
     def __class_names(self) -> list[str]:
@@ -143,11 +187,11 @@ class Classification(DatasetTask):
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         inputs, labels = batch
-        inputs = images.to_float(inputs, self.image_size)
+        inputs = images.to_float(inputs, self.image_size, antialias=not self.__older_format)
         if position is not None and (self.shift or self.flip):
             draws = randomness.generator(self.context.seed, "augment", position, self.context.rank)
             inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
-        inputs, labels = supervised.normalised(inputs, self.mean, self.std), labels.long()
+        inputs, labels = self.__preprocessing.normalised(inputs), labels.long()
         if position is not None and any(self.__alphas):
             context, mix = self.context, augmentation.mixer(*self.__alphas, self._class_count)
             with randomness.seeded(randomness.derive(context.seed, "mix", position, context.rank)):

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from tasks import randomness
 from tasks.base import Context, Task
-from tasks.data.splits import SPLITS, InMemory, complete_splits, fetch, to_device
+from tasks.data.batches import InMemory, fetch, to_device
+from tasks.data.holdout import SPLITS
+from tasks.data.splits import complete_splits
 
 
 class DatasetTask(Task):
@@ -23,7 +25,7 @@ class DatasetTask(Task):
 
     Args:
         data: one map-style dataset, or `{"train": ..., "val": ..., "test": ...}`. A missing split
-            is a tenth of the training set, the same for every seed.
+            is about a tenth of the training set, chosen by the samples' content.
         workers: loader processes. The batches are the same with any number.
         eval_batch_size: samples for each rank in one evaluation pass.
 

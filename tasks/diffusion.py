@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tasks.base import Context
-from tasks.data.splits import fetch
+from tasks.data.batches import fetch
 from tasks.generation import Generation, frechet
 from tasks.models import diffusers
 
@@ -59,7 +59,7 @@ class Diffusion(Generation):
 
     def export_metadata(self) -> dict[str, Any]:
         steps = {"scheduler": diffusers.SCHEDULER, "num_inference_steps": self.sampling_steps}
-        return steps if self.__diffusers else {}
+        return super().export_metadata() | (steps if self.__diffusers else {})
 
     def measure(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
         noise, times = torch.randn_like(batch), torch.rand(len(batch), device=batch.device)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.utils import make_grid
 
-from tasks import randomness
-from tasks.data import images
-from tasks.data.splits import fetch
+from tasks import history, randomness
+from tasks.data import image_folder, images
+from tasks.data.batches import fetch
+from tasks.data.image_folder import ImageFiles
 from tasks.dataset import DatasetTask
 
 _FIT_SAMPLES = 4096  # for the principal components
@@ -28,7 +29,8 @@ class Generation(DatasetTask):
     Args:
         data: a built-in set's name, a dataset, or a mapping of splits to datasets.
         root: the folder of a built-in set; "digits" needs none.
-        image_size: the height and width to which pictures are resized.
+        image_size: the height and width to which pictures are resized. Without it, that of the
+            initial weights is used.
         samples: images generated in each evaluation.
         components: the dimensions of the PCA space in which `frechet` is measured.
         workers, eval_batch_size: see `DatasetTask`.
@@ -49,7 +51,11 @@ class Generation(DatasetTask):
         workers: int = 0,
         eval_batch_size: int = 512,
     ) -> None:
+        trained_at = history.current().preprocessing.get("input_size") or []
+        if image_size is None and len(trained_at) > 1 and trained_at[-2] == trained_at[-1]:
+            image_size = trained_at[-1]
         splits = images.load(data, root, image_size, by_class=False)
+        image_folder.cache([each for each in splits.values() if isinstance(each, ImageFiles)])
         super().__init__(splits, workers, eval_batch_size)
         if samples < 2 or components < 1:
             raise ValueError("samples must be 2 or more, and components 1 or more")
@@ -81,6 +87,9 @@ class Generation(DatasetTask):
 
     def model_arguments(self) -> dict[str, Any]:
         return {"input_shape": self.shape, "in_chans": self.shape[0]}
+
+    def export_metadata(self) -> dict[str, Any]:
+        return {"input_size": list(self.shape)} if len(self.shape) == 3 else {}
 
     def prepare(self, batch: Any, position: int | None) -> Tensor:
         pictures = batch if isinstance(batch, Tensor) else batch[0]

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks import randomness
 from tasks.data import text
 from tasks.data.chats import IGNORED, Chats, tokenise_chats
-from tasks.data.splits import SPLITS, InMemory
+from tasks.data.text_splits import split_chats, split_text
 from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
 from tasks.models.language import load_pretrained
@@ -70,21 +69,24 @@ class Language(DatasetTask):
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
                 max_length = block
             most = min(max_length, loaded.model_max_length)
-            self.__chats = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
-            content, splits = _split_chats(self.__chats, eval_blocks)
+            chats, rows = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
+            self.__chats, content = chats, [chats.tokens, chats.learned, chats.spans]
+            splits = split_chats(chats, rows, eval_blocks)
         else:
             documents = (
                 text.python_reference() if root is None else text.read_documents(str(root), field)
             )
-            if len(tokens := tokenise(documents, loaded)) < 3 * block:
+            tokens, ends = tokenise(documents, loaded)
+            if len(tokens) < 3 * block:
                 fix = f"give {3 * block} or more, or lower task.block"
                 raise ValueError(f"{root} has {len(tokens)} tokens; {fix}")
-            content, splits = _split_text(tokens, block, eval_blocks)
+            content = [tokens[: len(tokens) // block * block]]
+            splits = split_text(tokens, ends, block, eval_blocks)
         digest = hashlib.sha256()
         for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
         self.digest = digest.hexdigest()
-        super().__init__(dict(zip(SPLITS, splits, strict=True)), workers, eval_batch_size)
+        super().__init__(splits, workers, eval_batch_size)
 
     def setup(self, model: nn.Module, context: Any) -> None:
         limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
@@ -150,21 +152,3 @@ def _settings_of(model: nn.Module) -> dict[str, Any]:
     settings: Any = getattr(getattr(model, "config", None), "to_dict", dict)()
     plain = {k: v for k, v in settings.items() if isinstance(v, int | float | str)}
     return {k: v for k, v in plain.items() if not k.startswith(("_", "transformers_"))}
-
-
-def _split_text(tokens: Tensor, block: int, most: int) -> tuple[list[Tensor], list[InMemory]]:
-    """Held out from the end in one piece, since neighbouring blocks give each other away."""
-    blocks = tokens[: len(tokens) // block * block].view(-1, block)
-    return [blocks], list(map(InMemory, blocks.split(_sizes(len(blocks), most))))
-
-
-def _split_chats(chats: Chats, most: int) -> tuple[list[Tensor], list[InMemory]]:
-    """Held out at random, since files are often sorted by source or topic."""
-    order = torch.randperm(len(chats), generator=randomness.generator("split"))
-    parts = order.split(_sizes(len(chats), most))
-    return [chats.tokens, chats.learned, chats.spans], [chats.subset(part) for part in parts]
-
-
-def _sizes(count: int, most: int) -> list[int]:
-    held = min(most, max(1, count // 10))
-    return [count - 2 * held, held, held]

@@ -10,8 +10,8 @@ from torch.distributions import kl_divergence
 
 from tasks import randomness
 from tasks.base import Context, Task
+from tasks.data.batches import send
 from tasks.data.environments import Environments
-from tasks.data.splits import send
 
 _STALE_SHARE = 0.3  # of samples outside the clip range before any update, above which we warn
 

@@ -1,25 +1,29 @@
 """Predicting numbers from any dataset of (input, target) pairs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tasks import supervised
+from tasks import history, supervised
 from tasks.base import Context
 from tasks.data import images
-from tasks.data.splits import fetch
+from tasks.data.batches import fetch
+from tasks.data.splits import complete_splits
 from tasks.dataset import DatasetTask
+from tasks.preprocessing import Preprocessing, published_with
 
 
 class Regression(DatasetTask):
     """Fits (input, target) pairs by squared error, and reports it as `loss`, beside `mae`.
 
     A target is one number or a tensor of them, and the model gives as many for each input. Inputs
-    that are bytes reach it as floats from 0 to 1, normalised as a pretrained model expects.
+    that are bytes reach it as floats from 0 to 1, sized and normalised as the weights expect.
 
     Args:
         data, workers, eval_batch_size: see `DatasetTask`.
+        image_size: the height and width to which pictures are resized, if not the weights' own.
 
     Example:
         >>> pairs = torch.utils.data.TensorDataset(torch.zeros(20, 3), torch.zeros(20))
@@ -27,7 +31,21 @@ class Regression(DatasetTask):
         3
     """
 
-    _statistics: tuple[supervised.Statistics, supervised.Statistics] = (None, None)
+    __preprocessing = Preprocessing()
+    __older_format = False
+
+    def __init__(
+        self,
+        data: Any,
+        workers: int = 0,
+        eval_batch_size: int = 256,
+        *,
+        image_size: int | None = None,
+    ) -> None:
+        super().__init__(complete_splits(data, pairs=True), workers, eval_batch_size)
+        past = history.current()
+        self.__older_format, self.__preprocessing = past.older_format, Preprocessing(image_size)
+        self.__follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
         inputs, targets = self.prepare(fetch(self.splits["train"], torch.tensor([0]), seed=0), None)
@@ -37,20 +55,27 @@ class Regression(DatasetTask):
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
         if context.pretrained:
-            self._statistics = supervised.expected_statistics(model, self.splits["train"])
+            self.__follow(published_with(model, sized=not self.__older_format))
+
+    def __follow(self, published: Mapping[str, Any]) -> None:
+        self.__preprocessing = self.__preprocessing.following(published, self.splits["train"])
 
     def data_summary(self) -> str:
-        return super().data_summary() + supervised.describe(*self._statistics)
+        if len(shape := self.model_arguments().get("input_shape", ())) != 3:
+            return super().data_summary()
+        steps = self.__preprocessing.steps(shape, cropped=False)
+        return f"{super().data_summary()}\nPictures: {', '.join(steps)}"
 
     def export_metadata(self) -> dict[str, Any]:
         shape = self.model_arguments().get("input_shape", ())
-        return supervised.preprocessing(shape, *self._statistics, cropped=False)
+        return self.__preprocessing.metadata(shape, cropped=False)
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         if not (len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
             raise ValueError("each sample must be an (input, target) pair of tensors or numbers")
         inputs, targets = batch
-        inputs = supervised.normalised(images.to_float(inputs, None), *self._statistics)
+        inputs = images.to_float(inputs, self.__preprocessing.size, antialias=True)
+        inputs = self.__preprocessing.normalised(inputs)
         inputs = inputs.float() if inputs.dtype == torch.float64 else inputs  # numpy's default
         return inputs[:, None] if inputs.dim() == 1 else inputs, targets.float()
 

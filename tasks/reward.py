@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tasks.base import Task
-from tasks.data.splits import send
+from tasks.data.batches import send
 from tasks.diffusion import Diffusion
 from tasks.generation import Generation
 from tasks.needs import Needs

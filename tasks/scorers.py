@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tasks import randomness
 from tasks.data import images
-from tasks.data.splits import fetch
+from tasks.data.batches import fetch
 
 _FIT_SAMPLES, _BATCH = 4096, 256
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tasks import randomness
 from tasks.augmentation import shift_and_flip
 from tasks.classification import Classification, labels_of
-from tasks.data.splits import fetch, subset, to_device
+from tasks.data.batches import fetch, subset, to_device
 from tasks.needs import Needs
 from tasks.supervised import predict
 
@@ -61,7 +61,8 @@ class SemiSupervised(Classification):
         return len(self.pool)
 
     def data_summary(self) -> str:
-        return f"{super().data_summary()}; {len(self.pool):,} pictures are used without their label"
+        unlabelled = f"{len(self.pool):,} pictures are used without their label"
+        return f"{super().data_summary()}\n{unlabelled}"
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         few, labels = batch

@@ -228,3 +228,56 @@ class Confused(GAN):
 class Bypassing(GAN):
     def loss(self, model, batch):
         return super().loss(self.model.get_submodule(self.phase), batch)
+
+
+class WithBody(nn.Module):
+    """Its body comes in eval mode, as one from `from_pretrained` does."""
+
+    def __init__(self, affine=True):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2)).eval()
+        self.neck = nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2, affine=affine))
+        self.head = nn.Linear(32, 10)
+
+    def forward(self, pictures):
+        return self.head(self.neck(self.body(pictures)).flatten(1))
+
+
+def gated(token=None, other=None, refuse=False):
+    if refuse or "hf_s3cr3t" not in f"{token} {other}":
+        raise ValueError(f"no access with {token}")
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
+class Tally:
+    count = 0
+
+
+class Counting(Classification):
+    """Its state is an object."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.tally = Tally()
+
+    def diagnostics(self):
+        self.tally.count += 1
+        return {"count": self.tally.count}
+
+    def state_dict(self):
+        return super().state_dict() | {"tally": self.tally}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.tally = state["tally"]
+
+
+class Projecting(torch.optim.SGD):
+    """It keeps an object in its state, as GaLore does."""
+
+    def step(self):
+        group = self.param_groups[0]
+        tally = self.state[group["params"][0]].setdefault("tally", Tally())
+        tally.count += 1
+        group["lr"] = 1 / (10 + tally.count)
+        super().step()

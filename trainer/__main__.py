@@ -3,10 +3,11 @@
 import importlib
 import os
 import sys
+import traceback
 
 from trainer.cli.help import page
 from trainer.config.paths import put_last
-from trainer.errors import Interrupted, UserError
+from trainer.errors import Interrupted, UserError, masked
 
 COMMANDS = ("average", "compare", "doctor", "evaluate", "export", "posthoc", "resume")
 
@@ -29,11 +30,15 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(masked(f"error: {error}"))
     except Interrupted as stop:
         sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:
+        if masked(report := traceback.format_exc()) == report:
+            raise
+        sys.exit(masked(report))
     finally:
         if ranks := sys.modules.get("trainer.ranks"):
             ranks.leave(together=succeeded)

@@ -12,6 +12,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from trainer import ranks
+from trainer.errors import masked
 
 
 def say(message: str) -> None:
@@ -22,7 +23,7 @@ def say(message: str) -> None:
 
 def warn(message: object, *_: Any, **__: Any) -> None:
     if ranks.IS_MAIN:
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+        tqdm.write(masked(f"warning: {message}"), file=sys.stderr)
 
 
 @contextmanager
@@ -43,14 +44,19 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: in
     return tabulate(rows, header, "plain", colalign=sides, disable_numparse=True)
 
 
-def metrics_table(metrics: Mapping[str, Mapping[str, Any]], selected: str | None = None) -> str:
-    first = next(iter(metrics.values()))
-    columns = [(split, name) for split, values in first.items() for name in values]
-    rows = [
-        [name, *(number(splits[s][m]) for s, m in columns), "<- selected" * (name == selected)]
-        for name, splits in metrics.items()
+def metrics_table(rows: Sequence[Mapping[str, Any]], selected: Any = None) -> str:
+    """Each row has the `weights`, their `step`, and their metrics under `val` and `test`."""
+    columns = [(split, name) for split in ("val", "test") for name in rows[0][split]]
+    cells = [
+        [
+            row["weights"],
+            "" if row["step"] is None else str(row["step"]),
+            *(number(row[split].get(name)) for split, name in columns),
+            "<- selected" if row is selected else "",
+        ]
+        for row in rows
     ]
-    return table(["weights", *(f"{split} {name}" for split, name in columns), ""], rows)
+    return table(["weights", "step", *(f"{split} {name}" for split, name in columns), ""], cells)
 
 
 class ProgressBar(tqdm):

@@ -11,14 +11,27 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PACKAGES = ("ema", "tasks", "trainer")
+_SHORTEST_SECRET = 6  # a shorter text would be found in any message
 _NOT_THE_USERS = (
     *(f"{Path(__file__).parents[1] / package}{os.sep}" for package in PACKAGES),
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<"),
 )
+HIDDEN: set[str] = set()
+"""The secrets that this process knows, which a library's error may quote."""
+
+
+def masked(text: str) -> str:
+    for secret in sorted(HIDDEN, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
 
 
 class UserError(Exception):
     """Its message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class Diverged(UserError):
@@ -61,4 +74,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+    return masked(f"{kind}{error}")

@@ -17,6 +17,7 @@ LAUNCHED = "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1)) if LAUNCHED else 1
 RANK = int(os.environ.get("RANK", 0)) if LAUNCHED else 0
 LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if LAUNCHED else 0
+LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE)) if LAUNCHED else 1
 IS_MAIN = RANK == 0
 
 _PATIENCE = timedelta(days=1)

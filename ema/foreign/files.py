@@ -13,8 +13,8 @@ from zipfile import BadZipFile
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ema.checks import some
-from ema.foreign import unpickling
+from ema import unpickling
+from ema.checks import ShapeError, some
 
 INDEX = ".index.json"
 # transformers', diffusers' and PEFT's names for a folder's weights, in their order of preference.
@@ -69,6 +69,8 @@ def naming(path: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        if isinstance(error, ShapeError):
+            raise ShapeError(f"{path}: {error}", error.name, error.shape) from None
         raise ValueError(f"{path}: {error}") from None
 
 

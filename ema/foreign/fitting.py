@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.checks import some
+from ema.checks import ShapeError, some
 from ema.engine.entries import Entry, identity
 from ema.engine.naming import clean_name
 from ema.foreign import files, huggingface, layouts, signs
-from ema.foreign.unpickling import StandIn
+from ema.unpickling import StandIn
 
 _PREFIXES = ("module.", "model.")
 
@@ -116,7 +116,7 @@ def check_fit(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         if not isinstance(value, Tensor):
             raise ValueError(f"found a {type(value).__name__} for {name}, not a tensor")
         if value.shape != wanted.shape:
-            raise ValueError(
-                f"found shape {tuple(value.shape)} for {name}, "
-                f"but the model has {tuple(wanted.shape)}"
+            shape, own = tuple(value.shape), tuple(wanted.shape)
+            raise ShapeError(
+                f"found shape {shape} for {name}, but the model has {own}", name, shape
             )

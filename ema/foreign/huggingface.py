@@ -69,7 +69,11 @@ def converted(tensors: Mapping[str, Tensor], model: Any) -> dict[str, Any]:
         )
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"{type(model).__name__} cannot convert them: {error}") from None
-    for kind in ("missing", "unexpected", "mismatched"):
-        if keys := sorted(map(str, report[f"{kind}_keys"])):
+    mismatched = {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
+    # Those that the file has under the same name stay as they are, for the check of shapes.
+    as_saved = {name: tensors[name] for name in mismatched & tensors.keys()}
+    problems = {kind: report[f"{kind}_keys"] for kind in ("missing", "unexpected")}
+    for kind, names in (problems | {"mismatched": mismatched - as_saved.keys()}).items():
+        if keys := sorted(map(str, names)):
             raise ValueError(f"{type(model).__name__} finds {kind} keys: {some(keys)}")
-    return dict(loaded.state_dict())
+    return dict(loaded.state_dict()) | as_saved

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ema.checks import is_number, some
-from ema.foreign import files, signs
-from ema.foreign.unpickling import StandIn
+from ema.foreign import files, packed, signs
 from ema.schedules import Constant, InversePower, Ramp, Schedule, Warmup
+from ema.unpickling import StandIn
 
 OWN_FORMAT, OWN_VERSION = "ema", 1
 OWN_KEYS = ("step", "settings", "schedules", "pending", "averages", "copied")
@@ -296,7 +296,8 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[Found]:
     if isinstance(callbacks := saved.get("callbacks"), Mapping):
         places["callbacks"] = callbacks.get("EMACallback")
     for key in ("callbacks", "optimizer", "optimizer_states"):  # ours, whatever it is called there
-        ours = (value for _, value in signs.walk(saved.get(key)) if is_own(value))
+        inside = (packed.unpack(value) or value for _, value in signs.walk(saved.get(key)))
+        ours = filter(is_own, inside)
         places[key] = places.get(key) or next(ours, None)
     for key, inner in places.items():
         if not isinstance(inner, Mapping) or not (is_own(inner) or signs.has_weights(inner)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ema.foreign.unpickling import StandIn
+from ema.unpickling import StandIn
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _AVERAGE = re.compile(r"^ema(?!il)|(?<!sch)(?<!cin)(?<!ed)emas?$|^(swa|shadow|polyak)$|^averag")

@@ -13,13 +13,15 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from tasks.data.splits import InMemory
+from tasks.data import fingerprints
+from tasks.data.batches import InMemory
 from tasks.data.text import whole_characters
 
 IGNORED = -100  # by cross-entropy
@@ -54,14 +56,15 @@ class Chats(InMemory):
 
 def tokenise_chats(
     records: Iterable[tuple[str, dict[str, Any]]], field: str, tokenizer: Any, max_length: int
-) -> Chats:
+) -> tuple[Chats, np.ndarray]:
+    """The chats, and each one's row for the run's record."""
     if not tokenizer.chat_template:
         raise ValueError(
             f"the tokenizer of {tokenizer.name_or_path} has no chat template; set model.name to a "
             "model for chats, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
     tokens, learned, spans = array("i"), array("b"), array("q")
-    notes = defaultdict(list)
+    notes, contents = defaultdict(list), []
     for where, record in tqdm(records, "Tokenising", unit=" chats", delay=3, disable=None):
         try:
             ids, marks = _encode(
@@ -83,6 +86,9 @@ def tokenise_chats(
             spans.extend([len(tokens), len(tokens) + min(len(ids), max_length)])
             tokens.extend(ids[:max_length])
             learned.extend(marks[:max_length])
+            written = json.dumps([record[field], record.get("tools")], sort_keys=True).encode()
+            encoded = repr((ids[:max_length], marks[:max_length])).encode()
+            contents.append(fingerprints.of_bytes([written, encoded]))
     problems = [
         f"{len(at):,} of the chats {note} (the first is {at[0]})" for note, at in notes.items()
     ]
@@ -90,11 +96,12 @@ def tokenise_chats(
         raise ValueError("; ".join([*problems, "give 3 or more chats to learn from"]))
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
-    return Chats(
+    chats = Chats(
         torch.frombuffer(tokens, dtype=torch.int32),
         torch.frombuffer(learned, dtype=torch.bool),
         torch.frombuffer(spans, dtype=torch.int64).view(-1, 2),
     )
+    return chats, np.stack(contents)
 
 
 def _messages(where: str, messages: Any) -> Messages:

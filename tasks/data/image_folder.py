@@ -1,47 +1,59 @@
 """The user's pictures, one sub-folder for each class, as people really keep them."""
 
-import warnings
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms.functional import InterpolationMode, center_crop, resize
 
 from tasks import randomness
+from tasks.data import fingerprints
 from tasks.data.folder_layout import Labelled, find_splits
-from tasks.data.splits import SPLITS, InMemory, Splits, complete_splits
+from tasks.data.holdout import SPLITS, Indices, Rule, divide
+from tasks.data.pictures import Size, read_image, sides
+from tasks.data.splits import Splits
 
+DEFAULT_SIZE = 64
 _CACHE_BYTES = 2 << 30
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
+    """Its `size` may change until `keep_in_memory`, as a pretrained model may ask for another."""
+
     def __init__(
-        self, paths: list[Path], labels: list[int], size: int, published_crop: bool
+        self, files: Labelled, classes: list[str], size: Size, published_crop: bool
     ) -> None:
-        self.paths, self.targets, self.size = paths, labels, size
-        self.read = partial(read_image, size=size, published_crop=published_crop)
+        number = {label: index for index, label in enumerate(classes)}
+        self.paths = [path for path, _ in files]
+        self.targets = [number[label] for _, label in files]
+        self.classes = classes  # as torchvision's datasets have it
+        self.size, self._published_crop = size, published_crop
+        self._pixels: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.read(self.paths[index]), self.targets[index]
+        picture = self._read(index) if self._pixels is None else self._pixels[index].clone()
+        return picture, self.targets[index]
 
-    def in_memory(self) -> InMemory:
-        images = torch.empty(len(self), 3, self.size, self.size, dtype=torch.uint8)
+    def keep_in_memory(self) -> None:
+        pixels = torch.empty(len(self), 3, *sides(self.size), dtype=torch.uint8)
         with ThreadPoolExecutor() as pool:
-            for index, image in enumerate(pool.map(self.read, self.paths)):
-                images[index] = image
-        return InMemory(images, torch.tensor(self.targets))
+            for index, picture in enumerate(pool.map(self._read, range(len(self)))):
+                pixels[index] = picture
+        self._pixels = pixels
+
+    def _read(self, index: int) -> Tensor:
+        return read_image(self.paths[index], self.size, self._published_crop)
 
 
 def read_image_folder(
-    root: Path, size: int, by_class: bool, published_crop: bool = False
+    root: Path, size: Size, by_class: bool, published_crop: bool = False
 ) -> Splits:
     """Classes are numbered in the sorted order of their names."""
     if not root.is_dir():
@@ -53,75 +65,42 @@ def read_image_folder(
             raise ValueError(
                 f"{split} has the class {unknown[0]!r}, which train lacks; add it there"
             )
-    _hold_out(found)
     number = {label: index for index, label in enumerate(classes)}
-    sets = {
-        split: ImageFiles(
-            [path for path, _ in files], [number[label] for _, label in files], size, published_crop
+    rows = {
+        split: fingerprints.labelled(
+            fingerprints.of_files([path for path, _ in files]),
+            [number[label] for _, label in files],
         )
         for split, files in found.items()
     }
-    fits = sum(map(len, sets.values())) * 3 * size**2 <= _CACHE_BYTES
-    splits = complete_splits({split: s.in_memory() if fits else s for split, s in sets.items()})
-    splits["train"].classes = classes  # as torchvision's datasets have it
+    rule = Rule(partial(_by_position, found), each_class=True)
+    splits = Splits()
+    for split, indices in divide(rows, rule, classes).items():
+        source = found.get(split, found["train"])
+        splits[split] = ImageFiles([source[n] for n in indices], classes, size, published_crop)
     return splits
 
 
-def read_image(path: Path, size: int, published_crop: bool = False) -> Tensor:
-    """Upright, RGB, scaled and cropped at the centre to `size`.
-
-    A `published_crop` is torchvision's and timm's, at whole pixels of the scaled picture.
-    """
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these to white
-            values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-            peak = _float_peak(values, path) if image.mode == "F" else 65535
-            image = Image.fromarray((values * 255 / peak).clip(0, 255).round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        image = image.convert("RGB")
-        if published_crop:
-            image = center_crop(resize(image, [size], InterpolationMode.BICUBIC), [size])
-        else:
-            image = ImageOps.fit(image, (size, size))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise OSError(f"cannot read the image {path} ({error}); convert or remove it") from None
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def cache(sets: Sequence[ImageFiles]) -> None:
+    """Read all the pictures once, if they fit."""
+    if sum(len(files) * 3 * np.prod(sides(files.size)) for files in sets) <= _CACHE_BYTES:
+        for files in sets:
+            files.keep_in_memory()
 
 
-def _float_peak(values: np.ndarray, path: Path) -> int:
-    """The value of white, 1 or 255. Filters overshoot both a little."""
-    low, high = np.quantile(values, (0.01, 0.99))
-    if high > 1.5 * 255 or low < -max(0.5, high / 4):
-        raise ValueError(f"its values go from {low:.3g} to {high:.3g}, not 0 to 1 or 0 to 255")
-    if values.max() <= 1.5:
-        return 1
-    if 0 < high <= 1.5:
-        warnings.warn(
-            f"{path} is nearly black, as a few pixels up to {values.max():.3g} make 255 its white; "
-            "if that should be 1, clip them",
-            stacklevel=2,
-        )
-    return 255
-
-
-def _hold_out(found: dict[str, Labelled]) -> None:
-    """Move a tenth of each class to each missing split, always leaving one picture to train on."""
+def _by_position(found: dict[str, Labelled]) -> Indices:
+    """A tenth of each class for each missing split, always leaving one picture to train on."""
     missing = [split for split in SPLITS if split not in found]
-    classes: dict[str, Labelled] = {}
-    for file in found["train"]:
-        classes.setdefault(file[1], []).append(file)
-    found.update({split: [] for split in ["train", *missing]})
-    for files in classes.values():
-        order = torch.randperm(len(files), generator=randomness.generator("split")).tolist()
-        size = max(1, len(files) // 10) if len(files) > len(missing) else 0
+    classes: dict[str, list[int]] = {}
+    for index, (_, label) in enumerate(found["train"]):
+        classes.setdefault(label, []).append(index)
+    indices = {split: list(range(len(files))) for split, files in found.items()}
+    indices |= {split: [] for split in ["train", *missing]}
+    for members in classes.values():
+        order = torch.randperm(len(members), generator=randomness.generator("split")).tolist()
+        size = max(1, len(members) // 10) if len(members) > len(missing) else 0
         for split in missing:
-            found[split] += [files[index] for index in order[:size]]
+            indices[split] += [members[index] for index in order[:size]]
             order = order[size:]
-        found["train"] += [files[index] for index in order]
-    if empty := [split for split, files in found.items() if not files]:
-        raise ValueError(f"too few pictures for a {empty[0]} split; give 3 or more of each class")
+        indices["train"] += [members[index] for index in order]
+    return {split: np.array(chosen, int) for split, chosen in indices.items()}

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tasks import randomness
-from tasks.data.image_folder import read_image_folder
-from tasks.data.splits import InMemory, Splits, complete_splits, subset
+from tasks.data.batches import InMemory, subset
+from tasks.data.image_folder import DEFAULT_SIZE, read_image_folder
+from tasks.data.pictures import Size, sides
+from tasks.data.splits import Splits, complete_splits
 
 NAMES = ("digits", "mnist", "fashion_mnist", "cifar10", "image_folder")
 _IDX_FILES = {
@@ -26,34 +29,35 @@ _DOWNLOAD_TIMEOUT = 8  # seconds; torchvision sets none
 def load(
     data: Any,
     root: str | None,
-    image_size: int | None,
+    image_size: Size | None,
     by_class: bool = True,
     published_crop: bool = False,
 ) -> Splits:
     """The splits of a built-in set by name, or of the user's own datasets."""
     if not isinstance(data, str):
-        return complete_splits(data)
+        return complete_splits(data, pairs=True)
     if data not in NAMES:
         raise ValueError(f"data is {data!r}; use one of {', '.join(NAMES)}, or a _target_")
     if data == "digits":
-        return _digits()
+        return complete_splits(_digits(), pairs=True, built_in=True)
     if root is None:
         raise ValueError(f"{data} needs a folder; set task.root=FOLDER")
     folder = Path(str(root)).expanduser()
     if data == "image_folder":
-        return read_image_folder(folder, image_size or 64, by_class, published_crop)
-    return complete_splits(_cifar10(folder) if data == "cifar10" else _idx_set(data, folder))
+        return read_image_folder(folder, image_size or DEFAULT_SIZE, by_class, published_crop)
+    given = _cifar10(folder) if data == "cifar10" else _idx_set(data, folder)
+    return complete_splits(given, pairs=True, built_in=True)
 
 
-def to_float(images: Tensor, size: int | None) -> Tensor:
+def to_float(images: Tensor, size: Size | None, antialias: bool = False) -> Tensor:
     """Bytes become 0 to 1; other data is left as the user's dataset gave it."""
     images = images / 255 if images.dtype == torch.uint8 else images
-    if size is not None and images.shape[-2:] != (size, size):
-        images = torch.nn.functional.interpolate(images, (size, size), mode="bilinear")
+    if size is not None and images.shape[-2:] != sides(size):
+        images = F.interpolate(images, sides(size), mode="bilinear", antialias=antialias)
     return images
 
 
-def _digits() -> Splits:
+def _digits() -> dict[str, InMemory]:
     """Optical Recognition of Handwritten Digits (E. Alpaydin and C. Kaynak), from scikit-learn."""
     from sklearn.datasets import load_digits
 
@@ -65,7 +69,7 @@ def _digits() -> Splits:
     return {name: subset(whole, indices) for name, indices in parts.items()}
 
 
-def _idx_set(name: str, root: Path) -> Splits:
+def _idx_set(name: str, root: Path) -> dict[str, InMemory]:
     kind = "MNIST" if name == "mnist" else "FashionMNIST"
     stems = [stem for pair in _IDX_FILES.values() for stem in pair]
 
@@ -101,7 +105,7 @@ def _read_idx(path: Path) -> Tensor:
         raise ValueError(f"{path} is damaged or is no IDX file; download it again") from None
 
 
-def _cifar10(root: Path) -> Splits:
+def _cifar10(root: Path) -> dict[str, InMemory]:
     sets = _download("CIFAR10", root, f"cifar-10-python.tar.gz in {root}")
     return {
         split: InMemory(

@@ -1,89 +1,60 @@
-"""Datasets, batches of them, and their train, validation and test splits."""
+"""The train, validation and test splits of a user's dataset or a built-in one."""
 
-import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset, Subset, default_collate
 
 from tasks import randomness
-
-SPLITS = ("train", "val", "test")
-Splits = dict[str, Any]
-
-
-class InMemory(Dataset[Any]):
-    """Tensors that give a whole batch for a tensor of indices, many times faster than collating."""
-
-    def __init__(self, *tensors: Tensor) -> None:
-        self.tensors = tensors
-
-    def __len__(self) -> int:
-        return len(self.tensors[0])
-
-    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
-        return tuple(tensor[index] for tensor in self.tensors)
+from tasks.data import fingerprints
+from tasks.data.batches import subset
+from tasks.data.holdout import SPLITS, Indices, Rule, divide
 
 
-def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
-    """A batch. Any randomness of the dataset's own comes from `seed`, in whichever process."""
-    if isinstance(dataset, InMemory):
-        return dataset[indices]
-    with randomness.seeded(seed):
-        return default_collate([dataset[index] for index in indices.tolist()])
+class Splits(dict[str, Any]):
+    """The three datasets by name, once `divide` has chosen and recorded their samples."""
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, which would wait for all the work that the device has been given."""
-    if not tensor.is_cpu or device.type == "cpu":
-        return tensor.to(device)
-    if device.type == "mps":  # it has no float64, and its BatchNorm is wrong with channels_last
-        return (tensor.float() if tensor.dtype == torch.float64 else tensor).contiguous().to(device)
-    if device.type == "cuda" and tensor.layout == torch.strided:
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+def complete_splits(data: Any, pairs: bool = False, built_in: bool = False) -> Splits:
+    """All three splits. A missing one is about a tenth of the training set.
+
+    With `pairs`, a sample's input alone decides its split, and not its target.
+    """
+    if isinstance(data, Splits):
+        return data
+    given = _by_name(data)
+    rows = {name: fingerprints.of_dataset(dataset, pairs) for name, dataset in given.items()}
+    rule = Rule(partial(_by_position, given), "built in" if built_in else "content")
+    splits = Splits()
+    for name, indices in divide(rows, rule).items():
+        source = given.get(name, given["train"])
+        whole = np.array_equal(indices, np.arange(len(source)))
+        splits[name] = source if whole else subset(source, torch.from_numpy(indices))
+    return splits
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors in any of the containers that `default_collate` makes, without waiting."""
-    if isinstance(batch, Tensor):
-        return send(batch, device)
-    if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        for key, value in batch.items():
-            moved[key] = to_device(value, device)
-        return moved
-    if isinstance(batch, list | tuple):
-        parts = [to_device(part, device) for part in batch]
-        return getattr(batch, "_make", type(batch))(parts)  # a named tuple has `_make`
-    return batch
-
-
-def subset(dataset: Any, indices: Tensor) -> Any:
-    if isinstance(dataset, InMemory):
-        return InMemory(*dataset[indices])
-    return Subset(dataset, indices.tolist())
-
-
-def complete_splits(data: Any) -> Splits:
-    """All three splits. A missing one is a tenth of the training set, the same for every seed."""
-    splits = dict(data) if isinstance(data, Mapping) else {"train": data}
-    if "train" not in splits or splits.keys() - set(SPLITS):
-        raise ValueError(f"the data has the splits {list(splits)}; use train, val and test")
-    for name, dataset in splits.items():
+def _by_name(data: Any) -> dict[str, Any]:
+    given = dict(data) if isinstance(data, Mapping) else {"train": data}
+    if "train" not in given or given.keys() - set(SPLITS):
+        raise ValueError(f"the data has the splits {list(given)}; use train, val and test")
+    for name, dataset in given.items():
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
             raise ValueError(
                 f"the {name} data needs __len__ and __getitem__, to resume by position"
             )
-    if missing := [name for name in SPLITS if name not in splits]:
-        whole = splits["train"]
-        order = torch.randperm(len(whole), generator=randomness.generator("split"))
-        size = max(1, len(whole) // 10)
+        if not len(dataset):
+            raise ValueError(f"the {name} split is empty; give more data")
+    return given
+
+
+def _by_position(given: dict[str, Any]) -> Indices:
+    indices = {name: np.arange(len(dataset)) for name, dataset in given.items()}
+    if missing := [name for name in SPLITS if name not in given]:
+        order = torch.randperm(len(given["train"]), generator=randomness.generator("split")).numpy()
+        size = max(1, len(order) // 10)
         for name in missing:
-            splits[name], order = subset(whole, order[:size]), order[size:]
-        splits["train"] = subset(whole, order)
-    if empty := [name for name, dataset in splits.items() if not len(dataset)]:
-        raise ValueError(f"the {empty[0]} split is empty; give more data")
-    return splits
+            indices[name], order = order[:size], order[size:]
+        indices["train"] = order
+    return indices

@@ -24,20 +24,22 @@ class _Piece(NamedTuple):
     last: bool
 
 
-def tokenise(documents: Iterable[Document], tokenizer: Any) -> Tensor:
-    """All documents' tokens as int32, each document followed by the end-of-text token."""
+def tokenise(documents: Iterable[Document], tokenizer: Any) -> tuple[Tensor, list[int]]:
+    """All documents' tokens as int32, and where each document ends, after its end-of-text token."""
     before, after = _special_tokens(tokenizer)
     after += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokens = array("i")
+    tokens, ends = array("i"), []
     pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
     with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=3, disable=None) as bar:
         for batch in _batches(pieces):
             encoded = _encode(tokenizer, [piece.text for piece in batch])
             for piece, found in zip(batch, encoded, strict=True):
                 tokens.extend(before + found if piece.repeated is None else found[piece.repeated :])
-                tokens.extend(after if piece.last else ())
+                if piece.last:
+                    tokens.extend(after)
+                    ends.append(len(tokens))
             bar.update(len(tokens) - bar.n)
-    return torch.frombuffer(tokens, dtype=torch.int32) if tokens else torch.empty(0)
+    return torch.frombuffer(tokens, dtype=torch.int32) if tokens else torch.empty(0), ends
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:

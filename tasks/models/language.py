@@ -97,9 +97,9 @@ def load_pretrained(kind: str, name: str, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     folder = Path(str(name)).expanduser()
     try:
-        return getattr(transformers, kind).from_pretrained(
-            str(folder.resolve()) if folder.is_dir() else name, **options
-        )
+        # As it was typed, since an adapter's export names its base by this.
+        typed = str(folder) if str(name).startswith("~") else str(name)
+        return getattr(transformers, kind).from_pretrained(typed, **options)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         cause = cause if folder.is_dir() else f"it is no folder here, and as a Hub name: {cause}"

@@ -106,10 +106,11 @@ def torchvision_model(
             raise ValueError(
                 f"the {weights} weights of {name} lack {min(lacking)}; use timm's model"
             )
-        statistics = published.transforms()
-        model.pretrained_cfg = {"mean": statistics.mean, "std": statistics.std}  # as timm has it
+        steps = published.transforms()
+        size = (3, steps.crop_size[0], steps.crop_size[-1])
+        model.pretrained_cfg = {"input_size": size, "mean": steps.mean, "std": steps.std}  # as timm
         if getattr(model, "transform_input", None) is False:  # GoogLeNet and Inception
-            model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.5] * 3}
+            model.pretrained_cfg |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     if in_chans == 1:  # a hook and no wrapper, so that the weights keep torchvision's names
         model.register_forward_pre_hook(_grey_to_colour)
     return model

@@ -8,6 +8,9 @@ from tests.cli import ROOT
 from tests.released import interface
 
 RELEASES = sorted(ROOT.glob("tests/fixtures/*/interface.json"))
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED = {"task=image_folder": {"task.image_size": None, "task.shift": 0, "task.flip": False}}
+CHANGED_DEFAULTS = {"apply_to, KEYWORD_ONLY, ()": "apply_to, KEYWORD_ONLY, None"}
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +41,16 @@ def breaks(before, after):
             yield f"{name} is now required"
 
 
+def upgraded(signature):
+    return [CHANGED_DEFAULTS.get(parameter, parameter) for parameter in signature or []]
+
+
 def test_names_and_signatures(released, today):
     assert not released["names"].keys() - today["names"].keys()
     broken = {
         name: problems
         for name, before in released["names"].items()
-        if (problems := list(breaks(before, today["names"][name])))
+        if (problems := list(breaks(upgraded(before), today["names"][name])))
     }
     assert not broken
 
@@ -67,7 +74,7 @@ def test_a_changed_signature_is_noticed(after, kept):
 def test_config_keys_targets_and_their_values(released, today):
     assert not released["options"].keys() - today["options"].keys()
     for choice, values in released["options"].items():
-        before = released["default config"] | values
+        before = released["default config"] | values | CHANGED.get(choice, {})
         after = today["default config"] | today["options"][choice]
         assert {key: after.get(key, "gone") for key in before} == before, choice
 

@@ -13,6 +13,7 @@ from tests.released.store import LONGER
 from trainer.store.run import Run
 
 RUNS = sorted(file.parent for file in ROOT.glob("tests/fixtures/*/runs/*/run.json"))
+NEWEST = {path.name: path for path in RUNS}
 
 
 @pytest.fixture(params=RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
@@ -36,10 +37,10 @@ def assert_curves_of_the_longer_run(run, name):
 def test_it_exports_and_is_read_by_posthoc_and_compare(cli, run):
     summary = run.summary()
     for name, metrics in summary["metrics"].items():
-        cli(f"export {run} --weights {name} -o out.safetensors")
+        cli(f"export {run} --weights {name} -o out.safetensors --force")
         scores = cli.json(f"evaluate {run} --weights out.safetensors")
         assert scores["test"] == close_to(metrics["test"])
-    best = cli.json(f"evaluate {run} --weights best")
+    best = cli.json(f"evaluate {run}")
     assert best["val"][summary["metric"]] == close_to(summary["best"]["value"])
     cli(f"posthoc {run} --sigma-rel 0.05")
     raw, rebuilt = run.read_json("posthoc.json")["results"]
@@ -52,6 +53,8 @@ def test_it_resumes(cli, run):
     assert_curves_of_the_longer_run(run, run.path.name)
 
 
+@pytest.mark.parametrize("run", NEWEST.values(), ids=NEWEST, indirect=True)
 def test_its_command_gives_the_same_curves(cli, run):
+    """A release that changes these says so in CHANGELOG.md, and stores the run anew."""
     cli(f"{shlex.join(run.origin()['overrides'])} train.steps={LONGER} hydra.run.dir=again")
     assert_curves_of_the_longer_run(Run(Path("again")), run.path.name)

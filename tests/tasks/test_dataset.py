@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, default_collate
 
 from tasks import Context
 from tasks.classification import Classification
-from tasks.data.splits import to_device
+from tasks.data.batches import to_device
 from tests.helpers import assert_same
 
 

@@ -17,7 +17,7 @@ def test_regression_from_the_command_line(cli):
     data = f"task.data._target_={__name__}.sums"
     assert "use task=regression" in cli.fails(f"task=dataset model=mlp {data}")
     output = cli(f"task=regression {data} +ema=warmup train.steps=200 hydra.run.dir=run")
-    assert "Data: 160 train, 20 val, 20 test samples" in output
+    assert "Data: 161 train, 18 val, 21 test samples" in output
     line = f"task=regression {data} model.depth=0 optimizer.lr=0.1 train.steps=200"
     assert cli.train("linear", line).summary()["metrics"]["raw"]["test"]["mae"] < 0.02
 

@@ -109,4 +109,4 @@ def _export(average: ema.posthoc.CheckpointAverage, folder: Path, path: Path) ->
 
     weights = Weights(run := Run(folder), run.config())
     state = weights.exported(weights.read("raw")[2] | average.weights)
-    return write_folder(weights, state, path.resolve(), dtype=None, merge=False)
+    return write_folder(weights, state, path.resolve(), dtype=None, merge=False, origin={})

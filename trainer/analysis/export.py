@@ -9,27 +9,35 @@ from typing import Any
 import torch
 
 from ema.files import save_tensors
+from trainer.analysis import instructions
 from trainer.analysis.libraries import SAVERS, library_of
 from trainer.errors import UserError, blaming
+from trainer.store import metadata
 from trainer.store.checkpoints import save_file
+from trainer.store.metadata import Metadata
 from trainer.train.weights import State, Weights, load_into
 
 
-def write_file(state: State, path: Path, dtype: str | None, metadata: dict[str, Any]) -> None:
+def write_file(
+    weights: Weights, state: State, path: Path, dtype: str | None, origin: Metadata
+) -> None:
+    """`origin` names the weights and their step."""
+    carried = _carried(weights, ask_task=False) | origin
     if dtype:
         state = {key: _cast(key, value, dtype) for key, value in state.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix != ".safetensors":
-        save_file(state, path)
+        save_file(metadata.attached(state, carried), path)
     elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise UserError(f"{others[0]} is no tensor, which safetensors cannot hold; use a .pt file")
     else:
-        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
-        save_tensors(path, state, {"format": "pt", **texts})
+        save_tensors(path, state, {"format": "pt", **metadata.as_header(carried)})
 
 
-def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, merge: bool) -> str:
-    """Written aside and then renamed. Returns the line that opens it, with {} for the folder."""
+def write_folder(
+    weights: Weights, state: State, path: Path, dtype: str | None, merge: bool, origin: Metadata
+) -> str:
+    """Written aside and then renamed. Returns how to open it, with {} for the folder."""
     model: Any = weights.new_model().get_submodule(weights.part)
     if (library := library_of(model)) is None:
         problem = (
@@ -47,7 +55,8 @@ def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, 
         for key, value in model.state_dict().items():
             _cast(key, value, dtype)
         torch.nn.Module.to(model, getattr(torch, dtype))
-    metadata = weights.metadata(ask_task=True)
+    carried, library = _carried(weights, ask_task=True) | origin, library_of(model) or library
+    name = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         TemporaryDirectory(".partial", ".", path.parent) as aside,
@@ -55,9 +64,20 @@ def write_folder(weights: Weights, state: State, path: Path, dtype: str | None, 
         weights.run.as_launched(),
     ):
         (folder := Path(aside, "model")).mkdir()
-        opening = SAVERS[library_of(model) or library](model, metadata, folder)
+        opening = SAVERS[library](model, carried, folder)
+        (folder / metadata.FILE).write_text(json.dumps(carried, indent=2) + "\n")
+        if instructions.write(library, carried, folder, name):
+            opening += "\nTo get the run's scores, prepare pictures with the code in its README.md"
+        for file in filter(Path.is_file, folder.rglob("*")):  # safetensors ignores the umask
+            file.chmod(folder.stat().st_mode & 0o666)
+        if path.exists():
+            path.rename(Path(aside, "replaced"))
         folder.rename(path)
     return opening
+
+
+def _carried(weights: Weights, ask_task: bool) -> Metadata:
+    return weights.metadata(ask_task) | {"split_by": metadata.split_by(weights.run)}
 
 
 def _merged(model: Any) -> Any:

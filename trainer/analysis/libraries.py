@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from trainer.errors import UserError
+from trainer.store.metadata import Metadata
 
-Metadata = dict[str, Any]
 Saver = Callable[[Any, Metadata, Path], str]
 """Writes a model to a folder, and returns the line that opens it, with {} for the folder."""
 
@@ -26,7 +26,7 @@ def _timm(model: Any, metadata: Metadata, folder: Path) -> str:
 
     published = model.pretrained_cfg
     # What describes the published weights: their classes, and how those were tested.
-    stale = ("test_", "label_") if metadata else ()
+    stale = ("test_", "label_") if "input_size" in metadata else ()
     model.pretrained_cfg = {k: v for k, v in published.items() if not k.startswith(stale)}
     model.pretrained_cfg |= {key: metadata[key] for key in _PREPROCESSING if key in metadata}
     names = {"label_names": metadata.get("label_names")}
@@ -73,7 +73,7 @@ def _save_processor(metadata: Metadata, folder: Path) -> None:
     if "tokenizer" in metadata:
         source = str(Path(metadata["tokenizer"]).expanduser())
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    if "input_size" in metadata:
+    if "crop_mode" in metadata:
         _, height, width = metadata["input_size"]
         whole, crops = {"height": height, "width": width}, metadata["crop_mode"] == "center"
         # BiT's processor has no steps but these, so it suits any model.

@@ -9,8 +9,9 @@ from trainer.errors import UserError
 
 MOVED = "such as task.root=FOLDER, if the data has moved"
 WEIGHTS_HELP = (
-    "raw, an average's name, best (on validation, at any step), best:NAME (the best step of those "
-    "weights), posthoc, or a rebuilt average such as posthoc-ema-0.99; by default the selected ones"
+    "best (on validation at any step, the default), last (the best of the last step), raw or an "
+    "average's name (at the last step), best:NAME (the best step of those weights), posthoc, or a "
+    "rebuilt average such as posthoc-ema-0.99"
 )
 
 

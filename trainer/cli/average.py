@@ -16,6 +16,14 @@ def main(arguments: list[str]) -> None:
     output = options.output.expanduser()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"-o is {options.output}, which exists; remove it, or choose another name")
+    from trainer.store import outputs
+    from trainer.store.run import Run
+
+    folders = (
+        folder for source in map(Path, options.sources) for folder in (source, *source.parents)
+    )
+    runs = [Run(folder) for folder in folders if (folder / "run.json").is_file()]
+    outputs.check(options.output, "-o", runs, replace=False)
     command = None if options.score is None else _command(options.score)
     _refuse_conflicts(options)
 

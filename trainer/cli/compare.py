@@ -2,10 +2,13 @@
 
 import argparse
 import csv
+import re
 from pathlib import Path
 
 from trainer import console
 from trainer.errors import UserError
+
+_OUR_TABLE = re.compile(rb'settings,weights,decay,|\[\s*{\s*"settings": .*\s*"weights": ')
 
 
 def main(arguments: list[str]) -> None:
@@ -14,10 +17,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--plot", type=Path, help="by default compare.png in the first folder")
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--force", action="store_true", help="replace files that are not ours")
     options = parser.parse_intermixed_args(arguments)
 
     from trainer.analysis import comparison, comparison_plot
-    from trainer.store import plots
+    from trainer.store import outputs, plots
     from trainer.store.run import Run, to_json
 
     runs: dict[Path, Run] = {}
@@ -25,6 +29,11 @@ def main(arguments: list[str]) -> None:
         if not (found := Run.find(folder.expanduser())):
             raise UserError(f"{folder} holds no runs; give a run's or a sweep's folder")
         runs |= {run.path: run for run in found}
+
+    for flag in ("plot", "csv", "json"):
+        if path := getattr(options, flag):
+            setattr(options, flag, path := path.expanduser())
+            outputs.check(path, f"--{flag}", runs.values(), options.force or _is_ours(path))
 
     tables = comparison.compare(list(runs.values()))
     for results in tables:
@@ -45,6 +54,17 @@ def main(arguments: list[str]) -> None:
         if options.plot:
             raise
         console.warn(f"{plot} is not saved ({error.strerror}); choose another with --plot")
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether `compare` wrote it, so that it may be drawn again."""
+    from trainer.store.plots import MARK
+
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2000)
+    return bool(_OUR_TABLE.match(start)) or MARK.encode() in start or path.name == "compare.png"
 
 
 def _write_csv(path: Path, records: list[dict[str, object]]) -> None:

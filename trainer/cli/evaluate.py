@@ -4,30 +4,29 @@ from pathlib import Path
 
 from trainer import console
 from trainer.cli.arguments import WEIGHTS_HELP, run_parser
-from trainer.errors import blaming
 
 
 def main(arguments: list[str]) -> None:
     parser = run_parser("evaluate", __doc__)
-    parser.add_argument("--weights", metavar="NAME", help=f"{WEIGHTS_HELP}. Or a file of weights")
+    weights_help = f"{WEIGHTS_HELP}. Or a file or folder of weights"
+    parser.add_argument("--weights", metavar="NAME", help=weights_help)
     parser.add_argument("--json", action="store_true", help="print JSON, with every digit")
     options = parser.parse_intermixed_args(arguments)
 
-    from trainer.cli.overrides import for_scoring
+    from trainer.analysis import outside
+    from trainer.cli.overrides import asks_to_recompute, for_scoring
     from trainer.store.run import to_json
-    from trainer.train.initial import read_file
     from trainer.train.weights import Weights
 
-    weights, step = Weights(options.run, for_scoring(options.run, options.overrides)), None
-    if Path(name := options.weights or "").is_file():
-        task, model = weights.evaluator.task, weights.evaluator.model
-        with blaming("--weights"):
-            part, found = read_file(Path(name), task, model)
-        state = found.weights or found.raw or {}
-        if part is not model:  # the other parts are the run's
-            state = weights.read("raw")[2] | {f"{weights.part}.{k}": v for k, v in state.items()}
+    config = for_scoring(options.run, options.overrides)
+    if options.weights and outside.holds_weights(path := Path(options.weights).expanduser()):
+        typed = {override.lstrip("+").partition("=")[0] for override in options.overrides}
+        weights, state = outside.read(options.run, config, path, typed)
+        name, step = options.weights, None
     else:
+        weights = Weights(options.run, config)
         name, step, state = weights.read(options.weights)
-    metrics = weights.score(state, "val", "test")
-    table = console.metrics_table({name if step is None else f"{name} at step {step}": metrics})
-    console.say(to_json({"weights": name, "step": step, **metrics}) if options.json else table)
+    if asks_to_recompute(options.overrides):
+        state = weights.recomputed(state)
+    row = {"weights": name, "step": step, **weights.score(state, "val", "test")}
+    console.say(to_json(row) if options.json else console.metrics_table([row]))

@@ -5,10 +5,11 @@ import re
 import secrets
 import time
 import unicodedata
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from omegaconf import ListConfig, OmegaConf
 
 from trainer import ranks
 from trainer.errors import UserError
@@ -19,8 +20,15 @@ LAUNCH, SWEPT = "EMA_TRAINER_LAUNCH", "EMA_TRAINER_SWEPT"
 _LONGEST_VALUE = 24
 
 
-def job_folder(number: int, overrides: Sequence[str], all_in_one: str, sweep: str) -> str:
+def as_typed(overrides: ListConfig) -> list[str]:
+    """Hydra's list of a job's overrides, in which reading would resolve any secret."""
+    unresolved: Any = OmegaConf.to_container(overrides)
+    return unresolved
+
+
+def job_folder(number: int, listed: ListConfig, all_in_one: str, sweep: str) -> str:
     """A job's number and the values that vary in its sweep, such as `3_lr=0.1_seed=2`."""
+    overrides = as_typed(listed)
     swept = os.environ.get(SWEPT, "").split(",")
     ends = {key: key.rpartition(".")[2] for key in swept}
     names = {key: end if [*ends.values()].count(end) == 1 else key for key, end in ends.items()}

@@ -1,6 +1,7 @@
 """The function that Hydra calls for each job, here or in a launcher's worker."""
 
 import contextlib
+import gc
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from trainer.cli import folders, sources
 from trainer.config.instantiate import locate
 from trainer.config.paths import put_last
 from trainer.config.schema import Config, from_hydra
-from trainer.errors import Diverged, UserError, describe
+from trainer.errors import Diverged, UserError, describe, masked
 from trainer.store.run import Run
 
 # On import, because a launcher's worker names the job's folder before it calls `main`.
@@ -37,37 +38,49 @@ def module_folders() -> list[str]:
 
 def main(composed: DictConfig) -> float:
     put_last(*module_folders())  # first, or in a worker a user's tasks.py would replace ours
-    from trainer.train import lifecycle  # imports torch
-
     hydra = HydraConfig.get()
     run = Run(Path(hydra.runtime.output_dir))
-    sweep = Path(hydra.sweep.dir) if hydra.mode == RunMode.MULTIRUN else None
-    choices = {k: v for k, v in hydra.runtime.choices.items() if v and not k.startswith("hydra")}
-    origin = {"overrides": [*hydra.overrides.task], "choices": choices, "folders": module_folders()}
-    worst = _worst_result(hydra.sweeper) if sweep else None
+    if hydra.mode == RunMode.MULTIRUN:
+        return _in_a_sweep(composed, hydra, run)
     try:
-        config = from_hydra(composed, choices)
-        if sweep:
-            _check_search_direction(hydra.sweeper, config)
-        typed = any(re.match(r"\+*ema\.decay\b", override) for override in origin["overrides"])
-        as_written: Any = OmegaConf.to_container(composed)
-        chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
-        config, task = lifecycle.count_epochs(run, config)
-        result = lifecycle.execute(run, config, origin, sweep, chose_decay, task)
-        return worst if worst and (result is None or math.isnan(result)) else result
-    except Exception as error:
-        message = str(error) if isinstance(error, UserError | OSError) else None
-        if sweep:
-            print(f"error: {run}: {message or traceback.format_exc()}", file=sys.stderr)
-            # A failure would end the search, and teach its sampler nothing. Wrong settings should.
-            if worst and (message is None or isinstance(error, Diverged)):
-                return worst
-            raise JobFailed(f"{run}: {describe(error)}") from None
-        if message is None:
-            raise
+        return _train(composed, hydra, run, sweep=None)
+    except (UserError, OSError) as error:
         with contextlib.suppress(OSError):
             run.path.rmdir()  # Hydra made it, and it is empty if the settings were refused
-        sys.exit(f"error: {message}")  # an exception would make Hydra add a line of its own
+        sys.exit(masked(f"error: {error}"))  # an exception would make Hydra add a line of its own
+
+
+def _in_a_sweep(composed: DictConfig, hydra: Any, run: Run) -> float:
+    worst, failure = _worst_result(hydra.sweeper), None
+    try:
+        result = _train(composed, hydra, run, Path(hydra.sweep.dir))
+    except Exception as error:
+        message = str(error) if isinstance(error, UserError | OSError) else None
+        print(masked(f"error: {run}: {message or traceback.format_exc()}"), file=sys.stderr)
+        # A failure would end the search, and teach its sampler nothing. Wrong settings should.
+        if not (worst and (message is None or isinstance(error, Diverged))):
+            failure = f"{run}: {describe(error)}"
+        result = math.nan
+    gc.collect()  # a run's objects refer to each other, and the next job needs their memory
+    if failure:  # raised only here, since Hydra keeps it, and its context would keep the model
+        raise JobFailed(failure)
+    return worst if worst and (result is None or math.isnan(result)) else result
+
+
+def _train(composed: DictConfig, hydra: Any, run: Run, sweep: Path | None) -> float:
+    from trainer.train import lifecycle  # imports torch
+
+    choices = {k: v for k, v in hydra.runtime.choices.items() if v and not k.startswith("hydra")}
+    overrides = folders.as_typed(hydra.overrides.task)
+    origin = {"overrides": overrides, "choices": choices, "folders": module_folders()}
+    config = from_hydra(composed, choices)
+    if sweep:
+        _check_search_direction(hydra.sweeper, config)
+    typed = any(re.match(r"\+*ema\.decay\b", override) for override in overrides)
+    as_written: Any = OmegaConf.to_container(composed)
+    chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
+    config, task = lifecycle.count_epochs(run, config)
+    return lifecycle.execute(run, config, origin, sweep, chose_decay, task)
 
 
 def _worst_result(sweeper: DictConfig) -> float | None:

@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
     sources.FileConfigSource.install()
     sources.FileConfigSource.chosen_decays.clear()
     Preflight.sweep_folder = None
-    sys.argv[1:] = [*settings, *flags]
+    sys.argv[1:] = [*settings, *_unnamed(settings), *flags]
     try:
         hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
     except job.JobFailed as first:  # Hydra raises only a sweep's first failure
@@ -48,6 +48,12 @@ def main(arguments: list[str]) -> None:
         raise UserError(listed)
     if listed:
         print(f"warning: {listed}", file=sys.stderr)
+
+
+def _unnamed(settings: list[str]) -> list[str]:
+    """Keeps what comes from the environment out of folders' names, where Hydra would resolve it."""
+    keys = [overrides.parse(each).key_or_group for each in settings if "${" in each]
+    return [f"hydra.job.config.override_dirname.exclude_keys=[{','.join(keys)}]"] if keys else []
 
 
 def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:

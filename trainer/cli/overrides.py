@@ -1,15 +1,17 @@
 """The command line as people type it, turned into what Hydra accepts, or applied to a saved run."""
 
+import json
+import os
 import re
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from trainer.config import schema
+from trainer.config import schema, secrets
 from trainer.errors import UserError
 from trainer.store.run import Run
 
@@ -56,7 +58,26 @@ def normalise(override: str, sweeping: bool = False) -> str:
         value = ",".join("'" + part.replace("'", r"\'") + "'" for part in parts)
     if not _parses(f"{key}={value}"):
         raise UserError(f"cannot read {override!r}; check its brackets and quotes")
-    return f"{key}={value}"
+    return f"{key}={_without_secrets(parse(f'{key}={value}')) or value}"
+
+
+def _without_secrets(override: Override) -> str | None:
+    """The value with references in place of its secrets, if it has any."""
+    is_choice = override.is_choice_sweep()
+    written = list(override.sweep_iterator()) if is_choice else [override.value()]
+    plain = [each.text if isinstance(each, QuotedString) else each for each in written]
+    safe = secrets.concealed(plain, override.key_or_group)
+    return None if safe == plain else ",".join(map(_as_typed, safe))
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_typed(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_typed, value))}]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return json.dumps(value)
 
 
 def _parses(override: str) -> bool:
@@ -96,7 +117,9 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
             key in ("model.name", "task.tokenizer")
             and (folder := Path(str(value)).expanduser()).is_dir()
         ):
-            value = str(folder.resolve())
+            # An adapter's export names its base by this, so a relative path stays one.
+            relative = os.path.relpath(folder.resolve(), run.launch_folder())
+            value = str(folder) if folder.is_absolute() else relative
         if key == "model.name" and plain["task"].get("tokenizer", ()) == section.get("name"):
             plain["task"]["tokenizer"] = value  # as at the launch
         if key == "train.steps":
@@ -105,6 +128,11 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
             section["steps"] = schema.in_epochs(value)
         section[last] = _SWITCHES.get(str(value), value)
     return schema.parse(plain)
+
+
+def asks_to_recompute(changes: list[str]) -> bool:
+    """If so, any weights get fresh statistics, and not only the averages of the last step."""
+    return "ema.buffers=recompute" in (change.lstrip("+") for change in changes)
 
 
 def for_scoring(run: Run, changes: list[str]) -> schema.Config:

@@ -34,7 +34,8 @@ class Preflight(Callback):
     def on_multirun_start(self, config: DictConfig, **hydra: Any) -> None:
         Preflight.sweep_folder = Path(config.hydra.sweep.dir)
         params = config.hydra.sweeper.get("params") or {}
-        typed = [*(f"{key}={value}" for key, value in params.items()), *config.hydra.overrides.task]
+        typed = [f"{key}={value}" for key, value in params.items()]
+        typed += folders.as_typed(config.hydra.overrides.task)
         overrides = list(map(parse, typed))
         swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
         os.environ[folders.SWEPT] = ",".join(swept)
@@ -50,6 +51,7 @@ class Preflight(Callback):
 def _check(config: DictConfig) -> None:
     with hydra_private.as_current(config):
         epochs = schema.from_hydra(config, config.hydra.runtime.choices).train.epochs
-    if epochs and "train.steps" in (parse(o).key_or_group for o in config.hydra.overrides.task):
+    typed = folders.as_typed(config.hydra.overrides.task)
+    if epochs and "train.steps" in (parse(override).key_or_group for override in typed):
         fix = "drop it, or add train.epochs=null"
         raise UserError(f"train.epochs is {epochs}, which would replace your train.steps; {fix}")

@@ -1,7 +1,9 @@
 """Go on with a run, in its own folder, exactly where its last checkpoint stands."""
 
+import sys
+
 from trainer.cli.arguments import run_parser
-from trainer.errors import UserError
+from trainer.errors import UserError, masked
 
 
 def main(arguments: list[str]) -> None:
@@ -15,6 +17,7 @@ def main(arguments: list[str]) -> None:
     from trainer.train import lifecycle
 
     before, config = options.run.config(), changed_config(options.run, options.overrides)
+    sys.argv[:] = map(masked, sys.argv)  # W&B records the command
     with options.run.as_launched():
         config, task = lifecycle.count_epochs(options.run, config)
     for key, steps in flatten(before.plain()).items():

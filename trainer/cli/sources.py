@@ -12,6 +12,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import Container, OmegaConf
 
 from trainer import hydra_private
+from trainer.config import secrets
 from trainer.config.paths import BUILT_IN
 from trainer.errors import UserError
 
@@ -37,6 +38,8 @@ class FileConfigSource(hydra_private.FileSource):
                 raise UserError(f"{own} is hidden by the built-in {name}; give it another name")
         text, config = read_yaml(path)
         plain: Any = OmegaConf.to_container(config)
+        if (safe := secrets.concealed(plain, str(Path(name).parent))) != plain:
+            config = OmegaConf.create(safe)
         with suppress(LookupError, TypeError, AttributeError):
             section = plain.get("ema", plain) if name.startswith("ema/") else plain["ema"]
             self.chosen_decays.extend([] if path in _CAPPED else [section["decay"]])

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from pydantic import TypeAdapter, ValidationError
 
 from trainer import hydra_private
-from trainer.config import values
+from trainer.config import secrets, values
 from trainer.errors import PACKAGES, UserError, blaming, describe, last_line, suggest, users_line
 
 _as_config = partial(OmegaConf.create, flags={"allow_objects": True})
@@ -31,6 +31,7 @@ def instantiate(
     A fact goes to a parameter of its name that the settings leave out or set to `auto`. Lists and
     dicts are plain ones, unless the settings have a `_convert_`.
     """
+    settings = secrets.revealed(settings, key)
     unfilled = parameter_names(key, settings)[len(arguments) + len(settings.get("_args_", ())) :]
     facts = {
         name: fact

@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.config import epochs, values
+from trainer.config import epochs, secrets, values
 from trainer.config.values import Count, Device, Flag, Index, Positive, Steps, Target, Text, Texts
 from trainer.errors import UserError, suggest
 
@@ -47,7 +47,7 @@ class Train(Section, frozen=True):
     timeout: values.Seconds = 1800  # for a collective
     max_skips: Count = 10
     init_from: Text | None = None
-    init_weights: Literal["averaged", "raw"] = "averaged"
+    init_weights: Literal["averaged", "raw", "last"] = "averaged"
     init_format: Text | None = None  # for a file that can be read in several ways
 
     def selection(self, metric: str, direction: str) -> tuple[str, str]:
@@ -178,7 +178,8 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
         if value == in_epochs(count) and not epochs.is_length(key):
             problem = f"{key} refers to train.steps, which with train.epochs is not yet known"
             raise UserError(f"{problem}; give a number of steps for one of them")
-    config = parse(plain)
+    as_written: Any = OmegaConf.to_container(settings)
+    config = parse(secrets.with_references(plain, as_written))
     no_preset = choices.get("ema") in (None, "none")
     if no_preset or config.ema.strategy is None:
         fix = "no EMA preset is chosen; add +ema=warmup"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationError
@@ -22,6 +22,18 @@ _BETTER = {
 def direction_of(metric: str) -> str | None:
     """Whether lower or higher is better, where the name tells."""
     return next((way for way, names in _BETTER.items() if re.fullmatch(names, metric)), None)
+
+
+def texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in some settings, with its key."""
+    if isinstance(value, dict):
+        for name, part in value.items():
+            yield from texts(part, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for part in value:
+            yield from texts(part, key)
+    elif isinstance(value, str):
+        yield key, value
 
 
 def fix_for(problem: ErrorDetails) -> str:

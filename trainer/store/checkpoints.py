@@ -19,12 +19,14 @@ from torch.nn.parameter import is_lazy
 from ema.files import atomic_write
 from trainer import console, ranks
 from trainer.errors import UserError
+from trainer.store import pickles
 from trainer.store.metrics import figures
 from trainer.store.run import Run
 from trainer.torch_private import copy_module_versions, pytree
 
 VERSION = 3
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
+_OF_THE_USERS_CODE = ("model", "optimizer", "lr_schedule", "phases", "ema")
 
 
 class Checkpoints:
@@ -69,6 +71,14 @@ class Checkpoints:
             console.warn(f"{path.name} is damaged ({problem}); falling back to {older}")
         return None
 
+    def exist(self) -> bool:
+        return bool(self._newest_first())
+
+    def newest_task_state(self) -> Any:
+        """Rank 0's, to look at only: it has stand-ins for the task's objects."""
+        files = (path / "rank-0.pt" for path in self._newest_first() if not damage(path))
+        return next((pickles.load(file)["task"] for file in files), None)
+
     def newest_is_damaged(self) -> bool:
         return any(map(damage, ranks.on_main(self._newest_first)[:1]))
 
@@ -100,17 +110,23 @@ class Checkpoints:
 
 
 def load_shared(
-    path: Path, parameters: Mapping[str, Tensor], without: Collection[str] = ()
+    path: Path,
+    parameters: Mapping[str, Tensor],
+    without: Collection[str] = (),
+    resuming: bool = False,
 ) -> dict[str, Any]:
     """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
-    saved = load_file(path / "state.pt")
+    file = path / "state.pt"
+    saved = pickles.load_to_resume(file, _OF_THE_USERS_CODE) if resuming else pickles.load(file)
+    if not resuming:
+        pickles.refuse_objects(saved["model"], file)
     if _manifest(path)["version"] == 1:
         saved = _from_version_1(saved, Run(path.parents[1]))
     if _manifest(path)["version"] < 3:
         pairs = saved["progress"]["pending_metrics"]
         saved["progress"]["pending_metrics"] = [{"loss": a, "grad_norm": b} for a, b in pairs]
     skeleton = {name: part for name, part in saved.items() if name not in without}
-    stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    stored: Any = (reader := pickles.Reader(path)).read_metadata().state_dict_metadata
 
     def room_for(key: str) -> Tensor:
         shape, dtype = stored[key].size, stored[key].properties.dtype
@@ -124,7 +140,7 @@ def load_shared(
 
     tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _quiet_dcp():
-        dcp.load(tensors, checkpoint_id=path, **_among_ranks())
+        dcp.load(tensors, storage_reader=reader, **_among_ranks())
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
     copy_module_versions(saved["model"], state["model"])
     return state
@@ -133,13 +149,8 @@ def load_shared(
 def load_own(path: Path) -> dict[str, Any]:
     """This rank's state. At another world size it is rank 0's, without its random states."""
     same = _manifest(path)["world_size"] == ranks.WORLD_SIZE
-    own = load_file(path / f"rank-{ranks.RANK if same else 0}.pt")
+    own = pickles.load_to_resume(path / f"rank-{ranks.RANK if same else 0}.pt", ["task"])
     return own if same else {"task": own["task"]}
-
-
-def load_file(path: Path) -> Any:
-    """A pickle, like torch's own metadata: a run's folder is trusted like code."""
-    return torch.load(path, map_location="cpu", weights_only=False)
 
 
 def save_file(content: Any, path: Path) -> None:

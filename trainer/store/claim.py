@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from trainer import ranks
 from trainer.config.schema import Config, flatten
+from trainer.config.secrets import is_secret_key
 from trainer.errors import UserError, describe
-from trainer.store.run import EVENTS, VERSION, Run
+from trainer.store.run import EVENTS, OWN_NAMES, SPLITS_FILE, VERSION, Run
 
 # These change how a run is carried out, and not what it is.
 FREE_KEYS = (
@@ -22,7 +23,6 @@ FREE_KEYS = (
     *("loggers", "checkpoint.best_of_each", "train.blocks", "train.activation_checkpointing"),
     *("train.tf32", "train.deterministic", "train.timeout"),
 )
-_OWN_NAMES = ("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json")
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
 
 Origin = dict[str, Any] | None
@@ -57,8 +57,8 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
     except Timeout:
         fix = "stop it, or use another folder"
         raise UserError(f"another process is writing {run}; {fix}") from None
-    taken = [name for name in _OWN_NAMES if (run.path / name).exists()]
-    if taken and not (run.path / "run.json").exists():
+    taken = [name for name in OWN_NAMES if (run.path / name).exists()]
+    if taken and not {"version", "overrides"} <= run.read_json("run.json").keys():
         raise UserError(f"{run} is no run but holds {taken[0]}; use another folder")
     if origin is not None and not _started(run):
         identity = {"version": VERSION, "id": secrets.token_hex(8)}
@@ -85,7 +85,7 @@ def _started(run: Run) -> bool:
 
 def _clear(run: Run, *more: str) -> None:
     """Remove what a run that never started has written."""
-    for name in ("summary.json", "metrics.jsonl", "model.json", *more):
+    for name in ("summary.json", "metrics.jsonl", "model.json", SPLITS_FILE, *more):
         (run.path / name).unlink(missing_ok=True)
     for events in list(run.path.glob(f"*/{EVENTS}*.ema-trainer")):
         events.unlink()
@@ -107,7 +107,7 @@ def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> 
     changes = [
         f"{key} from {old.get(key)} to {new.get(key)}"
         for key in old | new
-        if key not in free and old.get(key) != new.get(key)
+        if key not in free and not is_secret_key(key) and old.get(key) != new.get(key)
     ]
     if changes:
         fix = "keep the setting, or start a new run" if resuming else "use another folder"

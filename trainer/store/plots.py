@@ -13,10 +13,13 @@ from trainer.errors import blaming
 from trainer.store.metrics import curves, figures
 from trainer.store.run import Run
 
+MARK = "Drawn by ema-trainer"
 RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
 
 
-def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str) -> None:
+def draw_run(
+    run: Run, metric: str, baselines: Mapping[str, str], selected: Mapping[str, Any]
+) -> None:
     rows = run.rows()
     last = next(row for row in reversed(rows) if row["split"] == "val")
     shown = panel_metrics(figures(last), metric, baselines)
@@ -28,9 +31,11 @@ def draw_run(run: Run, metric: str, baselines: Mapping[str, str], selected: str)
     styles = {name: {"color": f"C{n}"} for n, name in enumerate(list(found["val", metric])[1:])}
     for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
         for weights, line in lines.items():
-            label = weights + " (selected)" * (weights == selected)
             style = styles.get(weights, RAW_STYLE) | {"marker": "o" * (len(line) == 1)}
-            panel.plot(list(line), list(line.values()), label=label, **style)
+            panel.plot(list(line), list(line.values()), label=weights, **style)
+        if split == "val":
+            point = selected["step"], selected["val"].get(name)
+            panel.plot(*point, "ko", markersize=9, fillstyle="none", label="selected")
         if split == "val" and (baseline := baselines.get(name)) in last:
             panel.axhline(last[baseline], color="black", linestyle=":", label=baseline)
         title = "distance from raw, relative" if split == "ema" else f"{split} {name}"
@@ -83,4 +88,5 @@ def save(figure: Figure, path: Path) -> None:
         panel.grid(alpha=0.25)
         panel.title.set_parse_math(False)
     with blaming(str(path), ValueError):
-        figure.savefig(path, dpi=110)
+        marked = path.suffix.lower() in (".png", ".svg")  # whose metadata comes first
+        figure.savefig(path, dpi=110, metadata={"Title": MARK} if marked else None)

@@ -1,4 +1,4 @@
-"""A run's folder, version 2. docs/formats.md describes it."""
+"""A run's folder, version 3. docs/formats.md describes it."""
 
 import hashlib
 import json
@@ -19,7 +19,20 @@ from trainer.config.schema import Config, parse
 from trainer.errors import UserError
 from trainer.store.metrics import parse_row
 
-VERSION = 2
+VERSION = 3
+SPLITS_FILE = "splits.npz"
+OWN_NAMES = (
+    *("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json"),
+    *(
+        "run.json",
+        "model.json",
+        SPLITS_FILE,
+        "report.png",
+        "posthoc",
+        "posthoc.json",
+        "posthoc.png",
+    ),
+)
 EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start
 
 
@@ -53,7 +66,11 @@ class Run:
         raise UserError(f"{path} is no run; give a run's folder{inside}")
 
     def origin(self) -> dict[str, Any]:
-        if (version := (origin := self.read_json("run.json")).get("version")) not in (1, VERSION):
+        if (version := (origin := self.read_json("run.json")).get("version")) not in (
+            1,
+            2,
+            VERSION,
+        ):
             raise UserError(f"{self} has format version {version}; upgrade ema-trainer")
         return origin
 
@@ -61,6 +78,16 @@ class Run:
     def version(self) -> int:
         """A run keeps the version that it began with, and with that what its settings meant."""
         return self.read_json("run.json").get("version", VERSION)
+
+    @property
+    def older_format(self) -> bool:
+        """Whether it began before runs split by content, and recorded their splits."""
+        return self.version < 3
+
+    def launch_folder(self) -> Path:
+        """Where its relative paths start, which is here if that folder is gone."""
+        folder = Path(next(iter(self.origin()["folders"]), os.curdir))
+        return (folder if folder.is_dir() else Path.cwd()).resolve()
 
     def record_id(self, weights: str) -> str:
         """What a tracker knows these weights of this run by, after a resume or a move too."""
@@ -120,8 +147,8 @@ class Run:
     @contextmanager
     def as_launched(self) -> Iterator[None]:
         """Relative paths and the user's modules are found as they were when the run began."""
-        put_last(*(folders := self.origin()["folders"]))
-        with chdir(folders[0] if Path(folders[0]).is_dir() else os.curdir):
+        put_last(*self.origin()["folders"])
+        with chdir(self.launch_folder()):
             yield
 
     def save_config(self, config: Config) -> None:

@@ -58,7 +58,7 @@ class TensorBoard:
 
 
 def event_files(run: Path, names: list[str]) -> dict[str, Path]:
-    files = (file for name in names for file in (run / name).glob(f"{EVENTS}*"))
+    files = (file for name in names for file in (run / name).glob(f"{EVENTS}*.ema-trainer"))
     return {f"{file.parent.name}/{file.name}": file for file in files}
 
 

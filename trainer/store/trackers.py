@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from trainer.errors import UserError, suggest
 from trainer.store.loggers import Logger, Tracker
 
 _PROJECT = "ema-trainer"
+_LONGEST_GROUP, _LONGEST_JOB_TYPE = 128, 64  # W&B's limits, which are below MLflow's
 
 
 class MLflow:
@@ -33,7 +35,7 @@ class MLflow:
         client, tags = self._client, {"ema_trainer_id": record_id}
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment_id()
         found = client.search_runs([experiment], f"tags.ema_trainer_id = '{record_id}'")
-        name = f"{folder.name} {weights}"
+        name = _shortened(f"{folder.name} {weights}", _LONGEST_GROUP)
         run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
@@ -82,9 +84,9 @@ class WandB:
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
             dir=os.environ.get("WANDB_DIR", folder),
             id=record_id,
-            name=f"{folder.name} {weights}",
-            group=os.environ.get("WANDB_RUN_GROUP", folder.name),
-            job_type=weights,
+            name=_shortened(f"{folder.name} {weights}", _LONGEST_GROUP),
+            group=os.environ.get("WANDB_RUN_GROUP", _shortened(folder.name, _LONGEST_GROUP)),
+            job_type=_shortened(weights, _LONGEST_JOB_TYPE),
             resume="allow",
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
@@ -129,6 +131,15 @@ def _tracker(entry: Any) -> Tracker:
         return instantiate("loggers", target, facts=facts)
 
     return Tracker(label, make)
+
+
+def _shortened(name: str, most: int) -> str:
+    """Its two ends, around a checksum that keeps different names apart."""
+    if len(name) <= most:
+        return name
+    middle = f"~{zlib.crc32(name.encode()):08x}~"
+    end = (most - len(middle)) // 2
+    return f"{name[:end]}{middle}{name[-end:]}"
 
 
 def _key(name: str) -> str:

@@ -8,6 +8,7 @@ import torch
 
 import ema
 from ema.schedules import Schedule, by_name
+from trainer.config import secrets
 from trainer.config.instantiate import instantiate
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
@@ -78,7 +79,8 @@ def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
     strategy = str(settings.strategy)
     with blaming("ema"):
         abilities = ema.capabilities(strategy)
-    options = {name: getattr(settings, name) for name in _COMMON_OPTIONS} | settings.options
+    options = {name: getattr(settings, name) for name in _COMMON_OPTIONS}
+    options |= secrets.revealed(settings.options, "ema.options")
     options |= {"device": device, "decay": state.schedules}
     if settings.sync_every:
         options["sync_every"] = settings.sync_every

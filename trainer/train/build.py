@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tasks import Context, Needs, Task, randomness
+from tasks.history import History, Record, following
 from trainer import ranks
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.store.run import Run
-from trainer.train import activations, blocks, groups, meta, needs
+from trainer.train import activations, blocks, groups, meta, needs, past
 from trainer.train.averaging import attach_averages
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.phases import build_phases
@@ -24,14 +25,29 @@ Built = tuple[nn.Module, list[groups.Group], FrozenBase]
 Loader = Callable[[nn.Module, Config], None]
 
 
-def build_task(config: Config, run: Run, runtime: Runtime) -> Task:
+class Prepared(NamedTuple):
+    """A task for training, with what it has recorded of its data."""
+
+    task: Task
+    records: list[Record]
+
+
+def prepare(config: Config, run: Run, runtime: Runtime) -> Prepared:
+    history = ranks.on_main(ranks.alone()(partial(past.for_training, run, config)))
+    task = build_task(config, run, runtime, history)
+    past.check_for_training(history)
+    return Prepared(task, history.found)
+
+
+def build_task(config: Config, run: Run, runtime: Runtime, history: History) -> Task:
     """The task, which still needs its `set_up`. It seeds what `build_model` then draws."""
     prepare_process(config, runtime.device)
     built: list[Any] = []
     facts = {"published_crop": _preprocesses_as_published(config, run)}
-    # Rank 0 goes first, so that it downloads and the others find the files.
-    ranks.on_main(lambda: built.append(instantiate("task", config.task, facts=facts)))
-    task = built[0] if built else instantiate("task", config.task, facts=facts)
+    with following(history):
+        # Rank 0 goes first, so that it downloads and the others find the files.
+        ranks.on_main(lambda: built.append(instantiate("task", config.task, facts=facts)))
+        task = built[0] if built else instantiate("task", config.task, facts=facts)
     if not isinstance(task, Task):
         raise UserError(f"task._target_ is {config.task['_target_']}; subclass tasks.Task")
     needs.check(task, config, runtime)
@@ -53,30 +69,33 @@ def facts_of(task: Task) -> dict[str, Any]:
         return task.model_arguments()
 
 
-def build_model(config: Config, facts: dict[str, Any]) -> Built:
+def build_model(config: Config, run: Run, facts: dict[str, Any]) -> Built:
     """The model on the CPU, alike on every rank, with the groups of its parameters and its base."""
     base = FrozenBase()
     model = instantiate("model", config.model, facts=facts | {"mark_reloadable": base.mark})
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_ is {config.model['_target_']}; it must give an nn.Module")
-    found = groups.find(model if model.training else model.train(), config.train.groups)
+    found = groups.find(model, config.train.groups)
     groups.freeze(model, found)
+    groups.set_modes(model, found, run.older_format)
     base.find_in(model)
     return model, found, base
 
 
-def _start(config: Config, facts: dict[str, Any], load_initial: Loader | None) -> Built:
+def _start(config: Config, new_model: Callable[[], Built], load_initial: Loader | None) -> Built:
     """The model that training starts with."""
     built: list[Built] = []
-    ranks.on_all(lambda: built.append(build_model(config, facts)))  # some may have to download it
+    ranks.on_all(lambda: built.append(new_model()))  # some may have to download it
     if load_initial:
         load_initial(built[0][0], config)
     return built[0]
 
 
-def _sharded_start(config: Config, facts: dict[str, Any], load_initial: Loader | None) -> Built:
+def _sharded_start(
+    config: Config, new_model: Callable[[], Built], load_initial: Loader | None
+) -> Built:
     """The same, with values on rank 0 only, from where sharding sends them."""
-    model, found, base = meta.build_once(partial(build_model, config, facts))
+    model, found, base = meta.build_once(new_model)
     base.follow_main()
     if load_initial:
         ranks.on_main(ranks.alone()(partial(load_initial, model, config)))
@@ -104,15 +123,16 @@ def build(
     config: Config,
     run: Run,
     fresh: bool,
-    task: Task | None = None,
-    load_initial: Callable[[Task, nn.Module, Config], None] | None = None,
+    prepared: Prepared | None = None,
+    load_initial: Callable[[Task, dict[str, Any], nn.Module, Config], None] | None = None,
 ) -> TrainState:
-    """`fresh` is false when a checkpoint will replace the weights. `task` is from `build_task`."""
+    """`fresh` is false when a checkpoint will replace the weights."""
     runtime = Runtime(config.train)
-    task = build_task(config, run, runtime) if task is None else task
+    task, records = prepared or prepare(config, run, runtime)
     facts = facts_of(task)
     starting = _sharded_start if runtime.parallel == "fsdp" else _start
-    model, found, base = starting(config, facts, load_initial and partial(load_initial, task))
+    loader = load_initial and partial(load_initial, task, facts)
+    model, found, base = starting(config, partial(build_model, config, run, facts), loader)
     if fresh:
         runtime.check_precision(model)
     if config.train.blocks:
@@ -121,7 +141,7 @@ def build(
         activations.checkpoint_blocks(model, config.train.blocks)
     model = runtime.place(model)
     phases = build_phases(config, task, model, found, runtime, may_take_model=run.version > 1)
-    state = TrainState(config, runtime, task, model, phases, facts, found, base)
+    state = TrainState(config, runtime, task, model, phases, facts, records, found, base)
     if config.ema.strategy:
         attach_averages(state, run.path, fresh)
     set_up(task, model, config, run, runtime.device, **needs.provide(state))

@@ -55,12 +55,12 @@ class FrozenBase:
 
 def filled_in(state: Any, fresh_model: Callable[[], nn.Module]) -> Any:
     """The state with tensors for its references. The model is only asked for if there are any."""
-    if not any(map(_is_reference, pytree.tree_leaves(state))):
+    if not any(map(is_reference, pytree.tree_leaves(state))):
         return state
     parameters = dict(fresh_model().named_parameters(remove_duplicate=False))
 
     def fill(_: tuple[Any, ...], leaf: Any) -> Any:
-        if not _is_reference(leaf):
+        if not is_reference(leaf):
             return leaf
         dtype, checksum, name = leaf.removeprefix(_PREFIX).split("/", 2)
         if name not in parameters or _checksum(whole(parameters[name])) != int(checksum):
@@ -80,7 +80,7 @@ def _mapped(function: Callable[..., Any], state: Mapping[str, Any]) -> Any:
     return mapped
 
 
-def _is_reference(leaf: Any) -> bool:
+def is_reference(leaf: Any) -> bool:
     return isinstance(leaf, str) and leaf.startswith(_PREFIX)
 
 

@@ -49,17 +49,50 @@ def find(model: nn.Module, settings: list[dict[str, Any]]) -> list[Group]:
 
 
 def freeze(model: nn.Module, groups: list[Group]) -> None:
-    """A frozen BatchNorm layer keeps its statistics too."""
     parameters = dict(model.named_parameters())
     for group in groups:
         for name in group.names if group.frozen is not None else ():
             parameters[name].requires_grad_(not group.frozen)
-    frozen = {parameters[name] for group in groups if group.frozen for name in group.names}
-    for norm in batch_norms(model):
-        if (own := set(norm.parameters())) and own <= frozen:
-            norm.eval()
-    if frozen and not any(parameter.requires_grad for parameter in parameters.values()):
+    trained = any(parameter.requires_grad for parameter in parameters.values())
+    if not trained and any(group.frozen for group in groups):
         raise UserError("train.groups freezes the whole model; leave some parameters to train")
+
+
+def set_modes(model: nn.Module, groups: list[Group], older_format: bool) -> None:
+    """Training mode, except for frozen parts that came in eval mode, and for frozen BatchNorms.
+
+    In a run of an older format, a part's own mode counted, and a BatchNorm had to be frozen whole.
+    """
+    as_built = {module: module.training for module in model.modules()}
+    if not (older_format and model.training):
+        model.train()
+    for part in _frozen_parts(model):
+        for module in () if older_format else part.modules():
+            module.training = as_built[module]
+
+    parameters = dict(model.named_parameters())
+    frozen = {parameters[name] for group in groups if group.frozen for name in group.names}
+    names = {module: name for name, module in model.named_modules()}
+    for norm in batch_norms(model):
+        if older_format:
+            is_frozen = norm.affine and {norm.weight, norm.bias} <= frozen
+        elif norm.affine:
+            is_frozen = norm.weight in frozen
+        else:
+            matching = (g for g in groups if _matches([f"{names[norm]}.weight"], g.globs))
+            is_frozen = next((bool(group.frozen) for group in matching), False)
+        if is_frozen:
+            norm.eval()
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have parameters, and train none."""
+    trained = [parameter.requires_grad for parameter in module.parameters()]
+    if trained and not any(trained):
+        yield module
+    else:
+        for child in module.children():
+            yield from _frozen_parts(child)
 
 
 def for_optimizer(model: nn.Module, part: nn.Module, groups: list[Group]) -> list[Any]:

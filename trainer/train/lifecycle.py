@@ -8,18 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tasks import Task
 from trainer import console, ranks
 from trainer.config.schema import Config, InEpochs, flatten
 from trainer.errors import Diverged, Interrupted, UserError
-from trainer.store import plots, trackers
+from trainer.store import plots, splits, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import Loggers, Tracker
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
 from trainer.train import advice, auto, initial, loop
-from trainer.train.build import build, build_task
+from trainer.train.build import Prepared, build, prepare
 from trainer.train.monitor import Monitor
 from trainer.train.runtime import Runtime, determinism
 from trainer.train.signals import StopRequests
@@ -28,16 +27,16 @@ from trainer.train.state import AUTO, TrainState
 _STATUSES = {None: "finished", Interrupted: "interrupted", KeyboardInterrupt: "interrupted"}
 
 
-def count_epochs(run: Run, config: Config) -> tuple[Config, Task | None]:
+def count_epochs(run: Run, config: Config) -> tuple[Config, Prepared | None]:
     """The settings with every length in steps, and the task if that had to be asked."""
     if not isinstance(config, InEpochs):
         return config, None
     with console.short_warnings():
-        task = build_task(config, run, Runtime(config.train))
-    if not (samples := task.epoch_size()):
-        raise UserError(f"{type(task).__name__} has no epochs; give every length in steps")
+        prepared = prepare(config, run, Runtime(config.train))
+    if not (samples := prepared.task.epoch_size()):
+        raise UserError(f"{type(prepared.task).__name__} has no epochs; give every length in steps")
     steps_per_epoch = math.ceil(samples / (config.train.batch_size * config.train.accumulate))
-    return config.in_steps(steps_per_epoch), task
+    return config.in_steps(steps_per_epoch), prepared
 
 
 def execute(
@@ -46,9 +45,9 @@ def execute(
     origin: Origin,
     sweep: Path | None = None,
     chose_decay: bool = False,
-    task: Task | None = None,
+    task: Prepared | None = None,
 ) -> float:
-    """Start a run or go on with it, and return the selected weights' validation metric.
+    """Start a run or go on with it, and return the best validation metric.
 
     Args:
         origin: how it was launched, for run.json; None for the `resume` command.
@@ -79,7 +78,7 @@ def execute(
         _report(run, config, summary, sweep)
         if sweep:
             stops.honour_late()
-    return summary["metrics"][summary["selected"]]["val"][summary["metric"]]
+    return summary["best"]["value"] if summary["best"] else math.nan
 
 
 def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]:
@@ -89,7 +88,8 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
             console.say(f"{run} has no checkpoint, so it starts over")
         ranks.on_main(lambda: shutil.rmtree(run.path / "snapshots", ignore_errors=True))
         return {}
-    shared = load_shared(latest, dict(state.model.named_parameters(remove_duplicate=False)))
+    parameters = dict(state.model.named_parameters(remove_duplicate=False))
+    shared = load_shared(latest, parameters, resuming=True)
     state.load(shared, load_own(latest))
     console.say(f"Resuming {run} from step {state.progress.step}")
     return shared["logs"]
@@ -108,6 +108,7 @@ def _train(
         ranks.on_main(lambda: run.save_config(state.config))
         part, metadata = state.needs.averaged_part, task.export_metadata()
         ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))
+        ranks.on_main(lambda: splits.save(run, state.records))
         loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
         monitor = Monitor(state, checkpoints, loggers)
@@ -120,12 +121,12 @@ def _train(
         loop.train(state, monitor, batches, stops)
         if state.recorder:
             state.recorder.snapshot()
+        monitor.score_best()
         found = {AUTO: auto.search(monitor, stops)} if state.config.ema.search else {}
-        selected = monitor.leader()
-        ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, selected))
-        return monitor.write_summary(
-            "finished", selected=selected, metrics=monitor.metrics, **found
-        )
+        delivered = monitor.delivered()
+        ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, delivered))
+        last = {"selected": monitor.leader(), "metrics": monitor.metrics}
+        return monitor.write_summary("finished", delivered=delivered, **last, **found)
 
 
 def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
@@ -141,16 +142,18 @@ def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
 
 
 def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
-    console.say(f"\n{console.metrics_table(summary['metrics'], summary['selected'])}\n")
+    console.say(f"\n{_table(summary)}\n")
+    if best := summary["best"]:
+        score = f"val {summary['metric']} {console.number(best['value'])}"
+        console.say(
+            f"export gives {best['weights']} at step {best['step']}, the best, with {score}"
+        )
     if winner := summary.get(AUTO):
         console.say(f"auto is {winner}, the best of the averages in {run}/posthoc.png")
     if summary["step"] < config.train.steps:
         waited = f"train.patience={config.train.patience} evaluations without a new best"
         console.say(f"Stopped early at step {summary['step']}, after {waited}")
         console.say(f"To go on: {run.command('resume')} train.patience=N")
-    if config.train.patience and (best := summary["best"]):
-        score = f"val {summary['metric']} {console.number(best['value'])}"
-        console.say(f"--weights best is {best['weights']} at step {best['step']}, with {score}")
     if summary["skipped"]:
         console.say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
     logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
@@ -158,9 +161,22 @@ def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | Non
     console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(str(sweep or logs))}")
     console.say(f"         then open {VALIDATION_CURVES}")
     for picture in sorted((run.path / summary["selected"]).glob("*.png")):
-        console.say(f"Picture: {run}/{summary['selected']}/{picture.name}")
+        console.say(f"Picture: {run}/{summary['selected']}/{picture.name}, of the last step")
     if (run.path / "snapshots").exists() and not config.ema.search:
         console.say(f"Decays:  {run.command('posthoc')}")
+
+
+def _table(summary: dict[str, Any]) -> str:
+    """The last step's weights, and the best ones if they are earlier."""
+    metrics, step = summary["metrics"], summary["step"]
+    rows = [{"weights": name, "step": step, **scores} for name, scores in metrics.items()]
+    best = summary.get("delivered") or summary["best"] or {}  # older runs did not score it on test
+    same = (
+        row for row in rows if (row["weights"], step) == (best.get("weights"), best.get("step"))
+    )
+    if not (selected := next(same, None)) and "test" in best:
+        rows.append(selected := best)
+    return console.metrics_table(rows, selected)
 
 
 @contextmanager

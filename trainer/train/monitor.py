@@ -11,13 +11,16 @@ import torch
 import ema
 from trainer import console, ranks
 from trainer.errors import Diverged
+from trainer.store import pickles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
 from trainer.train.evaluate import Evaluator
+from trainer.train.frozen_base import is_reference
 from trainer.train.optimization import Plateau
-from trainer.train.sharding import local, on_host_of_main
+from trainer.train.sharding import from_main, local, on_host_of_main
 from trainer.train.state import RAW, TrainState
+from trainer.train.weights import load_into
 
 
 class Monitor:
@@ -28,6 +31,7 @@ class Monitor:
         self.bar = console.ProgressBar(state.config.train.steps, self.saved_step)
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
+        self._earlier_best: dict[str, dict[str, float]] = {}
 
     def checkpoint(self) -> None:
         state, step = self.state, self.state.progress.step
@@ -105,6 +109,33 @@ class Monitor:
         """Give the average that the model holds its own statistics, if the run asks for that."""
         if (settings := self.state.config.ema).buffers == "recompute":
             self.evaluator.recompute_statistics(settings.recompute_batches)
+
+    def score_best(self) -> None:
+        """Give the best weights their test scores too. The model may hold them afterwards."""
+        state, best = self.state, self.state.progress.best
+        if best is None or best["step"] == state.progress.step:
+            return
+        stored: dict[str, Any] = {}
+
+        def read() -> tuple[list[str], dict[str, Any]]:
+            stored.update(pickles.load_to_resume(self.checkpoints.folder / best["file"]))
+            others = {k: v for k, v in stored.items() if not torch.is_tensor(v)}
+            kept = {k: v for k, v in others.items() if not is_reference(v)}
+            return list(stored.keys() - others.keys()), kept
+
+        # The file only names a frozen base, which the model has.
+        (tensors, others), own = ranks.on_main(read), ema.unwrapped_state_dict(state.model)
+        shared = from_main({k: stored.get(k) for k in tensors}, {k: own[k] for k in tensors})
+        load_into(state.model, own | others | shared)
+        self._earlier_best = {split: self.evaluator.score(split) for split in ("val", "test")}
+
+    def delivered(self) -> dict[str, Any]:
+        """The best weights with their step and metrics; the last ones, if no score was finite."""
+        progress = self.state.progress
+        best = progress.best or {"weights": self.leader(), "step": progress.step}
+        is_last = best["step"] == progress.step
+        metrics = self.metrics[best["weights"]] if is_last else self._earlier_best
+        return {"weights": best["weights"], "step": best["step"], **metrics}
 
     def leader(self) -> str:
         return select(self._scores(), self.state.task.direction)

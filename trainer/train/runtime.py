@@ -40,6 +40,7 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+            torch.backends.cudnn.allow_tf32 = settings.tf32
             torch.backends.cudnn.benchmark = not settings.deterministic
         self.scaler = torch.GradScaler(self.device.type, enabled=settings.precision == "fp16")
         self._statistics: list[BatchNorm] = []
@@ -160,6 +161,9 @@ def find_device(name: str, key: str) -> torch.device:
     mps = torch.backends.mps.is_available() and ranks.WORLD_SIZE == 1  # it has no collectives
     present = {"cuda": torch.cuda.device_count(), "mps": int(mps), "cpu": 1}
     device = torch.device(next(k for k in present if present[k]) if name == "auto" else name)
+    if device.index is not None and ranks.LOCAL_WORLD_SIZE > 1:
+        fix = "use cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        raise UserError(f"{key} is {name}, which every rank would take; {fix}")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", ranks.LOCAL_RANK)
     if (device.index or 0) >= present[device.type]:

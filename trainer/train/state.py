@@ -11,6 +11,7 @@ from torch import nn
 import ema
 from ema.schedules import Schedule
 from tasks import Needs, Task, randomness
+from tasks.history import Record
 from trainer import ranks
 from trainer.config.schema import Config
 from trainer.errors import blaming
@@ -54,6 +55,8 @@ class TrainState:
     phases: list[Phase]
     facts: dict[str, Any]
     """What the task told the model's builder."""
+    records: list[Record]
+    """What the splits of the task's data hold."""
     groups: list[Group]
     base: FrozenBase
     schedules: dict[str, Schedule] = field(default_factory=dict)

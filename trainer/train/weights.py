@@ -1,7 +1,7 @@
 """Getting any of a run's weights back, and scoring them."""
 
-import pickle
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch import nn
 import ema
 from ema.schedules import Schedule, decode
 from tasks import Needs, Task
+from tasks.history import History
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
-from trainer.store import checkpoints
+from trainer.store import checkpoints, pickles
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
-from trainer.train import build, grid
+from trainer.train import build, grid, past
 from trainer.train.evaluate import Evaluator
 from trainer.train.frozen_base import filled_in
 from trainer.train.needs import frozen_copy
@@ -30,18 +31,23 @@ State = dict[str, Any]
 class Weights:
     """Reading needs the model's builder only for a frozen base, and the data only to recompute."""
 
-    def __init__(self, run: Run, config: Config) -> None:
-        self.run, self.config = run, config
+    def __init__(self, run: Run, config: Config, stand_in: nn.Module | None = None) -> None:
+        """A `stand_in` for the run's model gives the frozen base, so that no code of it is run."""
+        self.run, self.config, self._stand_in = run, config, stand_in
 
     def read(self, name: str | None) -> tuple[str, int, State]:
         """The name that `name` stands for, the step, and a complete state dict."""
-        if name and name.partition(":")[0] == "best":
+        if name is None and self.run.summary().get("status") != "finished":
+            console.warn(f"{self.run} has not finished, so these are its best weights so far")
+        name = name or "best"
+        if name.partition(":")[0] == "best":
             return self._best(name.partition(":")[2])
         if name == "posthoc":
             name = self.run.read_json("posthoc.json").get("selected", name)
             if name == RAW:
                 return RAW, *self.newest_raw()
-        name = self._selected() if name in (None, "selected") else str(name)
+        if name in ("last", "selected") and name not in curves(self.run.rows(), "ema", "decay"):
+            name = self._selected()
         if name == AUTO and self.config.ema.search:
             if not self.run.summary().get(AUTO):
                 raise UserError(f"{self.run} has not found auto yet; {self.run.command('resume')}")
@@ -59,6 +65,7 @@ class Weights:
                 *averages,
                 *[AUTO] * self.config.ema.search,
                 "best",
+                "last",
                 "best:NAME",
                 *["posthoc"] * bool(self.config.ema.snapshot_every),
             ]
@@ -79,25 +86,33 @@ class Weights:
 
     def finished(self, averaged: State) -> State:
         """Averaged weights as they are scored: with fresh statistics, if the run asks for them."""
-        if self.config.ema.buffers != "recompute":
+        if self.config.ema.buffers != "recompute" or self._stand_in is not None:
             return averaged
-        self._load(averaged)
+        return self.recomputed(averaged)
+
+    def recomputed(self, state: State) -> State:
+        self._load(state)
         self.evaluator.recompute_statistics(self.config.ema.recompute_batches)
         buffers = self.evaluator.model.named_buffers()
-        return averaged | {k: v.to("cpu", copy=True) for k, v in buffers if k in averaged}
+        return state | {k: v.to("cpu", copy=True) for k, v in buffers if k in state}
 
     def score(self, state: State, *splits: str) -> dict[str, dict[str, float]]:
         self._load(state)
         return {split: self.evaluator.score(split) for split in splits}
 
     @cached_property
+    def history(self) -> History:
+        return past.of_run(self.run)
+
+    @cached_property
     def evaluator(self) -> Evaluator:
-        config = self.config
-        with self.run.as_launched():
-            task = build.build_task(config, self.run, runtime := Runtime(config.train))
-            model = build.build_model(config, build.facts_of(task))[0]
+        config, run, history = self.config, self.run, replace(self.history, found=[])
+        with run.as_launched():
+            task = build.build_task(config, run, runtime := Runtime(config.train), history)
+            model = build.build_model(config, run, build.facts_of(task))[0]
             more = self._stand_ins(task, runtime.place(model))
-            build.set_up(task, model, config, self.run, runtime.device, **more)
+            build.set_up(task, model, config, run, runtime.device, **more)
+            past.check_for_scoring(run, task, history)
         return Evaluator(task, runtime)
 
     def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
@@ -126,14 +141,15 @@ class Weights:
 
     def new_model(self) -> nn.Module:
         """The run's model as it is built, on the CPU. An older run needs its data for this."""
+        if self._stand_in is not None:
+            return self._stand_in
         facts = self.run.read_json("model.json").get("facts")
         with self.run.as_launched():
             build.prepare_process(self.config, torch.device("cpu"))
             if facts is None:
-                facts = build.facts_of(
-                    build.build_task(self.config, self.run, Runtime(self.config.train))
-                )
-            return build.build_model(self.config, facts)[0]
+                runtime, history = Runtime(self.config.train), replace(self.history, found=[])
+                facts = build.facts_of(build.build_task(self.config, self.run, runtime, history))
+            return build.build_model(self.config, self.run, facts)[0]
 
     def metadata(self, ask_task: bool) -> dict[str, Any]:
         """The task's `export_metadata`. An older run has not kept it, but can `ask_task`."""
@@ -149,7 +165,8 @@ class Weights:
     def _checkpoint(self) -> State:
         if (latest := checkpoints.Checkpoints(self.run).latest()) is None:
             raise UserError(f"{self.run} has no checkpoint yet; run {self.run.command('resume')}")
-        saved = checkpoints.load_shared(latest, {}, without=("optimizer", "phases", "recorder"))
+        unneeded = ("optimizer", "lr_schedule", "phases", "recorder")
+        saved = checkpoints.load_shared(latest, {}, without=unneeded)
         return filled_in(saved, self.new_model)
 
     def _selected(self) -> str:
@@ -163,14 +180,15 @@ class Weights:
 
     def _best(self, name: str) -> tuple[str, int, State]:
         if not (best := (summary := self.run.summary()).get("best")):
-            raise UserError(f"{self.run} has no best weights{_why(summary)}")
+            raise UserError(f"{self.run} has no best weights{_why(summary)}; give --weights NAME")
         if name:
             best = self._best_of(name, summary)
         path = self.run.path / "checkpoints" / best["file"]
         try:
-            state = checkpoints.load_file(path)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            state = pickles.load(path)
+        except (OSError, RuntimeError, EOFError, LookupError, ValueError):
             raise UserError(f"{path} is missing or damaged; use other --weights") from None
+        pickles.refuse_objects(state, path)
         state = self._without_nan(best["weights"], filled_in(state, self.new_model))
         return best["weights"], best["step"], state
 
@@ -225,7 +243,8 @@ def load_into(model: nn.Module, state: State) -> None:
 
 
 def _why(summary: State) -> str:
-    return f" ({summary.get('error', 'it has no evaluation yet')})"
+    cause = "no score was finite" if "metrics" in summary else "it has no evaluation yet"
+    return f" ({summary.get('error', cause)})"
 
 
 def _overlay(state: State, name: str, saved: State) -> State:

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ema import unpickling
 from ema.checks import some
 from ema.engine.naming import clean_name
 from ema.foreign import files, layouts, signs
@@ -28,28 +29,6 @@ from ema.foreign.streaming.tensors import (
 )
 
 _DATA = "__0_0.distcp"
-_OF_METADATA = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-    *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
-)
-_HARMLESS = {
-    *(("torch.distributed.checkpoint.metadata", name) for name in _OF_METADATA),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ("torch.serialization", "_get_layout"),
-    ("torch", "Size"),
-    *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
-}
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """torch's `weights_only` loader cannot read this pickle's protocol."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
-            return PurePath
-        if (module, name) not in _HARMLESS:
-            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
-        return super().find_class(module, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,8 +156,8 @@ def _refuse_to_imitate(path: Path) -> NoReturn:
 
 def _metadata(folder: Path) -> Any:
     path = folder / names.DISTRIBUTED
-    with files.naming(path), files.refusing_damage(), path.open("rb") as file:
-        metadata = _MetadataUnpickler(file).load()
+    with files.naming(path), files.refusing_damage():
+        metadata = unpickling.load_metadata(path)
         places = list(metadata.storage_data.values())
     size = cache(lambda name: files.inside(path, name).stat().st_size)
     for place in places:

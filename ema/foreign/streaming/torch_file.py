@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ema import unpickling
 from ema.checks import some
-from ema.foreign import files, layouts, signs, unpickling
+from ema.foreign import files, layouts, signs
 from ema.foreign.streaming import archives, names, tensors
 from ema.foreign.streaming.tensors import InFile, InMemory, Room, Saved, Stored, as_count
 

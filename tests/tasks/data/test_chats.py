@@ -28,7 +28,7 @@ def learned(tiny_lm):
         tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
         tokenizer.add_tokens(re.findall(r"<[|/]?\w+\|?>", template))
         records = [("line", {"messages": json.loads(json.dumps(messages))})] * 3
-        tokens, labels = tokenise_chats(records, "messages", tokenizer, max_length)[0]
+        tokens, labels = tokenise_chats(records, "messages", tokenizer, max_length)[0][0]
         pairs = zip(tokens[0].tolist(), labels[0].tolist(), strict=True)
         text = "".join(tokenizer.convert_ids_to_tokens(t) if t == k else "§" for t, k in pairs)
         return [part.replace("Ġ", " ").replace("Ċ", "\n") for part in text.split("§") if part]

@@ -1,4 +1,5 @@
 import unicodedata
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 from tasks.classification import Classification
 from tasks.data import image_folder
+from tasks.data.pictures import read_image
 from tests.helpers import assert_same
 
 
@@ -30,7 +32,7 @@ def paint(path, colour="white", mode="RGB", size=(9, 7), **options):
     ],
 )
 def test_colour_modes(tmp_path, name, mode, colour, expected):
-    picture = image_folder.read_image(paint(tmp_path / name, colour, mode), 4)
+    picture = read_image(paint(tmp_path / name, colour, mode), 4)
     assert_same(picture, torch.full((3, 4, 4), expected, dtype=torch.uint8))
 
 
@@ -39,7 +41,7 @@ def test_exif_rotation(tmp_path):
     exif[0x0112] = 6
     upright.save(tmp_path / "a.png")
     upright.rotate(90).save(tmp_path / "b.png", exif=exif)
-    assert_same(*(image_folder.read_image(tmp_path / name, 8) for name in ("a.png", "b.png")))
+    assert_same(*(read_image(tmp_path / name, 8) for name in ("a.png", "b.png")))
 
 
 @pytest.mark.parametrize("splits", [[""], ["Train", "valid"], ["train", "val", "test"]])
@@ -85,7 +87,7 @@ def test_one_pixel_does_not_set_a_float_pictures_scale(tmp_path, usual, odd, exp
     values = np.full((16, 16), usual, np.float32)
     values[0, 0] = odd
     Image.fromarray(values).save(tmp_path / "a.tiff")
-    picture = image_folder.read_image(tmp_path / "a.tiff", 16)
+    picture = read_image(tmp_path / "a.tiff", 16)
     assert picture[0, 1:].unique().tolist() == [expected]
     assert usual or picture[0, 0, 0] == odd
 
@@ -95,13 +97,13 @@ def test_a_float_picture_of_either_scale_is_warned_of(tmp_path):
     values[0, 0] = 200
     Image.fromarray(values).save(tmp_path / "a.tiff")
     with pytest.warns(UserWarning, match=r"a\.tiff is nearly black"):
-        assert image_folder.read_image(tmp_path / "a.tiff", 16).unique().tolist() == [1, 200]
+        assert read_image(tmp_path / "a.tiff", 16).unique().tolist() == [1, 200]
 
 
 @pytest.mark.parametrize("value", [-0.9, 4000.0])
 def test_a_float_picture_of_an_unknown_scale_is_refused(tmp_path, value):
     with pytest.raises(OSError, match=r"a\.tiff .its values go from"):
-        image_folder.read_image(paint(tmp_path / "a.tiff", value, "F"), 4)
+        read_image(paint(tmp_path / "a.tiff", value, "F"), 4)
 
 
 def arrange(root, layout):
@@ -109,10 +111,11 @@ def arrange(root, layout):
     for folder in layout.split():
         for label in "abc":
             for index in range(2 if "test" in folder.lower() else 10):
-                paint(root / folder.format(label) / f"{index}.png")
+                colour = tuple(zlib.crc32(f"{folder}{label}{index}".encode()).to_bytes(4)[:3])
+                paint(root / folder.format(label) / f"{index}.png", colour)
     task = Classification("image_folder", root, image_size=4)
     task.model_arguments()
-    return task.data_summary()
+    return task.data_summary().splitlines()[0]
 
 
 @pytest.mark.filterwarnings("error")
@@ -128,9 +131,9 @@ def arrange(root, layout):
     ],
 )
 def test_splits_under_other_names(tmp_path, layout):
-    assert (
-        arrange(tmp_path, layout) == "27 train, 3 val, 6 test samples of 3 classes: 'a', 'b', 'c'"
-    )
+    train, _, val, rest = arrange(tmp_path, layout).split(" ", 3)
+    assert int(train) + int(val) == 30 and 3 <= int(val) < 10
+    assert rest == "val, 6 test samples of 3 classes: 'a', 'b', 'c'"
 
 
 @pytest.mark.filterwarnings("error")

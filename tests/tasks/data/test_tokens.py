@@ -46,5 +46,5 @@ def test_pieces_give_the_tokens_of_whole_documents(monkeypatch, kind):
     tokenizer = trained(kind)
     expected = [t for whole in TEXTS for t in (*tokenizer(whole).input_ids, tokenizer.eos_token_id)]
     for documents in ([[whole] for whole in TEXTS], [whole.splitlines(True) for whole in TEXTS]):
-        assert tokens.tokenise(documents, tokenizer).tolist() == expected
+        assert tokens.tokenise(documents, tokenizer)[0].tolist() == expected
     assert max(len(piece.text) for piece in tokens._pieces([TEXTS[0]], tokenizer)) < 2500

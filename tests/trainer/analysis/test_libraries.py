@@ -92,7 +92,7 @@ def test_classifiers_score_the_same_with_their_librarys_preprocessing(cli, photo
     metadata = safe_open("model.safetensors", "pt").metadata()
     expected = {"label_names": CLASSES, "mean": MEAN, "std": STD, "input_size": [3, 32, 32]}
     assert {key: json.loads(metadata[key]) for key in expected} == expected
-    assert "which is in use" in cli.fails("export runs/timm -o timm-1.0")
+    assert "which exists" in cli.fails("export runs/timm -o timm-1.0")
     assert "--merge is for a PEFT model" in cli.fails("export runs/timm -o new --merge")
     assert not list(Path().glob(".*")) and not Path("new").exists()
 
@@ -127,10 +127,12 @@ def test_whose_normalisation_is_used(cli, published):
 
 
 def test_a_run_of_version_1_keeps_the_normalisation_that_it_had(cli, published):
-    plain = cli.train("plain", f"{TINY_TIMM} task.mean=[0] train.steps=4")
-    old = cli.train("old", f"{TINY_TIMM} task.mean=[0] train.steps=2")
+    plain = cli.train("plain", f"{TINY_TIMM} task.mean=[0] task.image_size=8 train.steps=4")
+    old = cli.train("old", f"{TINY_TIMM} task.mean=[0] task.image_size=8 train.steps=2")
     config = old.config()
-    old.save_config(config.model_copy(update={"task": config.task | {"mean": None}}))
+    old.save_config(
+        config.model_copy(update={"task": config.task | {"mean": None, "image_size": None}})
+    )
     old.write_json("run.json", old.origin() | {"version": 1})
     (old.path / "model.json").unlink()
     cli("export old -o out")
@@ -190,3 +192,29 @@ def test_the_best_step_of_each_of_the_weights(cli):
     assert len(list(one.path.glob("checkpoints/best-*"))) <= 2
     assert "the best of raw, ema-0.5" in cli.fails("export run --weights best:ema -o x.pt")
     assert "end -o in .safetensors or .pt" in cli.fails("export run -o folder")
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_an_exports_own_instructions_give_the_runs_scores(cli, photos, published, library):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for index, file in enumerate(files := sorted(Path("photos/test").glob("*/*"))):
+        picture = Image.open(file).resize((50 + index, 41))
+        if index % 3:
+            picture.putalpha(Image.linear_gradient("L").resize(picture.size))
+        picture.rotate(90, expand=True).save(file, exif=exif)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained("resnet")
+    loader = "model._target_=transformers.AutoModelForImageClassification.from_pretrained"
+    hub = f"model=custom {loader} +model._args_=[resnet]"
+    model = "model=timm model.model_name=test_resnet" if library == "timm" else hub
+    run = cli.train("run", f"{PHOTOS} {model} train.steps=10")
+    assert "README.md" in cli("export run -o out")
+
+    code, logits = Path("out/README.md").read_text().split("```")[1].removeprefix("python"), []
+    for file in files:
+        shutil.copy(file, "photo.jpg")
+        exec(code, names := {})
+        logits.append(names["logits"])
+    labels = torch.tensor([CLASSES.index(file.parent.name) for file in files])
+    assert_scores((torch.cat(logits), labels), run.summary()["delivered"]["test"])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import ListConfig
 
 from tests.cli import SHORT, finish, start
 from trainer.__main__ import COMMANDS
@@ -77,7 +78,7 @@ def test_a_jobs_folder_is_named_by_what_varies(cli):
 def test_long_values_keep_the_part_that_differs(monkeypatch):
     monkeypatch.setenv("EMA_TRAINER_SWEPT", "task.root,optimizer.lr,recipe.lr")
     overrides = [f"task.root=/{'long/' * 40}cats", "optimizer.lr=0.0012345678901234", "recipe.lr=1"]
-    assert folders.job_folder(7, overrides, "", "nowhere") == (
+    assert folders.job_folder(7, ListConfig(overrides), "", "nowhere") == (
         "7_root=long_long_long_long_cats_optimizer.lr=0.00123457_recipe.lr=1"
     )
 

@@ -4,11 +4,13 @@ import json
 import struct
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from PIL import Image
 
 from tests.cli import FAULTY, SHORT, assert_same_run, board, finish, start
+from trainer.store import trackers
 from trainer.store.metrics import curves
 from trainer.store.run import Run
 
@@ -127,3 +129,14 @@ def test_a_tracker_that_cannot_start_warns_once(cli, monkeypatch):
     run = cli.train("run", "model=mlp +ema=warmup loggers=[mlflow]")
     assert cli.output.count("the logger mlflow failed") == 1
     assert run.summary()["status"] == "finished"
+
+
+def test_long_names_stay_apart_and_within_the_limits_of_wandb(monkeypatch):
+    import wandb
+
+    monkeypatch.setattr(wandb, "init", init := mock.Mock())
+    for middle in "ab":
+        trackers.WandB(Path(middle.center(240, "x")), "ema-" + "y" * 80, "id", {})
+    first, second = (call.kwargs for call in init.call_args_list)
+    assert first["group"] != second["group"]
+    assert max(len(first["group"]), len(first["name"])) <= 128 and len(first["job_type"]) <= 64

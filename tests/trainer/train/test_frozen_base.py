@@ -26,7 +26,7 @@ def test_a_run_is_smaller_than_its_base_and_exports_whole(cli, base, line):
     stored = sum(f.stat().st_size for f in (run.path / "checkpoints").rglob("*") if f.is_file())
     assert stored < base.stat().st_size
     for name in ("best", *run.summary()["metrics"]):
-        cli(f"export run --weights {name} -o out.safetensors")
+        cli(f"export run --weights {name} -o out.safetensors --force")
         found = load_file("out.safetensors")["base_model.model.lm_head.weight"]
         expected = load_file(base)["transformer.wte.weight"]
         assert_same(found.float(), (expected.bfloat16() if "bfloat" in line else expected).float())

@@ -10,11 +10,13 @@ from torch import nn
 
 from benchmarks import counts
 from tasks import Context, DatasetTask
-from tasks.data.splits import send
+from tasks.data.batches import send
 from tasks.models.vision import cnn
 from tests.cli import FAULTY, SHORT, state
 from tests.helpers import assert_same, snapshot
+from trainer import ranks
 from trainer.config.schema import Train
+from trainer.errors import UserError
 from trainer.store.run import Run
 from trainer.train import optimization
 from trainer.train.guard import BufferGuard
@@ -152,3 +154,18 @@ def test_one_process_says_that_it_shards_nothing_and_checks_the_globs(cli):
     assert "start it with torchrun" in cli(f"{SHORT} train.parallel=fsdp")
     assert "train.blocks has 'nope'" in cli.fails(f"{SHORT} train.blocks=[nope]")
     assert "give seconds" in cli.fails("train.timeout=30m")
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_tf32_is_set_for_convolutions_too(monkeypatch, wanted):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch, "backends", backends := mock.Mock())
+    Runtime(Train(device="cuda", tf32=wanted))
+    assert backends.cudnn.allow_tf32 is backends.cuda.matmul.allow_tf32 is wanted
+
+
+def test_one_gpu_for_several_ranks_is_refused(monkeypatch):
+    monkeypatch.setattr(ranks, "LOCAL_WORLD_SIZE", 2)
+    with pytest.raises(UserError, match="cuda:0, which every rank would take"):
+        Runtime(Train(device="cuda:0"))

@@ -57,7 +57,7 @@ def test_tied_weights_export_without_the_data(cli, tiny_lm):
     )
     assert "perplexity" in cli("evaluate run task.root=moved.txt")
     Path("text.txt").write_text("Another text. " * 100)
-    assert "text or its tokenizer changed" in cli.fails("resume run train.steps=40")
+    assert "the data has changed since this run began" in cli.fails("resume run train.steps=40")
     assert run.summary()["status"] == "finished"
 
 

@@ -9,7 +9,7 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import IO, Any
 
@@ -18,6 +18,17 @@ import torch
 from ema import torch_private
 
 _NUMPY_CODES = {"f2": "e", "f4": "f", "f8": "d", "i4": "i", "i8": "q", "b1": "?"}
+_OF_METADATA = (
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+)
+_HARMLESS = {
+    *(("torch.distributed.checkpoint.metadata", name) for name in _OF_METADATA),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+    *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+}
 
 
 class _PassesForDict(type):
@@ -95,6 +106,23 @@ class _Pickler(torch_private.PythonPickler):
         for operand in operands:
             self.save(operand)
         self.write(opcode)  # type: ignore[attr-defined]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch's `weights_only` loader cannot read this pickle's protocol."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
+            return PurePath
+        if (module, name) not in _HARMLESS:
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+        return super().find_class(module, name)
+
+
+def load_metadata(path: Path) -> Any:
+    """The `.metadata` of a distributed checkpoint."""
+    with path.open("rb") as file:
+        return _MetadataUnpickler(file).load()
 
 
 def load(path: Path, mapping: Callable[..., Any] | None = None) -> Any:

@@ -1,0 +1,105 @@
+"""Hashes that tell samples apart by their content, wherever they stand in a dataset."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+from tqdm import tqdm
+from xxhash import xxh3_64_intdigest
+
+from tasks import randomness
+from tasks.data.batches import InMemory
+
+_PROBES = 4
+
+
+def of_bytes(contents: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(xxh3_64_intdigest, contents), np.uint64)
+
+
+def of_files(paths: Sequence[Any]) -> np.ndarray:
+    return of_bytes(Path(path).read_bytes() for path in _with_progress(paths))
+
+
+def of_rows(*tensors: Tensor) -> np.ndarray:
+    """One hash for each index of the tensors' first dimension."""
+    columns = [of_bytes(_bytes(tensor).reshape(len(tensor), -1)) for tensor in tensors]
+    return columns[0] if len(columns) == 1 else of_bytes(np.stack(columns, 1))
+
+
+def labelled(contents: np.ndarray, labels: Any = 0) -> np.ndarray:
+    """The rows of a record. Content decides a sample's split, and a label only must not change."""
+    rows = np.empty((len(contents), 2), np.uint64)
+    rows[:, 0], rows[:, 1] = contents, labels
+    return rows
+
+
+def of_dataset(dataset: Any, pairs: bool, indices: Sequence[int] | None = None) -> np.ndarray:
+    """The rows of a record. With `pairs`, a sample's content is its input, without its target."""
+    chosen = range(len(dataset)) if indices is None else indices
+    if hasattr(dataset, "sample_ids"):
+        return labelled(of_bytes(str(dataset.sample_ids[index]).encode() for index in chosen))
+    if type(dataset) is Subset:
+        return of_dataset(dataset.dataset, pairs, [int(dataset.indices[n]) for n in chosen])
+    if type(dataset) in (InMemory, TensorDataset):
+        inputs, *targets = dataset.tensors
+        if pairs and targets:
+            return labelled(of_rows(inputs), of_rows(*targets))[chosen]
+        return labelled(of_rows(inputs, *targets))[chosen]
+    if _reads_files(dataset):
+        paths, labels = zip(*(dataset.samples[index] for index in chosen), strict=True)
+        return labelled(of_files(paths), labels)
+    try:
+        return _of_samples(dataset, pairs, chosen)
+    except _NoContent:
+        return labelled(of_bytes(str(index).encode() for index in chosen))
+
+
+class _NoContent(Exception):
+    """A sample cannot be hashed, or differs at each reading, so only its position tells it."""
+
+
+def _reads_files(dataset: Any) -> bool:
+    from torchvision.datasets import DatasetFolder  # here, as it takes long to import
+
+    return isinstance(dataset, DatasetFolder)
+
+
+def _of_samples(dataset: Any, pairs: bool, indices: Sequence[int]) -> np.ndarray:
+    def row(index: int) -> np.ndarray:
+        randomness.seed_all(0)  # so that a random transform does the same to a sample's copies
+        sample = dataset[index]
+        is_pair = pairs and isinstance(sample, tuple | list)
+        parts = (sample[0], sample[1:]) if is_pair else (sample, ())
+        return of_bytes(b"\0".join(_leaves(part)) for part in parts)
+
+    with randomness.seeded(0):
+        if any((row(index) != row(index)).any() for index in indices[:_PROBES]):
+            raise _NoContent
+        return np.stack([row(index) for index in _with_progress(indices)])
+
+
+def _leaves(value: Any) -> Iterator[bytes]:
+    if isinstance(value, Tensor):
+        yield _bytes(value).tobytes()
+    elif isinstance(value, str | bytes | int | float | None):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping | Sequence):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part)
+    elif (array := np.asarray(value)).dtype != object:
+        yield array.tobytes()
+    else:
+        raise _NoContent
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def _with_progress(samples: Sequence[Any]) -> Iterable[Any]:
+    return tqdm(samples, "Reading the data", unit=" samples", delay=3, disable=None, leave=False)

@@ -1,0 +1,225 @@
+"""Which samples validate and test. None that the weights were trained on is ever chosen."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tasks import history
+from tasks.history import History, Record
+
+SPLITS = ("train", "val", "test")
+
+Samples = Mapping[str, np.ndarray]
+"""The rows of a `Record`, for each split that the user gave."""
+Indices = dict[str, np.ndarray]
+"""For each split, its samples among those given for it, or else among those for training."""
+
+_SHARE = 0.1
+_FEWEST_DIFFERENT = 10
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # its multiples spread evenly over 64 bits
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a kind of data gets the splits that it lacks."""
+
+    by_position: Callable[[], Indices]
+    """The splits that the samples' positions give."""
+    kind: Literal["content", "position", "built in"] = "content"
+    each_class: bool = False
+    """Whether every class must be in every split."""
+    lengths: np.ndarray | None = None
+    """Each sample's, if they differ. `least` and `most` limit a split's sum of them."""
+    least: int = 1
+    most: float = math.inf
+
+
+def divide(given: Samples, rule: Rule, classes: Sequence[str] = ()) -> Indices:
+    """All three splits, as the current history demands. It also gets their record."""
+    past = history.current()
+    _check_classes(past.classes, classes)
+    if (number := len(past.found)) < len(past.records):
+        indices, record = _as_recorded(given, past.records[number])
+    else:
+        indices, record = _anew(given, rule, past)
+    if rule.kind != "built in":
+        _report_copies(record)
+    past.found.append(record)
+    return indices
+
+
+def _anew(given: Samples, rule: Rule, past: History) -> tuple[Indices, Record]:
+    sources = [*past.source_records, *_source_by_position(given, rule, past)]
+    trained = _joined([source.trained for source in sources])
+    if past.older_format or rule.kind == "built in":
+        indices = rule.by_position()
+    elif rule.kind == "position":
+        indices = _without(trained, given, rule.by_position())
+    else:
+        indices = _by_content(given, rule, sources, trained)
+    for split in (split for split in SPLITS if not len(indices[split])):
+        if np.isin(given["train"][:, 0], trained).any():
+            raise ValueError(
+                f"the initial weights were trained on the samples that {split} needs; "
+                "add new data, or give a val and a test split"
+            )
+        each = " of each class" if rule.each_class else ""
+        raise ValueError(f"too few samples for a {split} split; give 3 or more{each}")
+    samples = _chosen(given, indices)
+    inherited = np.setdiff1d(trained, samples["train"][:, 0])
+    contents = given["train"][:, 0]
+    followed = any(each.by_position and np.isin(contents, each.trained).any() for each in sources)
+    return indices, Record(samples, inherited, past.older_format or followed)
+
+
+def _source_by_position(given: Samples, rule: Rule, past: History) -> list[Record]:
+    """The record that the initial weights' older run would have, if it may have had this data."""
+    if past.source_sizes is None or rule.kind == "built in" or len(given) == len(SPLITS):
+        return []
+    indices, sizes = rule.by_position(), past.source_sizes
+    fits = all(len(indices[split]) == size for split, size in sizes.items())
+    problem = "the initial weights come from a run that did not record its splits"
+    if not fits and past.source_had_this_data:
+        raise ValueError(
+            f"{problem}, and its data has changed since; resume that run for one step on the data "
+            "that it had, which records them, or give a val and a test split"
+        )
+    if not (fits and sizes):
+        doubt = "if this is its data with changes, some test samples may have been trained on"
+        warnings.warn(f"{problem}; {doubt}", stacklevel=1)
+    return [Record(_chosen(given, indices), _joined([]), by_position=True)] if fits else []
+
+
+def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.ndarray) -> Indices:
+    """The lowest tenth of all possible hashes tests, and the highest validates.
+
+    A sample's split thus depends on no other sample. Where that leaves a split too small, it takes
+    the next hashes, which more data can only give back to training.
+    """
+    contents, labels = given["train"].T
+    # Where repeats are the data's nature, as in a truth table, it can spare no whole content.
+    if len(np.unique(contents)) < min(_FEWEST_DIFFERENT, len(contents) / 2):
+        contents, sources, trained = _numbered(contents), [], _joined([])
+    different, first, inverse = np.unique(contents, return_index=True, return_inverse=True)
+    lengths = np.ones(len(first)) if rule.lengths is None else rule.lengths[first]
+    classes = labels[first] if rule.each_class else np.zeros(len(first))
+    groups = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+    missing = [split for split in SPLITS if split not in given]
+    places = {"test": different / 2.0**64, "val": 1 - different / 2.0**64}
+
+    free = ~np.isin(different, trained)
+    for group in groups:
+        if len(group) <= len(missing):
+            free[group] = False
+        elif free[group].all():  # one is left to train on
+            free[group[len(group) // 2]] = False
+    for split in missing:  # what the initial weights were scored on keeps its split
+        kept = np.isin(different, _joined([source.samples[split][:, 0] for source in sources]))
+        for other in missing:
+            places[other][kept] = -1 if other == split else math.inf
+
+    held = {split: np.zeros(len(first), bool) for split in missing}
+    for split in missing:
+        for group in groups:
+            open_ = group[free[group] & np.isfinite(places[split][group])]
+            ranked = open_[places[split][open_].argsort(kind="stable")]
+            before = lengths[ranked].cumsum() - lengths[ranked]
+            wanted = (places[split][ranked] < _SHARE) | (before < rule.least)
+            held[split][ranked[wanted & (before < rule.most)]] = True
+        free &= ~held[split]
+
+    indices = {split: np.arange(len(rows)) for split, rows in given.items()}
+    for split in missing:
+        indices[split] = np.flatnonzero(held[split][inverse])
+        indices["train"] = np.setdiff1d(indices["train"], indices[split])
+    return indices
+
+
+def _without(trained: np.ndarray, given: Samples, indices: Indices) -> Indices:
+    """The same splits, but with what was trained on before among the training samples."""
+    for split in (split for split in SPLITS if split not in given):
+        known = np.isin(given["train"][indices[split], 0], trained)
+        indices["train"] = np.concatenate([indices["train"], indices[split][known]])
+        indices[split] = indices[split][~known]
+    return indices
+
+
+def _as_recorded(given: Samples, record: Record) -> tuple[Indices, Record]:
+    """The recorded samples in their recorded order, wherever they stand now."""
+    indices: Indices = {}
+    for source, rows in given.items():
+        splits = [split for split in SPLITS if _source_of(split, given) == source]
+        wanted = np.concatenate([record.samples[split] for split in splits])
+        found = _find(wanted, rows)
+        if lost := int((found < 0).sum()):
+            all_there = np.isin(_numbered(wanted[:, 0]), _numbered(rows[:, 0])).all()
+            how = "have another label" if all_there else "are changed or gone"
+            raise ValueError(
+                f"the data has changed since this run began: {lost:,} of its samples {how}; "
+                "put them back, or start a new run with train.init_from"
+            )
+        ends = np.cumsum([len(record.samples[split]) for split in splits])
+        indices |= dict(zip(splits, np.split(found, ends[:-1]), strict=True))
+    left_out = sum(map(len, given.values())) - sum(map(len, indices.values()))
+    return indices, Record(record.samples, record.inherited, record.by_position, left_out)
+
+
+def _find(wanted: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each wanted row, the index of one of its own among `rows`, or -1."""
+    sought, keys = (_numbered(each[:, 0] * _GOLDEN ^ each[:, 1]) for each in (wanted, rows))
+    order = keys.argsort()
+    found = order[keys.searchsorted(sought, sorter=order).clip(max=len(keys) - 1)]
+    return np.where(keys[found] == sought, found, -1)
+
+
+def _numbered(hashes: np.ndarray) -> np.ndarray:
+    """Other hashes for the second and further copies of each."""
+    order = hashes.argsort(kind="stable")
+    earlier = np.empty(len(hashes), np.uint64)
+    earlier[order] = np.arange(len(hashes)) - hashes[order].searchsorted(hashes[order])
+    return hashes + earlier * _GOLDEN
+
+
+def _check_classes(before: Sequence[str], now: Sequence[str]) -> None:
+    if not before or not now or list(before) == list(now):
+        return
+    gone = [f"{name!r} is gone" for name in before if name not in now]
+    new = [f"{name!r} is new" for name in now if name not in before]
+    changes = " and ".join(gone[:2] + new[:2]) or "they have another order"
+    raise ValueError(
+        f"the classes have changed since this run began: {changes}; "
+        "put them back, or start a new run with train.init_from"
+    )
+
+
+def _report_copies(record: Record) -> None:
+    contents = {split: rows[:, 0] for split, rows in record.samples.items()}
+    for split, others, what in (
+        ("val", contents["train"], "are copies of train samples"),
+        ("test", contents["train"], "are copies of train samples"),
+        ("test", contents["val"], "are copies of val samples"),
+        ("val", record.inherited, "were trained on by the initial weights"),
+        ("test", record.inherited, "were trained on by the initial weights"),
+    ):
+        if count := int(np.isin(contents[split], others).sum()):
+            warnings.warn(
+                f"{count:,} of the {len(contents[split]):,} {split} samples {what}, "
+                f"so the {split} scores are too good; remove them from {split}",
+                stacklevel=1,
+            )
+
+
+def _source_of(split: str, given: Samples) -> str:
+    return split if split in given else "train"
+
+
+def _chosen(given: Samples, indices: Indices) -> dict[str, np.ndarray]:
+    return {split: given[_source_of(split, given)][indices[split]] for split in SPLITS}
+
+
+def _joined(hashes: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.uint64), *hashes])

@@ -1,0 +1,72 @@
+"""The splits of chats, of documents, and of one long text."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasks import history, randomness
+from tasks.data import fingerprints
+from tasks.data.batches import InMemory
+from tasks.data.chats import Chats
+from tasks.data.holdout import SPLITS, Indices, Rule, divide
+from tasks.data.splits import Splits
+
+_FEWEST_DOCUMENTS = 30  # fewer could not spare whole ones
+
+
+def split_chats(chats: Chats, rows: np.ndarray, most: int) -> Splits:
+    order = torch.randperm(len(chats), generator=randomness.generator("split")).numpy()
+    chosen = divide({"train": rows}, Rule(partial(_last, order, most), most=most))
+    return Splits({name: chats.subset(torch.from_numpy(each)) for name, each in chosen.items()})
+
+
+def split_text(tokens: Tensor, ends: list[int], block: int, most: int) -> Splits:
+    """Blocks of tokens. `ends` are those of the text's documents."""
+    past = history.current()
+    # A text that earlier training split by its blocks stays so, since only those were recorded.
+    first = fingerprints.of_rows(_blocks(tokens, block)[:1])
+    known = any(np.isin(first, each.trained)[0] for each in (*past.records, *past.source_records))
+    by_blocks = known or past.older_format or past.source_sizes is not None
+    if len(ends) >= _FEWEST_DOCUMENTS and len(tokens) >= 10 * block and not by_blocks:
+        return _by_document(tokens, ends, block, most)
+    return _from_the_end(tokens, block, most)
+
+
+def _by_document(tokens: Tensor, ends: list[int], block: int, most: int) -> Splits:
+    lengths = np.diff(ends, prepend=0)
+    documents = np.split(tokens.numpy(), ends[:-1])
+    rows = fingerprints.labelled(fingerprints.of_bytes(documents))
+    by_position = partial(_last, np.arange(len(ends)), most)
+    rule = Rule(by_position, lengths=lengths, least=block, most=most * block)
+    splits = Splits()
+    for name, chosen in divide({"train": rows}, rule).items():
+        blocks = _blocks(torch.from_numpy(np.concatenate([documents[n] for n in chosen])), block)
+        if not len(blocks):
+            raise ValueError(f"the {name} split has under {block} tokens; add text, or lower block")
+        splits[name] = InMemory(blocks if name == "train" else blocks[:most])
+    return splits
+
+
+def _from_the_end(tokens: Tensor, block: int, most: int) -> Splits:
+    """Held out in one piece, since neighbouring blocks give each other away."""
+    blocks = _blocks(tokens, block)
+    rule = Rule(partial(_last, np.arange(len(blocks)), most), "position")
+    chosen = divide({"train": fingerprints.labelled(fingerprints.of_rows(blocks))}, rule)
+    return Splits({name: InMemory(_taken(blocks, each)) for name, each in chosen.items()})
+
+
+def _blocks(tokens: Tensor, block: int) -> Tensor:
+    return tokens[: len(tokens) // block * block].view(-1, block)
+
+
+def _taken(blocks: Tensor, indices: np.ndarray) -> Tensor:
+    """Without a copy of the whole text, if they are in a row."""
+    in_a_row = (np.diff(indices) == 1).all()
+    return blocks[indices[0] : indices[-1] + 1] if in_a_row else blocks[torch.from_numpy(indices)]
+
+
+def _last(order: np.ndarray, most: int) -> Indices:
+    held = min(most, max(1, len(order) // 10))
+    return dict(zip(SPLITS, np.split(order, [-2 * held, -held]), strict=True))

@@ -1,0 +1,157 @@
+"""Automatic splits follow a sample's content, and never score what the weights were trained on."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from tasks.classification import Classification
+from tasks.data import fingerprints
+from tasks.data.holdout import Rule, divide
+from tasks.data.splits import complete_splits
+from tasks.data.text_splits import split_text
+from tasks.history import History, following
+from tests.helpers import save_pictures
+
+
+def rows_of(numbers, classes=1):
+    hashes = fingerprints.of_bytes(str(number).encode() for number in numbers)
+    return fingerprints.labelled(hashes, [number % classes for number in numbers])
+
+
+def split(numbers, history=None, classes=1, **options):
+    """The numbers in each split, and the record."""
+    history = history or History()
+    with following(history):
+        chosen = divide({"train": rows_of(numbers, classes)}, Rule(None, **options))
+    return {name: [numbers[n] for n in each] for name, each in chosen.items()}, history.found[0]
+
+
+def held_out(splits):
+    return {*splits["val"], *splits["test"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"most": 16}, {"classes": 10, "each_class": True}])
+def test_more_data_moves_no_trained_sample(options):
+    trained = set()
+    for count in (100, 101, 130, 600, 630, 5000):
+        splits, _ = split(list(range(count))[::-1], **options)
+        assert not trained & held_out(splits)
+        trained |= set(splits["train"])
+    expected = options.get("most", pytest.approx(500, rel=0.15))
+    assert len(splits["val"]) == expected and len(splits["test"]) == expected
+
+
+@settings(deadline=None, max_examples=60)
+@given(st.lists(st.sets(st.integers(0, 60), min_size=12), min_size=2, max_size=4))
+def test_no_ancestor_has_trained_on_a_scored_sample(generations):
+    trained, records = set(), []
+    for numbers in generations:
+        try:
+            history = History(source_records=records)
+            splits, record = split(sorted(numbers), history, classes=4, each_class=True)
+        except ValueError as error:
+            assert "the initial weights were trained on" in str(error)
+            continue
+        assert not trained & held_out(splits)
+        trained, records = trained | set(splits["train"]), [record]
+
+
+def test_each_class_of_three_is_in_each_split():
+    splits, _ = split(range(300), classes=100, each_class=True)
+    assert all(sorted(n % 100 for n in each) == list(range(100)) for each in splits.values())
+
+
+@pytest.mark.filterwarnings("error")
+def test_copies_share_a_split_whatever_their_labels():
+    inputs = torch.randn(100, 3).repeat(2, 1)
+    splits = Classification(TensorDataset(inputs, torch.arange(200) // 100)).splits
+    found = [{float(data[n][0][0]) for n in range(len(data))} for data in splits.values()]
+    assert sum(map(len, found)) == 100
+
+
+def test_copies_across_the_users_own_splits_are_reported():
+    inputs = torch.randn(60, 3)
+    data = {"train": inputs[:40], "val": inputs[40:50], "test": inputs[37:40].repeat(2, 1)}
+    with pytest.warns(UserWarning, match="6 of the 6 test samples are copies of train samples"):
+        complete_splits({name: TensorDataset(each) for name, each in data.items()})
+
+
+def test_a_truth_table_trains_on_all_its_rows():
+    table = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 2).repeat(50, 1)
+    with pytest.warns(UserWarning, match="are copies of"):
+        train = complete_splits(TensorDataset(table))["train"]
+    assert len({tuple(train[n][0].tolist()) for n in range(len(train))}) == 4
+
+
+def test_a_record_finds_its_samples_in_any_order():
+    before, record = split([*range(50), 3, 3])
+    after, again = split([3, 70, *range(50)][::-1] + [3], History(records=[record]))
+    assert after == before and again.left_out == 1
+    with pytest.raises(ValueError, match="1 of its samples are changed or gone"):
+        split([*range(50), 3], History(records=[record]))
+    with pytest.raises(ValueError, match="27 of its samples have another label"):
+        split([*range(50), 3, 3], History(records=[record]), classes=2)
+
+
+class Lazy(Dataset):
+    def __init__(self, values, noise):
+        self.values, self.noise = values, noise
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return {"x": np.float32(self.values[index]) + self.noise(), "name": "a"}
+
+
+def test_a_random_transform_does_not_hide_a_samples_content():
+    before = torch.get_rng_state()
+    first, second = (
+        fingerprints.of_dataset(Lazy(values, lambda: torch.rand(())), pairs=False)
+        for values in ([1, 2, 3], [3, 1, 2])
+    )
+    assert (first[[2, 0, 1]] == second).all() and len(set(first[:, 0])) == 3
+    assert torch.get_rng_state().equal(before)
+
+
+def test_samples_that_never_repeat_go_by_their_ids_or_else_their_positions():
+    def hashes(values, **attributes):
+        dataset = Lazy(values, np.random.default_rng().random)
+        vars(dataset).update(attributes)
+        return fingerprints.of_dataset(dataset, pairs=False)[:, 0].tolist()
+
+    assert hashes([1, 2]) == hashes([5, 6, 7])[:2]
+    assert hashes([1, 2], sample_ids=["a", "b"]) == hashes([2, 1], sample_ids=["b", "a"])[::-1]
+
+
+def test_torchvisions_folders_are_hashed_without_decoding(tmp_path):
+    save_pictures(tmp_path, 4)
+    folder = torchvision.datasets.ImageFolder(tmp_path, loader=None)
+    rows = fingerprints.of_dataset(folder, pairs=True)
+    assert len(set(rows[:, 0])) == 12 and rows[:, 1].tolist() == folder.targets
+    assert (fingerprints.of_dataset(Subset(folder, [7, 2]), pairs=True) == rows[[7, 2]]).all()
+
+
+def documents(numbers, history=None):
+    """Each is eight times its own number."""
+    tokens = torch.tensor(numbers, dtype=torch.int32).repeat_interleave(8)
+    with following(history or History()):
+        splits = split_text(tokens, list(range(8, len(tokens) + 1, 8)), block=4, most=10)
+    return {name: set(data.tensors[0].unique().tolist()) for name, data in splits.items()}
+
+
+def test_documents_keep_their_split_in_any_order():
+    first, second = documents(list(range(100))), documents([*range(120)][::-1] * 2)
+    assert len(first["test"]) == 5 and not first["train"] & held_out(second)
+    assert not second["train"] & held_out(second)
+
+
+def test_a_text_that_grows_into_many_documents_keeps_its_split():
+    first = documents(list(range(20)), history := History())
+    assert held_out(first) == {16, 17, 18, 19}
+    second = documents(list(range(60)), History(source_records=history.found))
+    assert not first["train"] & held_out(second)

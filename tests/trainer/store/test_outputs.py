@@ -1,0 +1,84 @@
+"""No command replaces a user's file unasked, or ever something that a run needs."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cli import SHORT
+from tests.helpers import save_tiny_lm
+
+LORA = "task=language model=lora model.name=lm task.root=lm/text.txt task.block=8 train.steps=2"
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_an_export_replaces_only_with_force(cli):
+    cli.train("run", "model=mlp")
+    Path("mine.pt").write_text("mine")
+    assert "add --force" in cli.fails("export run -o mine.pt")
+    assert Path("mine.pt").read_text() == "mine"
+    cli("export run -o mine.pt --force")
+    assert len(torch.load("mine.pt")) == 6
+
+
+def test_what_a_run_needs_is_never_written(cli):
+    save_tiny_lm(Path("lm"))
+    cli.train("outputs/run", LORA)
+    cli.train("other", "model=mlp train.steps=1")
+    Path("link.safetensors").symlink_to("lm/model.safetensors")
+    Path("notes").mkdir()
+    Path("notes/today.txt").write_text("mine")
+    before = files()
+    for command, cause in [
+        ("export outputs/run -o lm/model.safetensors", "needs as its model.name"),
+        ("export outputs/run -o lm/new.safetensors", "needs as its model.name"),
+        ("export outputs/run -o lm --merge", "needs as its model.name"),
+        ("export outputs/run -o link.safetensors", "needs as its model.name"),
+        ("export other -o lm/model.safetensors", "the run outputs/run needs"),
+        ("export other -o outputs/run/checkpoints/x.pt", "own files of the run outputs/run"),
+        ("export outputs/run -o outputs", "holds the run outputs/run"),
+        ("export outputs/run -o notes", "a folder of other files"),
+        ("compare other --json other/summary.json", "own files of the run other"),
+        ("compare outputs/run --csv lm/text.txt", "needs as its"),
+    ]:
+        assert cause in cli.fails(f"{command} --force")
+    assert "needs as its" in cli.fails("average outputs/run -o lm/pytorch_model.bin")
+    assert files() == before
+
+
+def test_a_folder_is_replaced_whole_and_has_the_umasks_modes(cli):
+    save_tiny_lm(Path("lm"))
+    cli.train("run", LORA)
+    before = os.umask(0o027)
+    try:
+        cli("export run -o out")
+        cli("export run -o out --merge --force")
+        cli("export run -o out.safetensors")
+    finally:
+        os.umask(before)
+    assert not Path("out/adapter_config.json").exists() and not list(Path().glob(".*"))
+    written = [Path("out.safetensors"), *Path("out").iterdir()]
+    assert {path.stat().st_mode & 0o777 for path in written} == {0o640}
+
+
+@pytest.mark.parametrize("flag", ["csv", "json", "plot"])
+def test_compare_draws_its_own_files_again(cli, flag):
+    cli.train("run", "model=mlp train.steps=1")
+    path = Path("out.png" if flag == "plot" else f"out.{flag}")
+    path.write_text("mine")
+    assert "add --force" in cli.fails(f"compare run --{flag} {path}")
+    cli(f"compare run --{flag} {path} --force")
+    cli(f"compare run --{flag} {path}")
+    assert path.read_bytes() != b"mine"
+
+
+@pytest.mark.parametrize("name", ["run.json", "model.json", "report.png", "posthoc/notes.txt"])
+def test_a_run_does_not_take_over_a_users_files(cli, name):
+    (path := Path("mine", name)).parent.mkdir(parents=True)
+    path.write_text('{"mine": 1}')
+    assert "is no run but holds" in cli.fails(f"{SHORT} hydra.run.dir=mine")
+    assert path.read_text() == '{"mine": 1}'

@@ -1,0 +1,87 @@
+"""What a run's own past, or that of its initial weights, fixes of its task's data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tasks import Task
+from tasks.history import History
+from trainer import console
+from trainer.config.schema import Config
+from trainer.errors import UserError
+from trainer.store import metadata, splits
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.run import Run
+
+
+def for_training(run: Run, config: Config) -> History:
+    """Without a checkpoint a run starts over, on the data as it is now."""
+    if Checkpoints(run).exist():
+        return of_run(run)
+    if run.older_format or not config.train.init_from:
+        return History(older_format=run.older_format)
+    path = Path(config.train.init_from).expanduser()
+    if not (source := source_run(path)):
+        found = metadata.read(path)
+        unknown: Any = {} if found.get("split_by") == "position" else None
+        return History(preprocessing=found, source_sizes=unknown)
+    history = History(preprocessing=metadata.of_run(source), source_records=splits.load(source))
+    if history.source_records:
+        return history
+    sizes, theirs = _task_state(source).get("sizes"), source.config().task
+    if sizes and "labels" in theirs:  # a semi-supervised run counts only the labelled ones
+        del sizes["train"]
+    same = _data_of(theirs, source.launch_folder()) == _data_of(config.task, Path.cwd())
+    return replace(history, source_sizes=sizes, source_had_this_data=same)
+
+
+def of_run(run: Run) -> History:
+    kept = run.read_json("model.json").get("metadata", {})
+    return History(
+        records=splits.load(run),
+        classes=kept.get("label_names", ()),
+        older_format=run.older_format,
+        preprocessing=kept,
+    )
+
+
+def source_run(path: Path) -> Run | None:
+    """The run that these initial weights are, or whose best weights they are."""
+    is_best = path.match("checkpoints/best-*.pt")
+    folder = path.parents[1] if is_best else path
+    return Run(folder) if (folder / "run.json").exists() else None
+
+
+def check_for_training(history: History) -> None:
+    if added := _added(history):
+        raise UserError(
+            f"the data has changed since this run began: {added} new; "
+            "to train on them too, start a new run with train.init_from"
+        )
+
+
+def check_for_scoring(run: Run, task: Task, history: History) -> None:
+    if added := _added(history):
+        console.warn(f"{added} new since {run} began, and left out of its splits")
+    if history.found and not history.records:  # an older run has only what a resume compares
+        before, now = _task_state(run), task.state_dict()
+        if any(before.get(key) != now.get(key) for key in before.keys() & {"sizes", "digest"}):
+            raise UserError(
+                f"the data has changed since {run} began, so its test samples may be ones that it "
+                "was trained on; put the data back"
+            )
+
+
+def _added(history: History) -> str:
+    count = sum(record.left_out for record in history.found)
+    return {0: "", 1: "1 sample is"}.get(count, f"{count:,} samples are")
+
+
+def _task_state(run: Run) -> dict[str, Any]:
+    state = Checkpoints(run).newest_task_state()
+    return state if isinstance(state, dict) else {}
+
+
+def _data_of(task: dict[str, Any], launched: Path) -> tuple[Any, Any]:
+    root = task.get("root")
+    return task.get("data"), root and (launched / Path(str(root)).expanduser()).resolve()
