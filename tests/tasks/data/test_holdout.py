@@ -89,7 +89,7 @@ def test_a_truth_table_trains_on_all_its_rows():
 
 def test_a_record_finds_its_samples_in_any_order():
     before, record = split([*range(50), 3, 3])
-    after, again = split([3, 70, *range(50)][::-1] + [3], History(records=[record]))
+    after, again = split([*range(49, -1, -1), 70, 3, 3], History(records=[record]))
     assert after == before and again.left_out == 1
     with pytest.raises(ValueError, match="1 of its samples are changed or gone"):
         split([*range(50), 3], History(records=[record]))
