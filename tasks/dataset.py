@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from tasks import randomness
 from tasks.base import Context, Task
 from tasks.data.batches import InMemory, fetch, to_device
-from tasks.data.holdout import SPLITS
 from tasks.data.splits import complete_splits
+from tasks.history import SPLITS
 
 
 class DatasetTask(Task):

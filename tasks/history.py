@@ -8,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
+SPLITS = ("train", "val", "test")
+
 
 @dataclass(frozen=True)
 class Record:
     """What each split of a dataset holds."""
 
     samples: Mapping[str, np.ndarray]
-    """By split and in order, one row for each sample: the hashes of its content and its label."""
-    inherited: np.ndarray
+    """By split and in order, one row for each sample: hashes of its content, label and place."""
+    inherited: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """The hashes of other content, which the run's initial weights were trained on."""
     by_position: bool = False
     """Whether the splits go back to a run that chose them by the samples' positions."""
+    given: Sequence[str] = ()
+    """Those of val and test that the user made."""
     left_out: int = 0
     """The samples that were added after the run began, and so are in no split."""
 
@@ -42,7 +46,10 @@ class History:
     source_sizes: Mapping[str, int] | None = None
     """If that run has none, and split by position: what is known of its splits' sizes."""
     source_had_this_data: bool = False
-    """Whether its settings name the same data."""
+    """Whether that run's settings name the same data."""
+    source_classes: Sequence[str] = ()
+    source_given: Sequence[str] = ()
+    """For weights without a record: those of val and test that their user made."""
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     """What the weights were trained with, in the terms of timm's data config."""
     found: list[Record] = field(default_factory=list)

@@ -60,8 +60,8 @@ class Preprocessing:
         steps, size = [], " x ".join(map(str, shape[1:]))
         if cropped:
             steps += ["turned upright", "put on white", f"scaled and cropped to {size}"]
-        elif self.size is not None:
-            steps.append(f"resized to {size}")
+        else:
+            steps.append(f"{size} pixels")
         given = {"mean": self.mean, "std": self.std}
         listed = [f"{k} {np.round(v, 4).tolist()}" for k, v in given.items() if v is not None]
         if np.any(self.mean or 0) or np.any(np.not_equal(self.std or 1, 1)):

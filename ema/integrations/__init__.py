@@ -1,19 +1,25 @@
 """Thin adapters for other training loops. Each module needs its framework installed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ema.average import Average
+from ema.engine.sharding import local
 from ema.engine.steps import after_real_step, innermost
 from ema.registry import create
+
+_SAMPLE_SIZE = 256
 
 
 class Follower:
     """An average that updates once for each batch in which some optimizer really stepped."""
+
+    _noted: Sequence[tuple[Tensor, Tensor]] = ()  # each weight, with some of its values
 
     def __init__(
         self,
@@ -44,6 +50,22 @@ class Follower:
         """The model has been given other weights. The average can still be read."""
         self._model = None
 
+    def note_weights(self) -> None:
+        """The model holds the raw weights that the average belongs to."""
+        weights = (tensor for _, tensor in self.average.named_tensors())
+        self._noted = [(tensor, _sample(tensor).clone()) for tensor in weights]
+
+    def forget_weights(self) -> None:
+        self._noted = ()
+
+    def model_is_raw(self) -> bool:
+        """Whether neither an average nor other weights have been put into it. A cast is neither."""
+        samples = ((_sample(tensor), noted) for tensor, noted in self._noted)
+        return self.average._model_is_raw and all(
+            torch.allclose(now, noted.to(now.dtype), rtol=0, atol=0, equal_nan=True)
+            for now, noted in samples
+        )
+
     def _note_step(self) -> None:
         self._stepped = True
 
@@ -56,6 +78,11 @@ class Follower:
         for remove in vars(self).get("_removers", ()):
             remove()
         getattr(self.average, "detach", lambda: None)()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = local(tensor.detach()).reshape(-1)
+    return values[:: 1 + len(values) // _SAMPLE_SIZE].cpu()
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:

@@ -109,6 +109,8 @@ class EMACallback(Callback):
         if self._follower is None:
             self._follow(self._strategy, pl_module, trainer.optimizers)
         self._selected_by = None
+        if self._follower:
+            self._follower.forget_weights()
         if self.name not in (None, *self.average.names):  # better now than after training
             raise ValueError(f"name is {self.name!r}; use one of {', '.join(self.average.names)}")
 
@@ -118,6 +120,8 @@ class EMACallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._selected_by = self._monitored(trainer)
+        if self._follower:
+            self._follower.note_weights()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._earlier_metrics = dict(trainer.callback_metrics) if self._block else {}
@@ -170,6 +174,8 @@ class EMACallback(Callback):
             return run()
         stage = "validate" if trainer.validating else "test" if trainer.testing else "predict"
         average = self._average_for(trainer)
+        if self._follower and self._loaded and trainer.state.fn != "fit":
+            self._follower.note_weights()
         if name := self._name_for(stage, trainer, average):
             with ExitStack() as block:
                 self._applied = name
@@ -201,8 +207,8 @@ class EMACallback(Callback):
                 return None
             if trainer.ckpt_path and average is None:  # that checkpoint has only raw weights
                 return None
-            if average is not None and not average._model_is_raw:  # the user has chosen one
-                return None
+            if average is not None and self._follower and not self._follower.model_is_raw():
+                return None  # the user has chosen other weights
         if average is None:
             raise RuntimeError(
                 f"there is no average to {stage} with; fit this module, or give a ckpt_path that "

@@ -123,6 +123,8 @@ class EMACallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         name, self._training = self._selected()[1], False
+        if self._follower:
+            self._follower.note_weights()
         if name and args.load_best_model_at_end and state.best_model_checkpoint:
             self._trainer.accelerator.wait_for_everyone()
             self._load(Path(state.best_model_checkpoint))
@@ -179,7 +181,7 @@ class EMACallback(TrainerCallback):
             return save(*arguments, **options)
         folder = Path(_argument(arguments, options, "output_dir") or trainer.args.output_dir)
         is_checkpoint = folder.name == _checkpoint(trainer.args, trainer.state).name
-        if is_checkpoint and (self._training or self.average._model_is_raw):
+        if is_checkpoint and (self._training or self._model_is_raw()):
             result = save(*arguments, **options)
             self._save(folder)
             return result
@@ -190,7 +192,7 @@ class EMACallback(TrainerCallback):
     def _save_beside_model(self, folder: Path) -> None:
         """Readers take the weights beside `ema.pt` for raw ones, so an average is saved alone."""
         writes = self._trainer.args.should_save
-        if self.average._model_is_raw:
+        if self._model_is_raw():
             state = whole_on_host(self.average.state_dict(), keep=writes)
             if writes:
                 _write(state, folder / _FILE)
@@ -239,9 +241,23 @@ class EMACallback(TrainerCallback):
     def _selected_average(self) -> AbstractContextManager[None]:
         """Applies it, if there is one, and unless the model holds an average already."""
         name = self._selected()[1]
-        if name and self._is_active() and self.average._model_is_raw:
+        if not name or not self._is_active():
+            return nullcontext()
+        if self._model_is_raw():
             return self.average.applied(name)
+        if self.average._model_is_raw:
+            warnings.warn(
+                f"the model has changed since training, so it is used as it is, and not {name}; "
+                f"to change that average, first call callback.average.copy_to(name={name!r})",
+                stacklevel=2,
+            )
         return nullcontext()
+
+    def _model_is_raw(self) -> bool:
+        """False too once the user has loaded other weights, or merged an adapter."""
+        if not (follower := self._follower):
+            return False
+        return (self._training or follower.follows(self._trainer.model)) and follower.model_is_raw()
 
     def _selected(self) -> tuple[str, str | None]:
         """`metric_for_best_model`, and the average that it is a metric of."""

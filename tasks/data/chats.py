@@ -86,7 +86,9 @@ def tokenise_chats(
             spans.extend([len(tokens), len(tokens) + min(len(ids), max_length)])
             tokens.extend(ids[:max_length])
             learned.extend(marks[:max_length])
-            written = json.dumps([record[field], record.get("tools")], sort_keys=True).encode()
+            # Under another system prompt it is still the same chat.
+            turns = [turn for turn in record[field] if turn["role"] not in ("system", "developer")]
+            written = json.dumps(turns, sort_keys=True).encode()
             encoded = repr((ids[:max_length], marks[:max_length])).encode()
             contents.append(fingerprints.of_bytes([written, encoded]))
     problems = [
@@ -101,7 +103,7 @@ def tokenise_chats(
         torch.frombuffer(learned, dtype=torch.bool),
         torch.frombuffer(spans, dtype=torch.int64).view(-1, 2),
     )
-    return chats, np.stack(contents)
+    return chats, fingerprints.labelled(*np.stack(contents, 1))
 
 
 def _messages(where: str, messages: Any) -> Messages:

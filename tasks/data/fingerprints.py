@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from tasks import randomness
 from tasks.data.batches import InMemory
 
-_PROBES = 4
+_PROBES = 1000  # enough to meet an augmentation that changes one sample in a hundred
 
 
 def of_bytes(contents: Iterable[Any]) -> np.ndarray:
@@ -31,10 +31,11 @@ def of_rows(*tensors: Tensor) -> np.ndarray:
     return columns[0] if len(columns) == 1 else of_bytes(np.stack(columns, 1))
 
 
-def labelled(contents: np.ndarray, labels: Any = 0) -> np.ndarray:
-    """The rows of a record. Content decides a sample's split, and a label only must not change."""
-    rows = np.empty((len(contents), 2), np.uint64)
+def labelled(contents: np.ndarray, labels: Any = 0, places: Any = None) -> np.ndarray:
+    """The rows of a record. A place is a sample's position, unless it has a name."""
+    rows = np.empty((len(contents), 3), np.uint64)
     rows[:, 0], rows[:, 1] = contents, labels
+    rows[:, 2] = np.arange(len(contents)) if places is None else places
     return rows
 
 
@@ -78,9 +79,12 @@ def _of_samples(dataset: Any, pairs: bool, indices: Sequence[int]) -> np.ndarray
         return of_bytes(b"\0".join(_leaves(part)) for part in parts)
 
     with randomness.seeded(0):
-        if any((row(index) != row(index)).any() for index in indices[:_PROBES]):
-            raise _NoContent
-        return np.stack([row(index) for index in _with_progress(indices)])
+        rows = []
+        for index in _with_progress(indices):
+            rows.append(row(index))
+            if len(rows) <= _PROBES and (row(index) != rows[-1]).any():
+                raise _NoContent
+    return labelled(*np.stack(rows, 1))
 
 
 def _leaves(value: Any) -> Iterator[bytes]:

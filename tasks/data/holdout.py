@@ -3,15 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from tasks import history
-from tasks.history import History, Record
-
-SPLITS = ("train", "val", "test")
+from tasks.data import ancestry
+from tasks.history import SPLITS, History, Record
 
 Samples = Mapping[str, np.ndarray]
 """The rows of a `Record`, for each split that the user gave."""
@@ -45,24 +44,29 @@ def divide(given: Samples, rule: Rule, classes: Sequence[str] = ()) -> Indices:
     if (number := len(past.found)) < len(past.records):
         indices, record = _as_recorded(given, past.records[number])
     else:
-        indices, record = _anew(given, rule, past)
+        indices, record = _anew(given, rule, past, classes)
     if rule.kind != "built in":
         _report_copies(record)
     past.found.append(record)
     return indices
 
 
-def _anew(given: Samples, rule: Rule, past: History) -> tuple[Indices, Record]:
-    sources = [*past.source_records, *_source_by_position(given, rule, past)]
+def _anew(
+    given: Samples, rule: Rule, past: History, classes: Sequence[str]
+) -> tuple[Indices, Record]:
+    sources = list(past.source_records)
+    if rule.kind != "built in" and len(given) < len(SPLITS):
+        sources += ancestry.by_position(past, classes, lambda: _chosen(given, rule.by_position()))
+        ancestry.warn_of_lost_splits(past, classes, given.keys())
+        if rule.kind == "content":
+            sources += ancestry.changed_in_place(past, given)
     trained = _joined([source.trained for source in sources])
-    if past.older_format or rule.kind == "built in":
+    if past.older_format or rule.kind != "content":
         indices = rule.by_position()
-    elif rule.kind == "position":
-        indices = _without(trained, given, rule.by_position())
     else:
         indices = _by_content(given, rule, sources, trained)
     for split in (split for split in SPLITS if not len(indices[split])):
-        if np.isin(given["train"][:, 0], trained).any():
+        if len(trained):
             raise ValueError(
                 f"the initial weights were trained on the samples that {split} needs; "
                 "add new data, or give a val and a test split"
@@ -71,27 +75,10 @@ def _anew(given: Samples, rule: Rule, past: History) -> tuple[Indices, Record]:
         raise ValueError(f"too few samples for a {split} split; give 3 or more{each}")
     samples = _chosen(given, indices)
     inherited = np.setdiff1d(trained, samples["train"][:, 0])
+    own = [split for split in given if split != "train" and rule.kind != "built in"]
     contents = given["train"][:, 0]
     followed = any(each.by_position and np.isin(contents, each.trained).any() for each in sources)
-    return indices, Record(samples, inherited, past.older_format or followed)
-
-
-def _source_by_position(given: Samples, rule: Rule, past: History) -> list[Record]:
-    """The record that the initial weights' older run would have, if it may have had this data."""
-    if past.source_sizes is None or rule.kind == "built in" or len(given) == len(SPLITS):
-        return []
-    indices, sizes = rule.by_position(), past.source_sizes
-    fits = all(len(indices[split]) == size for split, size in sizes.items())
-    problem = "the initial weights come from a run that did not record its splits"
-    if not fits and past.source_had_this_data:
-        raise ValueError(
-            f"{problem}, and its data has changed since; resume that run for one step on the data "
-            "that it had, which records them, or give a val and a test split"
-        )
-    if not (fits and sizes):
-        doubt = "if this is its data with changes, some test samples may have been trained on"
-        warnings.warn(f"{problem}; {doubt}", stacklevel=1)
-    return [Record(_chosen(given, indices), _joined([]), by_position=True)] if fits else []
+    return indices, Record(samples, inherited, past.older_format or followed, tuple(own))
 
 
 def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.ndarray) -> Indices:
@@ -100,7 +87,7 @@ def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.n
     A sample's split thus depends on no other sample. Where that leaves a split too small, it takes
     the next hashes, which more data can only give back to training.
     """
-    contents, labels = given["train"].T
+    contents, labels, _ = given["train"].T
     # Where repeats are the data's nature, as in a truth table, it can spare no whole content.
     if len(np.unique(contents)) < min(_FEWEST_DIFFERENT, len(contents) / 2):
         contents, sources, trained = _numbered(contents), [], _joined([])
@@ -139,15 +126,6 @@ def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.n
     return indices
 
 
-def _without(trained: np.ndarray, given: Samples, indices: Indices) -> Indices:
-    """The same splits, but with what was trained on before among the training samples."""
-    for split in (split for split in SPLITS if split not in given):
-        known = np.isin(given["train"][indices[split], 0], trained)
-        indices["train"] = np.concatenate([indices["train"], indices[split][known]])
-        indices[split] = indices[split][~known]
-    return indices
-
-
 def _as_recorded(given: Samples, record: Record) -> tuple[Indices, Record]:
     """The recorded samples in their recorded order, wherever they stand now."""
     indices: Indices = {}
@@ -165,7 +143,7 @@ def _as_recorded(given: Samples, record: Record) -> tuple[Indices, Record]:
         ends = np.cumsum([len(record.samples[split]) for split in splits])
         indices |= dict(zip(splits, np.split(found, ends[:-1]), strict=True))
     left_out = sum(map(len, given.values())) - sum(map(len, indices.values()))
-    return indices, Record(record.samples, record.inherited, record.by_position, left_out)
+    return indices, replace(record, left_out=left_out)
 
 
 def _find(wanted: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The user's pictures, one sub-folder for each class, as people really keep them."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,9 +14,10 @@ from torch.utils.data import Dataset
 from tasks import randomness
 from tasks.data import fingerprints
 from tasks.data.folder_layout import Labelled, find_splits
-from tasks.data.holdout import SPLITS, Indices, Rule, divide
+from tasks.data.holdout import Indices, Rule, divide
 from tasks.data.pictures import Size, read_image, sides
 from tasks.data.splits import Splits
+from tasks.history import SPLITS
 
 DEFAULT_SIZE = 64
 _CACHE_BYTES = 2 << 30
@@ -70,6 +72,7 @@ def read_image_folder(
         split: fingerprints.labelled(
             fingerprints.of_files([path for path, _ in files]),
             [number[label] for _, label in files],
+            fingerprints.of_bytes(os.fsencode(f"{label}/{path.name}") for path, label in files),
         )
         for split, files in found.items()
     }

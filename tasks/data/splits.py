@@ -10,7 +10,8 @@ import torch
 from tasks import randomness
 from tasks.data import fingerprints
 from tasks.data.batches import subset
-from tasks.data.holdout import SPLITS, Indices, Rule, divide
+from tasks.data.holdout import Indices, Rule, divide
+from tasks.history import SPLITS
 
 
 class Splits(dict[str, Any]):

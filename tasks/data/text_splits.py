@@ -10,8 +10,9 @@ from tasks import history, randomness
 from tasks.data import fingerprints
 from tasks.data.batches import InMemory
 from tasks.data.chats import Chats
-from tasks.data.holdout import SPLITS, Indices, Rule, divide
+from tasks.data.holdout import Indices, Rule, divide
 from tasks.data.splits import Splits
+from tasks.history import SPLITS
 
 _FEWEST_DOCUMENTS = 30  # fewer could not spare whole ones
 
@@ -52,9 +53,24 @@ def _by_document(tokens: Tensor, ends: list[int], block: int, most: int) -> Spli
 def _from_the_end(tokens: Tensor, block: int, most: int) -> Splits:
     """Held out in one piece, since neighbouring blocks give each other away."""
     blocks = _blocks(tokens, block)
-    rule = Rule(partial(_last, np.arange(len(blocks)), most), "position")
+    rule = Rule(partial(_untrained_end, blocks, most), "position")
     chosen = divide({"train": fingerprints.labelled(fingerprints.of_rows(blocks))}, rule)
     return Splits({name: InMemory(_taken(blocks, each)) for name, each in chosen.items()})
+
+
+def _untrained_end(blocks: Tensor, most: int) -> Indices:
+    """The last blocks, less those that share tokens with any that the initial weights learned."""
+    indices = _last(np.arange(len(blocks)), most)
+    if not (sources := history.current().source_records):
+        return indices
+    # Text that is put in front shifts every block, so each offset is tried.
+    first, block = len(indices["train"]) - 1, blocks.shape[1]
+    windows = np.lib.stride_tricks.sliding_window_view(blocks[first:].flatten().numpy(), block)
+    trained = np.concatenate([source.trained for source in sources])
+    starts = np.flatnonzero(np.isin(fingerprints.of_bytes(windows), trained))
+    touched = first + np.concatenate([starts, starts + block - 1]) // block
+    val, test = np.array_split(np.setdiff1d(np.arange(first + 1, len(blocks)), touched), 2)
+    return {"train": np.setdiff1d(np.arange(len(blocks)), [*val, *test]), "val": val, "test": test}
 
 
 def _blocks(tokens: Tensor, block: int) -> Tensor:

@@ -12,6 +12,7 @@ from scipy import stats
 
 from trainer import console
 from trainer.config.schema import flatten
+from trainer.config.secrets import is_secret_key
 from trainer.errors import UserError
 from trainer.store.claim import FREE_KEYS
 from trainer.store.metrics import Curves, cost, curves
@@ -140,8 +141,11 @@ def _read(run: Run) -> _Record | None:
 def _settings(run: Run) -> dict[str, Any]:
     """With what the config leaves open, if it changes the result."""
     settings, used = flatten(run.config().plain()), run.read_json("model.json").get("metadata", {})
+    settings = {key: value for key, value in settings.items() if not is_secret_key(key)}
     if settings.get("task.mean") is None and any(used.get("mean", ())):
-        settings["task.mean"] = used["mean"]  # a pretrained model's own
+        settings["task.mean"] = used["mean"]  # the weights' own
+    if settings.get("task.image_size", ()) is None and "input_size" in used:
+        settings["task.image_size"] = used["input_size"][-1]
     if settings["train.patience"] or any(str(v).endswith("OnPlateau") for v in settings.values()):
         settings["eval_every"] = settings["train.eval_every"]
     return settings

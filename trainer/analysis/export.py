@@ -1,6 +1,8 @@
 """Writing a run's weights to a file that plain PyTorch opens, or to their library's folder."""
 
 import json
+import os
+import shutil
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +18,12 @@ from trainer.store import metadata
 from trainer.store.checkpoints import save_file
 from trainer.store.metadata import Metadata
 from trainer.train.weights import State, Weights, load_into
+
+# A library would load these in place of the new ones.
+_OF_A_MODEL = (
+    *("config.json", "model_index.json", "adapter_config.json", "adapter_model.*"),
+    *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
+)
 
 
 def write_file(
@@ -70,14 +78,22 @@ def write_folder(
             opening += "\nTo get the run's scores, prepare pictures with the code in its README.md"
         for file in filter(Path.is_file, folder.rglob("*")):  # safetensors ignores the umask
             file.chmod(folder.stat().st_mode & 0o666)
-        if path.exists():
-            path.rename(Path(aside, "replaced"))
-        folder.rename(path)
+        _move(folder, path)
     return opening
 
 
+def _move(folder: Path, path: Path) -> None:
+    """Of a folder that exists, only the model is replaced, since people keep notes beside one."""
+    if not path.exists():
+        folder.rename(path)
+        return
+    for stale in [file for pattern in _OF_A_MODEL for file in path.glob(pattern)]:
+        stale.unlink()
+    shutil.copytree(folder, path, copy_function=os.replace, dirs_exist_ok=True)
+
+
 def _carried(weights: Weights, ask_task: bool) -> Metadata:
-    return weights.metadata(ask_task) | {"split_by": metadata.split_by(weights.run)}
+    return weights.metadata(ask_task) | metadata.of_splits(weights.run)
 
 
 def _merged(model: Any) -> Any:

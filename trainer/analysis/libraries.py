@@ -29,7 +29,7 @@ def _timm(model: Any, metadata: Metadata, folder: Path) -> str:
     stale = ("test_", "label_") if "input_size" in metadata else ()
     model.pretrained_cfg = {k: v for k, v in published.items() if not k.startswith(stale)}
     model.pretrained_cfg |= {key: metadata[key] for key in _PREPROCESSING if key in metadata}
-    names = {"label_names": metadata.get("label_names")}
+    names = {"label_names": _label_names(metadata, model.num_classes) or None}
     save_for_hf(
         model.to(memory_format=torch.contiguous_format), str(folder), names, safe_serialization=True
     )
@@ -37,7 +37,7 @@ def _timm(model: Any, metadata: Metadata, folder: Path) -> str:
 
 
 def _transformers(model: Any, metadata: Metadata, folder: Path) -> str:
-    if names := metadata.get("label_names"):
+    if names := _label_names(metadata, model.config.num_labels):
         model.config.id2label = dict(enumerate(names))
         model.config.label2id = {name: index for index, name in enumerate(names)}
     model.save_pretrained(folder)
@@ -64,6 +64,12 @@ def _diffusers(model: Any, metadata: Metadata, folder: Path) -> str:
     api.DDPMPipeline(unet=model, scheduler=scheduler).save_pretrained(folder)
     steps = metadata["num_inference_steps"]
     return f'diffusers.DiffusionPipeline.from_pretrained("{{}}")(num_inference_steps={steps})'
+
+
+def _label_names(metadata: Metadata, outputs: int) -> list[str]:
+    """One for each output, since the libraries size the head by them. It may have spare ones."""
+    names = metadata.get("label_names") or []
+    return names and [*names, *(f"unused {number}" for number in range(len(names), outputs))]
 
 
 def _save_processor(metadata: Metadata, folder: Path) -> None:

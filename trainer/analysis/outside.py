@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainer import console
 from trainer.analysis.libraries import library_of
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
@@ -25,6 +26,10 @@ def read(run: Run, config: Config, path: Path, typed: Collection[str]) -> tuple[
     """They get their own preprocessing, except for the settings whose keys were `typed`."""
     carried = metadata.read(path)
     _check_classes(carried, metadata.of_run(run), path)
+    own = metadata.of_splits(run)["split_by"]
+    if carried.get("split_by", own) != own:
+        doubt = "if it had this data, it was trained on some of the samples that are scored"
+        console.warn(f"{path} is from a run that split its data in another way; {doubt}")
     weights = Weights(run, config)
     if "mean" in carried:
         keys = config.task.keys() & {"image_size", "mean", "std"}

@@ -15,6 +15,7 @@ def main(arguments: list[str]) -> None:
 
     from trainer.analysis import outside
     from trainer.cli.overrides import asks_to_recompute, for_scoring
+    from trainer.store import metadata
     from trainer.store.run import to_json
     from trainer.train.weights import Weights
 
@@ -22,7 +23,7 @@ def main(arguments: list[str]) -> None:
     if options.weights and outside.holds_weights(path := Path(options.weights).expanduser()):
         typed = {override.lstrip("+").partition("=")[0] for override in options.overrides}
         weights, state = outside.read(options.run, config, path, typed)
-        name, step = options.weights, None
+        name, step = options.weights, metadata.read(path).get("step")
     else:
         weights = Weights(options.run, config)
         name, step, state = weights.read(options.weights)

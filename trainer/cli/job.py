@@ -79,8 +79,8 @@ def _train(composed: DictConfig, hydra: Any, run: Run, sweep: Path | None) -> fl
     typed = any(re.match(r"\+*ema\.decay\b", override) for override in overrides)
     as_written: Any = OmegaConf.to_container(composed)
     chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
-    config, task = lifecycle.count_epochs(run, config)
-    return lifecycle.execute(run, config, origin, sweep, chose_decay, task)
+    config, prepared = lifecycle.count_epochs(run, config)
+    return lifecycle.execute(run, config, origin, sweep, chose_decay, prepared)
 
 
 def _worst_result(sweeper: DictConfig) -> float | None:

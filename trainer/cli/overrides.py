@@ -99,7 +99,7 @@ def _refuse_decimal_comma(key: str, value: str) -> None:
 
 def changed_config(run: Run, changes: list[str]) -> schema.Config:
     """The run's settings, with `key=value` changes."""
-    plain = run.config().plain()
+    plain = secrets.concealed(run.config().plain())  # an older run has stored its secrets
     for change in (parse(normalise(change)) for change in changes):
         key, value = change.key_or_group, change.value()
         if change.is_sweep_override():

@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     before, config = options.run.config(), changed_config(options.run, options.overrides)
     sys.argv[:] = map(masked, sys.argv)  # W&B records the command
     with options.run.as_launched():
-        config, task = lifecycle.count_epochs(options.run, config)
+        config, prepared = lifecycle.count_epochs(options.run, config)
     for key, steps in flatten(before.plain()).items():
         ends_with_run = key.endswith("lr_schedule.steps") and steps == before.train.steps
         confirmed = any(override.startswith(f"{key}=") for override in options.overrides)
@@ -30,4 +30,4 @@ def main(arguments: list[str]) -> None:
             )
 
     with options.run.as_launched():
-        lifecycle.execute(options.run, config, origin=None, task=task)
+        lifecycle.execute(options.run, config, origin=None, prepared=prepared)

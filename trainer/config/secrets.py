@@ -1,5 +1,6 @@
 """Secrets stay in the environment. Settings hold `${oc.env:NAME}` until an object is built."""
 
+import hashlib
 import os
 import re
 import warnings
@@ -22,11 +23,16 @@ _SECRET_NAME = re.compile(
 _OF_A_VOCABULARY = re.compile(
     r"(\b|_)(pad|[bue][on][sk]|eot|sep|cls|class|mask|special|start|end|stop|image|blank)_token$"
 )
-_PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+_IN_A_URL = re.compile(
+    r"://([^/@\s]*:[^/@\s]+@|\S*[?&][\w-]*(token|key|secret|password|sig|signature)=)",
+    re.IGNORECASE,
+)
 _OPEN_SECTIONS = re.compile(r"(task|model|optimizer|lr_schedule|loggers|phases|ema\.options)\.")
 # They say what a run is, so it records them, wherever they came from.
 _PUBLIC_KEYS = re.compile(r"task\.(root|data|env|field|tokenizer)|model\.(model_)?name|.*_target_")
 _PLAIN_VALUE = re.compile(r"(?i)[-+\d.e]{0,12}|true|false|null")
+_RANDOM = re.compile(r"(?=.*\d)[\w+/=-]{12,}")  # unlike the name of a column
+_ROUNDS = 100_000  # of a hash that is also too short to tell a secret from many others
 _DROPPED = object()
 
 
@@ -63,13 +69,34 @@ def revealed(settings: Any, key: str) -> Any:
     return _mapped(_reveal, settings, key)
 
 
+def checksums(settings: dict[str, Any], salt: str) -> dict[str, str]:
+    """Of the variables that may be ordinary settings. Those named as secrets may be renewed."""
+    pairs = ((key, name) for key, text in texts(settings) for name in _REFERENCE.findall(text))
+    return {
+        name: hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt.encode(), _ROUNDS)[:2].hex()
+        for key, name in pairs
+        if (value := os.environ.get(name)) is not None and not _named_as_a_secret(name, key)
+    }
+
+
+def check_unchanged(settings: dict[str, Any], salt: str, recorded: dict[str, str]) -> None:
+    for name, checksum in checksums(settings, salt).items():
+        if recorded.get(name, checksum) != checksum:
+            raise UserError(
+                f"the variable {name} has another value than when the run began; set it back or, "
+                'for a renewed secret, remove it from "environment" in the run\'s run.json'
+            )
+
+
 def _conceal(key: str, value: Any) -> Any:
-    is_pin = type(value) is int and "pass" in key.rpartition(".")[2]
+    # A short number under `token` is one of a vocabulary.
+    is_pin = type(value) is int and ("pass" in key.rpartition(".")[2] or value >= 10**7)
     if not (isinstance(value, str) or is_pin) or (text := str(value)) in ("", "???"):
         return value
     if "${" in text or os.path.exists(text):  # noqa: PTH110 (a Path raises for a long text)
         return value
-    if not (is_secret_key(key) or _PASSWORD_IN_URL.search(text)):
+    is_a_key = key.lower().endswith("key") and _RANDOM.fullmatch(text)
+    if not (is_secret_key(key) or is_a_key or _IN_A_URL.search(text)):
         return value
     stem = _PREFIX + re.sub(r"\W", "_", key, flags=re.ASCII).upper()
     names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
@@ -78,11 +105,16 @@ def _conceal(key: str, value: Any) -> Any:
 
 def _holds_a_secret(variable: str, key: str) -> bool:
     """Any value from the environment may be one, unless it is plainly something else."""
-    if variable.startswith(_PREFIX) or is_secret_key(variable) or is_secret_key(key):
+    if _named_as_a_secret(variable, key):
         return True
     value = os.environ[variable]
-    public = _PUBLIC_KEYS.fullmatch(key) and not _PASSWORD_IN_URL.search(value)
+    public = _PUBLIC_KEYS.fullmatch(key) and not _IN_A_URL.search(value)
     return not (public or _PLAIN_VALUE.fullmatch(value) or os.path.exists(value))  # noqa: PTH110
+
+
+def _named_as_a_secret(variable: str, key: str) -> bool:
+    own = variable.startswith(_PREFIX) or variable.upper().endswith("KEY")
+    return own or is_secret_key(variable) or is_secret_key(key)
 
 
 def _refer(variable: str) -> str:

@@ -74,10 +74,11 @@ class Checkpoints:
     def exist(self) -> bool:
         return bool(self._newest_first())
 
-    def newest_task_state(self) -> Any:
+    def newest_task_state(self) -> dict[str, Any]:
         """Rank 0's, to look at only: it has stand-ins for the task's objects."""
         files = (path / "rank-0.pt" for path in self._newest_first() if not damage(path))
-        return next((pickles.load(file)["task"] for file in files), None)
+        state = next((pickles.load(file)["task"] for file in files), None)
+        return state if isinstance(state, dict) else {}
 
     def newest_is_damaged(self) -> bool:
         return any(map(damage, ranks.on_main(self._newest_first)[:1]))

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from trainer import ranks
 from trainer.config.schema import Config, flatten
-from trainer.config.secrets import is_secret_key
+from trainer.config.secrets import checksums, concealed, is_secret_key
 from trainer.errors import UserError, describe
 from trainer.store.run import EVENTS, OWN_NAMES, SPLITS_FILE, VERSION, Run
 
@@ -61,7 +61,8 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
     if taken and not {"version", "overrides"} <= run.read_json("run.json").keys():
         raise UserError(f"{run} is no run but holds {taken[0]}; use another folder")
     if origin is not None and not _started(run):
-        identity = {"version": VERSION, "id": secrets.token_hex(8)}
+        identity: dict[str, Any] = {"version": VERSION, "id": secrets.token_hex(8)}
+        identity["environment"] = checksums(config.plain(), identity["id"])
         run.write_json("run.json", {**identity, **origin, "packages": _versions()})
         run.save_config(config)
         _clear(run)
@@ -94,7 +95,7 @@ def _clear(run: Run, *more: str) -> None:
 
 
 def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> None:
-    old, new = flatten(before.plain()), flatten(after.plain())
+    old, new = flatten(concealed(before.plain())), flatten(after.plain())
     # Only `resume` may point to data that has moved; a new command means other data.
     free = {*FREE_KEYS} - ({"task.root"} if not resuming else set())
     free.add("train.epochs")  # it counts through train.steps

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from tasks.preprocessing import of_image_processor
 from trainer.store import pickles, splits
+from trainer.store.checkpoints import Checkpoints
 from trainer.store.run import Run
 
 Metadata = dict[str, Any]
@@ -24,11 +25,19 @@ def of_run(run: Run) -> Metadata:
     return {"input_size": size and [size, size], "mean": task.get("mean"), "std": task.get("std")}
 
 
-def split_by(run: Run) -> str:
-    """How its samples got their splits, which a run that starts from its export must know."""
+def of_splits(run: Run) -> Metadata:
+    """How its samples got their splits, which a run that starts from its weights must know."""
     records = splits.load(run)
-    by_position = any(record.by_position for record in records) if records else run.older_format
-    return "position" if by_position else "content"
+    if any(record.by_position for record in records):
+        sizes = {split: len(rows) for split, rows in records[0].samples.items()}
+    elif records or not run.older_format:
+        given = {split for record in records for split in record.given}
+        return {"split_by": "content", "given_splits": sorted(given)}
+    else:
+        sizes = Checkpoints(run).newest_task_state().get("sizes", {})
+        if "labels" in run.config().task:  # a semi-supervised run counts only the labelled ones
+            sizes.pop("train", None)
+    return {"split_by": "position", "split_sizes": sizes}
 
 
 def as_header(metadata: Metadata) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,10 @@ class Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         path = Path(self.path, ".metadata")
-        try:
-            return unpickling.load_metadata(path)
-        except pickle.UnpicklingError:
-            raise UserError(f"{path} is damaged, or would run code; restore it") from None
+        with suppress(pickle.UnpicklingError):
+            metadata = unpickling.load_metadata(path)
+            # torch unpickles any entry that is no tensor, and we write none.
+            entries = metadata.state_dict_metadata.values()
+            if all(isinstance(entry, dcp.TensorStorageMetadata) for entry in entries):
+                return metadata
+        raise UserError(f"{path} is damaged, or would run code; restore it")

@@ -8,17 +8,16 @@ from zipfile import BadZipFile
 import numpy as np
 
 from ema.files import atomic_write
-from tasks.history import Record
+from tasks.history import SPLITS, Record
 from trainer.errors import UserError
 from trainer.store.run import SPLITS_FILE, Run
-
-_SPLITS = ("train", "val", "test")
 
 
 def save(run: Run, records: Sequence[Record]) -> None:
     arrays: dict[str, Any] = {}
     for number, record in enumerate(records):
         parts = {**record.samples, "inherited": record.inherited, "by_position": record.by_position}
+        parts["given"] = np.array(record.given, str)
         arrays |= {f"{number}/{name}": np.asarray(part) for name, part in parts.items()}
     with atomic_write(run.path / SPLITS_FILE) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)
@@ -33,9 +32,10 @@ def load(run: Run) -> list[Record]:
         with np.load(path, allow_pickle=False) as arrays:
             return [
                 Record(
-                    {split: arrays[f"{number}/{split}"] for split in _SPLITS},
+                    {split: arrays[f"{number}/{split}"] for split in SPLITS},
                     arrays[f"{number}/inherited"],
                     bool(arrays[f"{number}/by_position"]),
+                    arrays[f"{number}/given"].tolist(),
                 )
                 for number in takewhile(lambda n: f"{n}/train" in arrays, count())
             ]

@@ -10,6 +10,7 @@ from torch import nn
 from tasks import Context, Needs, Task, randomness
 from tasks.history import History, Record, following
 from trainer import ranks
+from trainer.config import secrets
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
@@ -33,7 +34,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(config: Config, run: Run, runtime: Runtime) -> Prepared:
-    history = ranks.on_main(ranks.alone()(partial(past.for_training, run, config)))
+    history = past.for_training(run, config)
     task = build_task(config, run, runtime, history)
     past.check_for_training(history)
     return Prepared(task, history.found)
@@ -41,7 +42,7 @@ def prepare(config: Config, run: Run, runtime: Runtime) -> Prepared:
 
 def build_task(config: Config, run: Run, runtime: Runtime, history: History) -> Task:
     """The task, which still needs its `set_up`. It seeds what `build_model` then draws."""
-    prepare_process(config, runtime.device)
+    prepare_process(config, run, runtime.device)
     built: list[Any] = []
     facts = {"published_crop": _preprocesses_as_published(config, run)}
     with following(history):
@@ -58,7 +59,9 @@ def _preprocesses_as_published(config: Config, run: Run) -> bool:
     return config.pretrained and run.version > 1  # version 1 did not
 
 
-def prepare_process(config: Config, device: torch.device) -> None:
+def prepare_process(config: Config, run: Run, device: torch.device) -> None:
+    origin = run.read_json("run.json")
+    secrets.check_unchanged(config.plain(), origin.get("id", ""), origin.get("environment", {}))
     for module in config.imports:
         locate("imports", module)
     randomness.seed_all(config.seed, device)

@@ -41,9 +41,11 @@ def fitted(
     head = {name: own[name].detach().clone() for name in names}
     for name, fresh in head.items():
         fresh[list(rows)] = state[name][list(rows.values())].to(fresh)
-    kept = f"; the {len(rows)} that they know by name keep their rows" if rows else ""
-    listed = ", ".join(sorted(names))
-    return state | head, f"New head ({listed}): {classes} classes, for {before} before{kept}"
+    said = f"New head ({', '.join(sorted(names))}) for {classes} classes; the weights had {before}"
+    if rows:
+        new = [repr(name) for name in ours if name not in theirs]
+        said += f". Known classes keep their rows; new are {', '.join(new[:12]) or 'none'}"
+    return state | head, said
 
 
 def _are_names(labels: Sequence[str]) -> bool:

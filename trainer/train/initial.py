@@ -91,6 +91,9 @@ def _with_shape(parameter: Tensor, shape: tuple[int, ...]) -> Iterator[None]:
 def _from_file(
     path: Path, task: Task, model: nn.Module, settings: Train, classes: int
 ) -> tuple[nn.Module, State, str]:
+    if path.match("checkpoints/step-*"):
+        fix = f"give its run, {path.parents[1]}, and train.init_weights=last or raw"
+        raise UserError(f"train.init_from is {path}, which is a checkpoint; {fix}")
     with blaming("train.init_from"):
         try:
             part, found = read_file(path, task, model, settings.init_format, classes)
@@ -100,6 +103,10 @@ def _from_file(
     wants_raw = settings.init_weights == "raw" or found.weights is None
     if (weights := found.raw if wants_raw else found.weights) is None:
         raise UserError("train.init_weights is raw, but the file has only an average; use averaged")
+    if {"weights", "step"} <= (carried := metadata.read(path)).keys():  # an export
+        return part, weights, f"{carried['weights']} at step {carried['step']} in {path}"
+    if past.source_run(path):
+        return part, weights, str(path)
     kind = "raw" if wants_raw else "averaged"
     return part, weights, f"the {kind} weights of {settings.init_from} ({found.format})"
 

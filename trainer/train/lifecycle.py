@@ -45,7 +45,7 @@ def execute(
     origin: Origin,
     sweep: Path | None = None,
     chose_decay: bool = False,
-    task: Prepared | None = None,
+    prepared: Prepared | None = None,
 ) -> float:
     """Start a run or go on with it, and return the best validation metric.
 
@@ -53,7 +53,7 @@ def execute(
         origin: how it was launched, for run.json; None for the `resume` command.
         sweep: the folder of the sweep that it is a job of.
         chose_decay: whether the user set `ema.decay`, and so expects it to matter.
-        task: what `count_epochs` built.
+        prepared: what `count_epochs` built.
     """
     with (
         console.short_warnings(),
@@ -71,7 +71,7 @@ def execute(
             latest = checkpoints.latest(set_aside=True)
             fresh = latest is None
             load_initial = initial.load if fresh and config.train.init_from else None
-            state = build(config, run, fresh, task, load_initial)
+            state = build(config, run, fresh, prepared, load_initial)
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
             summary = _train(state, checkpoints, tracking, log_lengths, stops)

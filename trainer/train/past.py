@@ -1,12 +1,11 @@
 """What a run's own past, or that of its initial weights, fixes of its task's data."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tasks import Task
 from tasks.history import History
-from trainer import console
+from trainer import console, ranks
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.store import metadata, splits
@@ -21,18 +20,21 @@ def for_training(run: Run, config: Config) -> History:
     if run.older_format or not config.train.init_from:
         return History(older_format=run.older_format)
     path = Path(config.train.init_from).expanduser()
-    if not (source := source_run(path)):
-        found = metadata.read(path)
-        unknown: Any = {} if found.get("split_by") == "position" else None
-        return History(preprocessing=found, source_sizes=unknown)
-    history = History(preprocessing=metadata.of_run(source), source_records=splits.load(source))
-    if history.source_records:
-        return history
-    sizes, theirs = _task_state(source).get("sizes"), source.config().task
-    if sizes and "labels" in theirs:  # a semi-supervised run counts only the labelled ones
-        del sizes["train"]
-    same = _data_of(theirs, source.launch_folder()) == _data_of(config.task, Path.cwd())
-    return replace(history, source_sizes=sizes, source_had_this_data=same)
+    if source := source_run(path):
+        found = metadata.of_run(source) | metadata.of_splits(source)
+        theirs = _data_of(source.config().task, source.launch_folder())
+        records, same = splits.load(source), theirs == _data_of(config.task, Path.cwd())
+    else:
+        found, records, same = metadata.read(path), [], False
+    unrecorded = not records and found.get("split_by") == "position"
+    return History(
+        preprocessing=found,
+        source_records=records,
+        source_sizes=found.get("split_sizes", {}) if unrecorded else None,
+        source_had_this_data=same,
+        source_given=() if records else found.get("given_splits", ()),
+        source_classes=found.get("label_names", ()),
+    )
 
 
 def of_run(run: Run) -> History:
@@ -53,6 +55,9 @@ def source_run(path: Path) -> Run | None:
 
 
 def check_for_training(history: History) -> None:
+    sizes = [[len(rows) for rows in record.samples.values()] for record in history.found]
+    if any(theirs != sizes for theirs in ranks.on_all(lambda: sizes)):
+        raise UserError("the ranks have different data; seed whatever makes or changes its samples")
     if added := _added(history):
         raise UserError(
             f"the data has changed since this run began: {added} new; "
@@ -64,7 +69,7 @@ def check_for_scoring(run: Run, task: Task, history: History) -> None:
     if added := _added(history):
         console.warn(f"{added} new since {run} began, and left out of its splits")
     if history.found and not history.records:  # an older run has only what a resume compares
-        before, now = _task_state(run), task.state_dict()
+        before, now = Checkpoints(run).newest_task_state(), task.state_dict()
         if any(before.get(key) != now.get(key) for key in before.keys() & {"sizes", "digest"}):
             raise UserError(
                 f"the data has changed since {run} began, so its test samples may be ones that it "
@@ -75,11 +80,6 @@ def check_for_scoring(run: Run, task: Task, history: History) -> None:
 def _added(history: History) -> str:
     count = sum(record.left_out for record in history.found)
     return {0: "", 1: "1 sample is"}.get(count, f"{count:,} samples are")
-
-
-def _task_state(run: Run) -> dict[str, Any]:
-    state = Checkpoints(run).newest_task_state()
-    return state if isinstance(state, dict) else {}
 
 
 def _data_of(task: dict[str, Any], launched: Path) -> tuple[Any, Any]:

@@ -145,7 +145,7 @@ class Weights:
             return self._stand_in
         facts = self.run.read_json("model.json").get("facts")
         with self.run.as_launched():
-            build.prepare_process(self.config, torch.device("cpu"))
+            build.prepare_process(self.config, self.run, torch.device("cpu"))
             if facts is None:
                 runtime, history = Runtime(self.config.train), replace(self.history, found=[])
                 facts = build.facts_of(build.build_task(self.config, self.run, runtime, history))

@@ -124,3 +124,12 @@ def test_averages_that_stayed_in_spawned_processes_come_from_the_checkpoint(tmp_
         trainer.test(module, loader(21))
     (scores,) = trainer.test(module, loader(21), "best", verbose=False)
     assert scores["loss"] == pytest.approx(expected)
+
+
+def test_weights_that_the_user_loads_after_fitting_are_tested_as_they_are(tmp_path):
+    trainer, module, _, logged = fit(tmp_path, ModelCheckpoint(monitor="loss/ema-0.9"))
+    other = Testable()
+    module.load_state_dict(other.state_dict())
+    assert loss_of(trainer, module) == loss_of(lightning_trainer(tmp_path), other).expected
+    for path in ("best", None):
+        assert loss_of(trainer, module, path) == logged["loss/ema-0.9"]

@@ -132,3 +132,23 @@ def test_otherwise_raw_stays_with_the_averages_beside_it(tmp_path, hub, metric):
         assert_same(torch.load(folder / "ema.pt"), callback.average.state_dict())
     callback.save_model(tmp_path / "saved", "ema-0.9")
     assert saved_in(tmp_path / "saved").weights is None
+
+
+def test_weights_that_the_user_loads_are_saved_as_they_are_but_a_cast_is_no_change(tmp_path):
+    callback = trained(trainer := make(tmp_path, **SELECTING))
+    trainer.model.double()
+    trainer.save_model(tmp_path / "cast")
+    found = saved_in(tmp_path / "cast").raw
+    torch.testing.assert_close(found, callback.average.weights("ema-0.9"), check_dtype=False)
+    trainer.model.float().load_state_dict(expected := gpt().state_dict())
+    with pytest.warns(UserWarning, match="has changed since training"):
+        trainer.save_model(tmp_path / "loaded")
+    assert_same(saved_in(tmp_path / "loaded").raw, expected)
+
+
+@pytest.mark.parametrize("metric", [None, "eval_ema-0.9_loss"])
+def test_a_merged_adapter_is_saved(tmp_path, metric):
+    trained(trainer := make(tmp_path, lora(), max_steps=6, metric_for_best_model=metric))
+    trainer.model = trainer.model.merge_and_unload()
+    trainer.save_model(tmp_path / "merged")
+    assert_same(saved_in(tmp_path / "merged").raw, trainer.model.state_dict())

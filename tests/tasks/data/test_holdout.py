@@ -19,7 +19,7 @@ from tests.helpers import save_pictures
 
 def rows_of(numbers, classes=1):
     hashes = fingerprints.of_bytes(str(number).encode() for number in numbers)
-    return fingerprints.labelled(hashes, [number % classes for number in numbers])
+    return fingerprints.labelled(hashes, [number % classes for number in numbers], numbers)
 
 
 def split(numbers, history=None, classes=1, **options):
@@ -114,7 +114,7 @@ def test_a_random_transform_does_not_hide_a_samples_content():
         fingerprints.of_dataset(Lazy(values, lambda: torch.rand(())), pairs=False)
         for values in ([1, 2, 3], [3, 1, 2])
     )
-    assert (first[[2, 0, 1]] == second).all() and len(set(first[:, 0])) == 3
+    assert (first[[2, 0, 1], 0] == second[:, 0]).all() and len(set(first[:, 0])) == 3
     assert torch.get_rng_state().equal(before)
 
 
@@ -128,12 +128,21 @@ def test_samples_that_never_repeat_go_by_their_ids_or_else_their_positions():
     assert hashes([1, 2], sample_ids=["a", "b"]) == hashes([2, 1], sample_ids=["b", "a"])[::-1]
 
 
+def test_a_rare_augmentation_of_the_datasets_own_is_noticed():
+    draws = np.random.default_rng(0)
+    dataset = Lazy(range(500), lambda: draws.random() < 0.02)
+    assert (
+        fingerprints.of_dataset(dataset, False) == fingerprints.of_dataset(dataset, False)
+    ).all()
+
+
 def test_torchvisions_folders_are_hashed_without_decoding(tmp_path):
     save_pictures(tmp_path, 4)
     folder = torchvision.datasets.ImageFolder(tmp_path, loader=None)
     rows = fingerprints.of_dataset(folder, pairs=True)
     assert len(set(rows[:, 0])) == 12 and rows[:, 1].tolist() == folder.targets
-    assert (fingerprints.of_dataset(Subset(folder, [7, 2]), pairs=True) == rows[[7, 2]]).all()
+    some = fingerprints.of_dataset(Subset(folder, [7, 2]), pairs=True)
+    assert (some[:, :2] == rows[[7, 2], :2]).all()
 
 
 def documents(numbers, history=None):
@@ -148,6 +157,18 @@ def test_documents_keep_their_split_in_any_order():
     first, second = documents(list(range(100))), documents([*range(120)][::-1] * 2)
     assert len(first["test"]) == 5 and not first["train"] & held_out(second)
     assert not second["train"] & held_out(second)
+
+
+def test_text_that_is_put_in_front_moves_no_trained_token():
+    def tail(tokens, history):
+        with following(history):
+            splits = split_text(tokens.int(), [len(tokens)], block=8, most=16)
+        return {name: set(data.tensors[0].flatten().tolist()) for name, data in splits.items()}
+
+    first = tail(torch.arange(400), history := History())
+    longer = torch.cat([torch.arange(1000, 3405), torch.arange(400)])
+    second = tail(longer, History(source_records=history.found))
+    assert second["val"] and second["test"] and not first["train"] & held_out(second)
 
 
 def test_a_text_that_grows_into_many_documents_keeps_its_split():

@@ -203,7 +203,7 @@ def test_an_exports_own_instructions_give_the_runs_scores(cli, photos, published
         if index % 3:
             picture.putalpha(Image.linear_gradient("L").resize(picture.size))
         picture.rotate(90, expand=True).save(file, exif=exif)
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=3)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=5)
     transformers.ResNetForImageClassification(config).save_pretrained("resnet")
     loader = "model._target_=transformers.AutoModelForImageClassification.from_pretrained"
     hub = f"model=custom {loader} +model._args_=[resnet]"

@@ -64,6 +64,8 @@ def test_from_the_environment(cli, given):
         f"+model.token={SECRET}",
         f"'+model.other={{apiKey: {SECRET}, sizes: [1, 2.5, null], name: \"a b\"}}'",
         f"+model.other=https://me:{SECRET}@localhost/data",
+        f"'+model.other=\"https://localhost/data?a=1&access_token={SECRET}\"'",
+        f"+model.other={{hf_key:{SECRET}}}",
         f"-m +model.token={SECRET},{SECRET}2",
         "-m --config-dir conf experiment=gated seed=0,1",
     ],
@@ -87,6 +89,23 @@ def test_a_run_resumes_with_its_secret_given_again(cli):
     output += cli(f"resume run train.steps=4 model.token={SECRET}")
     as_a_new_process()
     assert_nowhere(output + cli("export run -o out.safetensors"))
+
+
+def test_a_secret_that_an_older_run_stored_leaves_its_settings(cli):
+    run = cli.train("run", f"{GATED} +model.token={SECRET}")
+    config = run.config()
+    run.save_config(config.model_copy(update={"model": config.model | {"token": SECRET}}))
+    as_a_new_process()
+    assert_nowhere(cli("resume run train.steps=4"))
+
+
+def test_a_variable_may_change_only_if_it_is_named_as_a_secret(cli):
+    cli.train("named", f"{GATED} '+model.token=${{oc.env:MINE}}'")
+    cli.train("unnamed", f"{GATED} '+model.other=${{oc.env:MINE}}'")
+    os.environ["MINE"] += "renewed"
+    assert "from step 2" in cli("resume named train.steps=4")
+    for command in ("resume unnamed train.steps=4", "evaluate unnamed"):
+        assert "MINE has another value than when the run began" in cli.fails(command)
 
 
 def test_an_error_does_not_quote_it(cli):

@@ -50,17 +50,19 @@ def test_what_a_run_needs_is_never_written(cli):
     assert files() == before
 
 
-def test_a_folder_is_replaced_whole_and_has_the_umasks_modes(cli):
+def test_a_folders_model_is_replaced_and_has_the_umasks_modes(cli):
     save_tiny_lm(Path("lm"))
     cli.train("run", LORA)
     before = os.umask(0o027)
     try:
         cli("export run -o out")
+        Path("out/notes.txt").write_text("mine")
         cli("export run -o out --merge --force")
         cli("export run -o out.safetensors")
     finally:
         os.umask(before)
     assert not Path("out/adapter_config.json").exists() and not list(Path().glob(".*"))
+    assert Path("out/notes.txt").read_text() == "mine"
     written = [Path("out.safetensors"), *Path("out").iterdir()]
     assert {path.stat().st_mode & 0o777 for path in written} == {0o640}
 

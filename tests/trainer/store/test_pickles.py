@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 
 TIMM = "model=timm model.model_name=test_resnet task.image_size=32 train.steps=1 +ema=warmup"
@@ -22,6 +23,10 @@ def plant(path):
         path.write_bytes(pickle.dumps(Planted()))
     else:
         torch.save(torch.load(path, weights_only=False) | {"planted": Planted()}, path)
+    mend_checksum(path)
+
+
+def mend_checksum(path):
     if (file := path.with_name("manifest.json")).exists():
         manifest = json.loads(file.read_text())
         manifest["files"][path.name] = zlib.crc32(path.read_bytes())
@@ -49,6 +54,15 @@ def test_no_command_runs_it(cli, name):
         except SystemExit as refusal:
             assert "run code" in str(refusal.code) or name == ".metadata", (number, refusal.code)
         assert not Path("ran").exists(), command
+
+
+def test_an_entry_that_is_no_tensor_is_refused(cli):
+    path = next(cli.train("run", "model=mlp train.steps=1").path.rglob(".metadata"))
+    metadata = pickle.loads(path.read_bytes())
+    metadata.state_dict_metadata["model/1.bias"] = dcp.BytesStorageMetadata()
+    path.write_bytes(pickle.dumps(metadata))
+    mend_checksum(path)
+    assert "would run code" in cli.fails("export run --weights raw -o out.pt")
 
 
 def test_starting_from_a_run_imports_none_of_its_code(cli):

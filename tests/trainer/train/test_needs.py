@@ -123,4 +123,4 @@ def test_groups_and_other_optimizers_in_phases(cli):
     cli("posthoc run --sigma-rel 0.1")
     cli("export run --weights posthoc-power-0.1 -o out.pt")
     assert len(torch.load("out.pt")) == 6
-    assert "Starting from the raw weights" in cli(f"{GAN} train.init_from=out.pt train.steps=1")
+    assert "from posthoc-power-0.1 at step 10" in cli(f"{GAN} train.init_from=out.pt train.steps=1")

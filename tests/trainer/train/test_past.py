@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import save_file
 
 from tasks.models.vision import cnn
@@ -67,7 +68,7 @@ def test_a_renamed_class(cli, photos):
     exported = torch.load("out.pt")
     assert exported.metadata["label_names"] == ["blue", "green", "red"]
     child = cli.train("child", f"{SMALL} train.init_from=run {FROZEN}")
-    assert "the 2 that they know by name keep their rows" in cli.output
+    assert "Known classes keep their rows; new are 'Red'" in cli.output
     head = list(exported)[-2]
     assert_same(initial_weights(child)[head][1:], exported[head][:2])
 
@@ -80,6 +81,50 @@ def test_swapped_pictures(cli, photos):
     blue.write_bytes(kept)
     for command in ("resume run train.steps=20", "evaluate run"):
         assert "2 of its samples have another label" in cli.fails(command)
+
+
+def places(run, *names):
+    return {int(row[2]) for name in names for row in splits.load(run)[0].samples[name]}
+
+
+def test_pictures_that_are_saved_again(cli, photos):
+    run = cli.train("run", SMALL)
+    for file in shutil.copytree("photos", Path("again")).glob("*/*"):
+        Image.open(file).save(file, compress_level=0)
+    child = cli.train("child", f"{SMALL} task.root=again train.init_from=run")
+    assert "60 samples have changed" in cli.output
+    assert places(child, "test") == places(run, "test")
+
+
+def standardised():
+    rows = torch.arange(4.0 * int(Path("count").read_text())).view(-1, 4).sin()
+    return torch.utils.data.TensorDataset(rows - rows.mean(0), rows.sum(1) / rows.std())
+
+
+def test_a_table_that_is_standardised_anew(cli):
+    line = f"task=regression task.data._target_={__name__}.standardised train.steps=1"
+    Path("count").write_text("200")
+    run = cli.train("run", line)
+    Path("count").write_text("260")
+    child = cli.train("child", f"{line} train.init_from=run")
+    assert places(run, "test") < places(child, "test")
+    assert not places(run, "train") & places(child, "val", "test")
+
+
+def test_an_export_says_that_its_splits_were_the_users(cli):
+    save_pictures("photos/train", 20)
+    save_pictures("photos/test", 3, start=20)
+    run = cli.train("run", SMALL)
+    cli("export run -o out.pt")
+    cli.train("same", f"{SMALL} train.init_from=out.pt")
+    assert "warning" not in cli.output
+    line = f"{SMALL} task.root=photos/train"
+    cli.train("exported", f"{line} train.init_from=out.pt")
+    assert "had a test split of their own" in cli.output
+    assert "were trained on the samples that test needs" in cli.fails(f"{line} train.init_from=run")
+    save_pictures("photos/train", 10, start=30)
+    child = cli.train("child", f"{line} train.init_from=run")
+    assert not contents(run, "train") & contents(child, "val", "test")
 
 
 def test_an_added_chat(cli, tiny_lm):
@@ -110,6 +155,9 @@ def test_starting_from_an_older_run_keeps_its_splits(cli, older, source):
         cli(f"export photos -o {source}")
     child = cli.train("child", f"{OLDER} train.init_from={source}")
     assert "cropped to 6 x 6" in cli.output
+    if source != "photos":
+        cli.train("new", f"{OLDER} task.image_size=6")
+        assert "split its data in another way" in cli(f"evaluate new --weights {source}")
     cli("resume photos train.steps=9")
     for split in ("train", "val", "test"):
         assert contents(child, split) == contents(older, split)
@@ -119,7 +167,10 @@ def test_an_older_run_whose_data_has_changed(cli, older):
     save_pictures("pictures", 1, start=6)
     assert "the data has changed since photos began" in cli.fails("evaluate photos")
     assert "the data changed" in cli.fails("resume photos train.steps=9")
-    assert "did not record its splits" in cli.fails(f"{OLDER} train.init_from=photos")
+    cli("export photos -o out.pt")
+    shutil.copytree("pictures", "copied")
+    for start in ("photos", "photos task.root=copied", "out.pt"):
+        assert "without a record of their splits" in cli.fails(f"{OLDER} train.init_from={start}")
     Path("pictures/red").rename("pictures/Red")
     assert "'Red' is new" in cli.fails("evaluate photos")
 
@@ -156,7 +207,7 @@ def test_preprocessing_follows_the_weights(cli, photos):
     assert PUBLISHED in cli("resume child0 train.steps=2")
 
     cli.train("foreign", f"{line} train.init_from=published")
-    assert PUBLISHED in cli.output and "3 classes, for 5 before" in cli.output
+    assert PUBLISHED in cli.output and "3 classes; the weights had 5" in cli.output
     cli.train("own", f"{line} train.init_from=run task.image_size=32 task.mean=[0.5]")
     assert "32 x 32, normalised with mean [0.5];" in cli.output
     assert cli.json("evaluate own --weights out")["test"] == scores
@@ -181,7 +232,7 @@ def test_a_new_head_for_plain_weights(cli):
     weights = {k: v.contiguous() for k, v in cnn((1, 8, 8), 4).state_dict().items()}
     save_file(weights, "four.safetensors")
     found = initial_weights(cli.train("run", f"train.init_from=four.safetensors {FROZEN}"))
-    assert "10 classes, for 4 before" in cli.output
+    assert "10 classes; the weights had 4" in cli.output
     *body, weight, bias = weights
     assert all(found[name].equal(weights[name]) for name in body if name in found)
     assert len(found[weight]) == len(found[bias]) == 10

@@ -87,3 +87,16 @@ def test_the_library_and_batch_norm_on_two_ranks():
 def test_a_phase_that_goes_around_ddp_is_refused(cli):
     line = f"{SHORT} task=gan task._target_=tests.user_code.Bypassing"
     assert "the ranks would drift apart" in finish(start(line, ranks=2), code=1)
+
+
+@pytest.mark.slow
+def test_the_best_step_is_scored_on_all_ranks(cli, tiny_lm):
+    line = f"task=language model=lora model.name={tiny_lm} task.root={tiny_lm}/text.txt"
+    line += (
+        " task.block=8 optimizer.lr=0.03 +optimizer.maximize=true train.eval_every=4 train.steps=12"
+    )
+    finish(start(f"-m {SHORT} {line} train.parallel=ddp,fsdp hydra.sweep.dir=both", ranks=2))
+    for run in Run.find(Path("both")):
+        delivered = run.summary()["delivered"]
+        assert delivered["step"] < 12
+        assert cli.json(f"evaluate {run}")["test"] == pytest.approx(delivered["test"], rel=1e-4)
