@@ -96,7 +96,7 @@ def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.n
     classes = labels[first] if rule.each_class else np.zeros(len(first))
     groups = [np.flatnonzero(classes == label) for label in np.unique(classes)]
     missing = [split for split in SPLITS if split not in given]
-    places = {"test": different / 2.0**64, "val": 1 - different / 2.0**64}
+    priority = {"test": different / 2.0**64, "val": 1 - different / 2.0**64}
 
     free = ~np.isin(different, trained)
     for group in groups:
@@ -107,15 +107,15 @@ def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.n
     for split in missing:  # what the initial weights were scored on keeps its split
         kept = np.isin(different, _joined([source.samples[split][:, 0] for source in sources]))
         for other in missing:
-            places[other][kept] = -1 if other == split else math.inf
+            priority[other][kept] = -1 if other == split else math.inf
 
     held = {split: np.zeros(len(first), bool) for split in missing}
     for split in missing:
         for group in groups:
-            open_ = group[free[group] & np.isfinite(places[split][group])]
-            ranked = open_[places[split][open_].argsort(kind="stable")]
+            open_ = group[free[group] & np.isfinite(priority[split][group])]
+            ranked = open_[priority[split][open_].argsort(kind="stable")]
             before = lengths[ranked].cumsum() - lengths[ranked]
-            wanted = (places[split][ranked] < _SHARE) | (before < rule.least)
+            wanted = (priority[split][ranked] < _SHARE) | (before < rule.least)
             held[split][ranked[wanted & (before < rule.most)]] = True
         free &= ~held[split]
 
