@@ -162,6 +162,7 @@ class OptimizerEMA(Average):
     trainable_only = True
     _hooks: list[Callable[[], None]]  # each removes one
     _wrapper: Any = None
+    _came_late = False  # whether the optimizer may have been loaded before this could take part
 
     def __init__(
         self,
@@ -175,6 +176,9 @@ class OptimizerEMA(Average):
         if model is not None and not isinstance(model, nn.Module):
             raise ValueError(f"model is {model!r}; pass a module, and the decay as decay=...")
         super().__init__(OptimizerLive(inner, model), decay, **options)
+        # Some optimizers fill their slots at once, with a step of 0.
+        slots = (each for each in inner.state.values() if isinstance(each, dict) and each)
+        self._came_late = any(each.get("step", 1) for each in slots)
         self._attach()
 
     @property
@@ -212,12 +216,26 @@ class OptimizerEMA(Average):
                 )
         for group in optimizer.param_groups:  # from a distributed state that was loaded earlier
             group.pop("ema", None)
-        guard = optimizer.register_step_pre_hook(lambda *_: self._require_raw("optimizer.step()"))
+        guard = optimizer.register_step_pre_hook(self._before_step)
         self._hooks = [
             guard.remove,
             StateHooks(optimizer, self._add_state, self._take_state).remove,
             after_real_step(self._wrapper or optimizer, super().update),
         ]
+
+    def _before_step(self, *_: Any) -> None:
+        self._require_raw("optimizer.step()")
+        if self._came_late:
+            self._came_late = False
+            warnings.warn(
+                "the optimizer had a state before its average was created, so the average starts "
+                "anew; to resume saved averages, create it before you load the optimizer",
+                stacklevel=3,
+            )
+
+    def _commit_load(self, commit: state.Commit) -> None:
+        super()._commit_load(commit)
+        self._came_late = False
 
     def _add_state(self, saved: dict[str, Any]) -> None:
         purpose = torch_private.state_dict_purpose()
@@ -249,6 +267,7 @@ class OptimizerEMA(Average):
         return partial(self._commit_load, self._prepare_load(ours))
 
     def _go_on_without_averages(self) -> None:
+        self._came_late = False
         outcome = "they stay as they are" if self.step else "they start from the present weights"
         warnings.warn(f"the optimizer's state holds no averages; {outcome}", stacklevel=3)
         for name in [] if self.step else self.names:

@@ -1,7 +1,7 @@
 """Hashes that tell samples apart by their content, wherever they stand in a dataset."""
 
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,12 @@ def of_bytes(contents: Iterable[Any]) -> np.ndarray:
 
 
 def of_files(paths: Sequence[Any]) -> np.ndarray:
-    return of_bytes(Path(path).read_bytes() for path in _with_progress(paths))
+    return of_bytes(map(_read, _with_progress(paths)))
+
+
+def _read(path: Any) -> bytes:
+    with io.FileIO(path) as file:  # without a buffer, which takes a small file twice as long
+        return file.readall()
 
 
 def of_rows(*tensors: Tensor) -> np.ndarray:

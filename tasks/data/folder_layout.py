@@ -33,7 +33,7 @@ def find_splits(root: Path, by_class: bool) -> dict[str, Labelled]:
     paths = sorted(_pictures(root), key=lambda path: _composed(path.as_posix()))
     if not paths:
         raise ValueError(f"{root} holds no pictures; put them in one folder for each class")
-    names = {path: path.relative_to(root).parts for path in paths}
+    names = {path: path.parts[len(root.parts) :] for path in paths}
     while by_class and _wrappers(names) and not _exact(names):
         root, names = root / next(iter(names.values()))[0], _without(names, 1)
     folders = _exact_splits(root, names, by_class) or (_other_splits(names) if by_class else {})

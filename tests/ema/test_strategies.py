@@ -255,6 +255,26 @@ def test_an_optimizer_state_without_averages_says_so():
     assert avg.weights()["weight"][0, 0] == 5
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adagrad])
+def test_an_optimizer_that_was_loaded_before_its_average_existed_says_so(kind):
+    def start(saved=None):
+        optimizer = kind((model := net()).parameters())
+        if saved:
+            optimizer.load_state_dict(saved)
+        return model, optimizer, ema.OptimizerEMA(optimizer, model)
+
+    model, optimizer, _ = start()
+    train_step(model, optimizer)
+    model, optimizer, _ = start(saved := optimizer.state_dict())
+    with pytest.warns(UserWarning, match="create it before you load the optimizer"):
+        train_step(model, optimizer)
+    model, optimizer, average = start(saved)
+    average.load_state_dict(saved)
+    train_step(model, optimizer)
+    assert average.step == 2
+
+
 def test_one_average_object_for_each_optimizer():
     optimizer = torch.optim.SGD(ones().parameters())
     first = ema.OptimizerEMA(optimizer)

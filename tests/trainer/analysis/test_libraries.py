@@ -57,6 +57,7 @@ def photos(cli):
 def published(cli):
     model = timm.create_model("test_resnet", num_classes=5)
     model.pretrained_cfg |= {"mean": MEAN, "std": STD, "test_crop_pct": 0.5}
+    model.pretrained_cfg["input_size"] = (3, 16, 16)
     timm.models.save_for_hf(model, "published", {"label_names": list("abcde")})
 
 
