@@ -21,7 +21,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _OF_A_VOCABULARY = re.compile(
-    r"(\b|_)(pad|[bue][on][sk]|eot|sep|cls|class|mask|special|start|end|stop|image|blank)_token$"
+    r"(\b|_)(pad|bos|eos|unk|eot|sep|cls|class|mask|special|start|end|stop|image|blank)_token$"
 )
 _IN_A_URL = re.compile(
     r"://([^/@\s]*:[^/@\s]+@|\S*[?&][\w-]*(token|key|secret|password|sig|signature)=)",

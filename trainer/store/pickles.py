@@ -1,8 +1,8 @@
 """Reading a run's torch files without running their code."""
 
 import pickle
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,14 @@ def load_to_resume(path: Path, own_state: Collection[str] | None = None) -> Any:
         if not has_objects(parts):
             return content
     return torch.load(path, map_location="cpu", weights_only=False)
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+        raise UserError(f"{path} is missing or damaged") from None
 
 
 def refuse_objects(content: Any, path: Path) -> None:

@@ -23,15 +23,8 @@ VERSION = 3
 SPLITS_FILE = "splits.npz"
 OWN_NAMES = (
     *("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json"),
-    *(
-        "run.json",
-        "model.json",
-        SPLITS_FILE,
-        "report.png",
-        "posthoc",
-        "posthoc.json",
-        "posthoc.png",
-    ),
+    *("run.json", "model.json", SPLITS_FILE, "report.png"),
+    *("posthoc", "posthoc.json", "posthoc.png"),
 )
 EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start
 
@@ -66,11 +59,8 @@ class Run:
         raise UserError(f"{path} is no run; give a run's folder{inside}")
 
     def origin(self) -> dict[str, Any]:
-        if (version := (origin := self.read_json("run.json")).get("version")) not in (
-            1,
-            2,
-            VERSION,
-        ):
+        origin = self.read_json("run.json")
+        if (version := origin.get("version")) not in (1, 2, VERSION):
             raise UserError(f"{self} has format version {version}; upgrade ema-trainer")
         return origin
 

@@ -143,7 +143,7 @@ def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
 
 def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
     console.say(f"\n{_table(summary)}\n")
-    if best := summary["best"]:
+    if (best := summary["best"]) and (run.path / "checkpoints" / best["file"]).exists():
         score = f"val {summary['metric']} {console.number(best['value'])}"
         console.say(
             f"export gives {best['weights']} at step {best['step']}, the best, with {score}"
@@ -171,9 +171,7 @@ def _table(summary: dict[str, Any]) -> str:
     metrics, step = summary["metrics"], summary["step"]
     rows = [{"weights": name, "step": step, **scores} for name, scores in metrics.items()]
     best = summary.get("delivered") or summary["best"] or {}  # older runs did not score it on test
-    same = (
-        row for row in rows if (row["weights"], step) == (best.get("weights"), best.get("step"))
-    )
+    same = (row for row in rows if best.get("step") == step and row["weights"] == best["weights"])
     if not (selected := next(same, None)) and "test" in best:
         rows.append(selected := best)
     return console.metrics_table(rows, selected)

@@ -4,13 +4,14 @@ import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import ema
 from trainer import console, ranks
-from trainer.errors import Diverged
+from trainer.errors import Diverged, UserError
 from trainer.store import pickles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
@@ -31,7 +32,7 @@ class Monitor:
         self.bar = console.ProgressBar(state.config.train.steps, self.saved_step)
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
-        self._earlier_best: dict[str, dict[str, float]] = {}
+        self._earlier_best: dict[str, Any] = {}
 
     def checkpoint(self) -> None:
         state, step = self.state, self.state.progress.step
@@ -112,30 +113,23 @@ class Monitor:
 
     def score_best(self) -> None:
         """Give the best weights their test scores too. The model may hold them afterwards."""
-        state, best = self.state, self.state.progress.best
-        if best is None or best["step"] == state.progress.step:
+        best = self.state.progress.best
+        if best is None or best["step"] == self.state.progress.step:
             return
-        stored: dict[str, Any] = {}
-
-        def read() -> tuple[list[str], dict[str, Any]]:
-            stored.update(pickles.load_to_resume(self.checkpoints.folder / best["file"]))
-            others = {k: v for k, v in stored.items() if not torch.is_tensor(v)}
-            kept = {k: v for k, v in others.items() if not is_reference(v)}
-            return list(stored.keys() - others.keys()), kept
-
-        # The file only names a frozen base, which the model has.
-        (tensors, others), own = ranks.on_main(read), ema.unwrapped_state_dict(state.model)
-        shared = from_main({k: stored.get(k) for k in tensors}, {k: own[k] for k in tensors})
-        load_into(state.model, own | others | shared)
-        self._earlier_best = {split: self.evaluator.score(split) for split in ("val", "test")}
+        try:
+            self._load(self.checkpoints.folder / best["file"])
+        except UserError as error:
+            console.warn(f"{error}, so only the last step's weights are scored on test")
+            return
+        scores = {split: self.evaluator.score(split) for split in ("val", "test")}
+        self._earlier_best = {"weights": best["weights"], "step": best["step"], **scores}
 
     def delivered(self) -> dict[str, Any]:
-        """The best weights with their step and metrics; the last ones, if no score was finite."""
-        progress = self.state.progress
-        best = progress.best or {"weights": self.leader(), "step": progress.step}
-        is_last = best["step"] == progress.step
-        metrics = self.metrics[best["weights"]] if is_last else self._earlier_best
-        return {"weights": best["weights"], "step": best["step"], **metrics}
+        """The best weights that are at hand, with their step and metrics."""
+        step, best = self.state.progress.step, self.state.progress.best
+        if self._earlier_best and best and best["step"] < step:  # `auto` may have beaten them
+            return self._earlier_best
+        return {"weights": self.leader(), "step": step, **self.metrics[self.leader()]}
 
     def leader(self) -> str:
         return select(self._scores(), self.state.task.direction)
@@ -154,6 +148,21 @@ class Monitor:
             if name != RAW:
                 self.calibrate()
             yield
+
+    def _load(self, path: Path) -> None:
+        """Rank 0 reads the weights. The file only names a frozen base, which the model has."""
+        stored: dict[str, Any] = {}
+
+        def read() -> tuple[list[str], dict[str, Any]]:
+            with pickles.refusing_damage(path):
+                stored.update(pickles.load_to_resume(path))
+            others = {k: v for k, v in stored.items() if not torch.is_tensor(v)}
+            kept = {k: v for k, v in others.items() if not is_reference(v)}
+            return [name for name in stored if name not in others], kept
+
+        (tensors, others), own = ranks.on_main(read), ema.unwrapped_state_dict(self.state.model)
+        shared = from_main({k: stored.get(k) for k in tensors}, {k: own[k] for k in tensors})
+        load_into(self.state.model, own | others | shared)
 
     def _scores(self) -> dict[str, float]:
         return {name: m["val"][self.state.task.metric] for name, m in self.metrics.items()}

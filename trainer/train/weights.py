@@ -185,9 +185,10 @@ class Weights:
             best = self._best_of(name, summary)
         path = self.run.path / "checkpoints" / best["file"]
         try:
-            state = pickles.load(path)
-        except (OSError, RuntimeError, EOFError, LookupError, ValueError):
-            raise UserError(f"{path} is missing or damaged; use other --weights") from None
+            with pickles.refusing_damage(path):
+                state = pickles.load(path)
+        except UserError as error:
+            raise UserError(f"{error}; use other --weights, such as last") from None
         pickles.refuse_objects(state, path)
         state = self._without_nan(best["weights"], filled_in(state, self.new_model))
         return best["weights"], best["step"], state

@@ -47,6 +47,14 @@ def test_the_best_weights_are_the_default(cli, monkeypatch):
         assert child.summary()["metrics"]["ema-1"]["test"] == expected["test"]
 
 
+def test_a_run_whose_best_weights_were_deleted_still_finishes(cli):
+    run = cli.train("run", f"{NOISY} +optimizer.maximize=true optimizer.lr=0.01")
+    (run.path / "checkpoints" / run.summary()["best"]["file"]).unlink()
+    assert "only the last step's weights are scored" in cli("resume run train.steps=32")
+    assert run.summary()["delivered"]["step"] == 32
+    assert "such as last" in cli.fails("export run -o out.pt")
+
+
 def test_the_exports_of_a_lora_run(cli):
     save_tiny_lm(Path("lm"))
     line = "task=language model=lora model.name=lm task.root=lm/text.txt task.block=8"
