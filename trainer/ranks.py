@@ -1,5 +1,6 @@
 """The processes of a torchrun launch. A lone process is rank 0 of 1 and imports no torch here."""
 
+import gc
 import os
 import secrets
 import time
@@ -75,14 +76,19 @@ def _name_of_attempt(store: Any) -> str:
 
 def leave(together: bool) -> None:
     """`together`: no rank has failed, so each can wait for the others."""
+    global patient_group
     if WORLD_SIZE > 1:
         import torch.distributed as dist
 
         if dist.is_initialized():
             if together:
-                # Gloo's threads abort the process if they still free tensors while Python ends.
                 dist.barrier()
             dist.destroy_process_group()
+            if together:
+                # Gloo's threads abort the process if they still free tensors while Python ends.
+                # They are joined only when nothing refers to their group any more.
+                patient_group = None
+                gc.collect()
 
 
 def on_all(action: Callable[[], T]) -> list[T]:

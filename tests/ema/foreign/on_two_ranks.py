@@ -15,4 +15,5 @@ if __name__ == "__main__":
         dcp.save(shards, checkpoint_id=f"sharded-{step}")
         if dist.get_rank() == 0:
             torch.save(whole, f"whole-{step}.pt")
+    dist.barrier()
     dist.destroy_process_group()

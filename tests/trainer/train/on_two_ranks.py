@@ -120,5 +120,5 @@ if __name__ == "__main__":
     fsdp1_is_refused()
     for parallel in ("ddp", "fsdp"):
         the_trainer_agrees_across_ranks(parallel)
-    dist.destroy_process_group()
+    ranks.leave(together=True)
     print("all checks ran")

@@ -118,5 +118,7 @@ def test_two_nodes_meet_after_one_has_restarted_more_often(cli):
 def test_the_timeout_ends_a_stalled_run_but_not_a_download(cli):
     Path("stall-15").touch()
     line = f"{SHORT} task._target_=tests.faults.Downloading train.timeout=10 hydra.run.dir=run"
-    assert "Timed out waiting 10000ms" in finish(start(line, ranks=2), code=1)
+    output = finish(start(line, ranks=2), code=1)
+    # DDP has two collectives in flight, and Gloo gives the one that times out second other words.
+    assert "Timed out waiting 10000ms" in output or "timeout caused pair closure" in output
     assert state(Run(Path("run")))["progress"]["step"] == 10
