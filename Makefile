@@ -16,7 +16,7 @@ test-slow: .venv/.dev
 # The tests again, with the lowest version that pyproject.toml allows of each dependency.
 # Left out are those that need TRL's trainer, or transformers 5's tokenizers, functions or exact resume.
 NEWER := sft_trainers or older_checkpoints_go or costs_only_its_adapters or another_runs_averages
-NEWER += or (released and (language or lora or chats))
+NEWER += or (released and (language or lora or chats or documents))
 test-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest

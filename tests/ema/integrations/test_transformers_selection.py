@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
-import transformers
+import transformers.trainer
 
 import ema
 from tests.ema.integrations.test_transformers import curve, gpt, lora, make, rows, trained
@@ -42,14 +42,15 @@ def weights_that_train_on(trainer, checkpoint=None):
 def hub(tmp_path, monkeypatch):
     """A folder that gets what would be uploaded."""
 
-    def upload_folder(_, folder_path, ignore_patterns, **__):
+    def upload_folder(*_, folder_path, ignore_patterns, **__):
         ignore = shutil.ignore_patterns(*ignore_patterns)
         shutil.copytree(folder_path, tmp_path / "hub", ignore=ignore, dirs_exist_ok=True)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", upload_folder)
     repository = SimpleNamespace(repo_id="nobody/model")
-    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda *_, **__: repository)
+    for owner in (huggingface_hub.HfApi, transformers.trainer):  # transformers 4 has its own names
+        monkeypatch.setattr(owner, "upload_folder", upload_folder, raising=False)
+        monkeypatch.setattr(owner, "create_repo", lambda *_, **__: repository, raising=False)
     return tmp_path / "hub"
 
 
