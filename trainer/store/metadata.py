@@ -8,8 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ema import unpickling
 from tasks.preprocessing import of_image_processor
-from trainer.store import pickles, splits
+from trainer.store import splits
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.run import Run
 
@@ -63,7 +64,8 @@ def read(path: Path) -> Metadata:
             return {"split_by": "position"} | {k: _decoded(v) for k, v in header.items()}
     if path.suffix in (".pt", ".pth"):
         with suppress(Exception):
-            return dict(pickles.load(path).metadata)
+            mapped = unpickling.load(path, lambda storage, _: storage)  # its tensors stay unread
+            return dict(mapped.metadata)
     is_the_folders = path.name.startswith(("model.safetensors", "pytorch_model."))
     return _of_folder(path.parent) if is_the_folders else {}
 

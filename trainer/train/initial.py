@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import ema
-from tasks import Needs, Task
+from tasks import DatasetTask, Needs, Task
 from trainer import console
 from trainer.config.schema import Config, Train
 from trainer.errors import UserError, blaming
@@ -113,7 +113,7 @@ def _from_file(
 
 def _class_names(task: Task) -> list[str]:
     """As torchvision's datasets have them. `export_metadata` may only be asked after `setup`."""
-    train = getattr(task, "splits", {}).get("train")
+    train = task.splits["train"] if isinstance(task, DatasetTask) else None
     return list(map(str, getattr(getattr(train, "dataset", train), "classes", None) or ()))
 
 
