@@ -635,9 +635,9 @@ class Average(ABC):
         return bool(self._swaps or Swap.touching(self._tracker.shadows.live.values()))
 
     @property
-    def _model_is_raw(self) -> bool:
-        """Whether no average has been put into the model, by `applied()` or `copy_to()`."""
-        return not (self._is_applied or self._copied)
+    def _is_in_model(self) -> bool:
+        """Whether an average has been put into the model, by `applied()` or `copy_to()`."""
+        return self._is_applied or self._copied
 
     def _require_unapplied(self, action: str) -> None:
         if self._is_applied:

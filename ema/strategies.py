@@ -229,7 +229,7 @@ class OptimizerEMA(Average):
             self._came_late = False
             warnings.warn(
                 "the optimizer had a state before its average was created, so the average starts "
-                "anew; to resume saved averages, create it before you load the optimizer",
+                "anew; if that state came with averages, create it before you load the optimizer",
                 stacklevel=3,
             )
 

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 SPLITS = ("train", "val", "test")
+
+SplitBy = Literal["content", "position", "end", "record"]
+"""How to find a run's automatic splits again without its record: from the samples' hashes, from
+their positions as releases before 0.4 did, as the end of a text, or not at all."""
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,7 @@ class Record:
     """By split and in order, one row for each sample: hashes of its content, label and place."""
     inherited: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     """The hashes of other content, which the run's initial weights were trained on."""
-    by_position: bool = False
-    """Whether the splits go back to a run that chose them by the samples' positions."""
+    split_by: SplitBy = "content"
     given: Sequence[str] = ()
     """Those of val and test that the user made."""
     left_out: int = 0
@@ -29,6 +32,22 @@ class Record:
     @property
     def trained(self) -> np.ndarray:
         return np.concatenate([self.samples["train"][:, 0], self.inherited])
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is known of the data that a run's initial weights were trained on."""
+
+    records: Sequence[Record] = ()
+    """Those of their run. An export has none, and only the summary below."""
+    split_by: SplitBy = "content"
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Of the splits, as far as they are known."""
+    given: Sequence[str] = ()
+    """Those of val and test that the user made."""
+    classes: Sequence[str] = ()
+    same_settings: bool = False
+    """Whether their run's settings name the same data as this run's."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +60,7 @@ class History:
     """The run's own class names."""
     older_format: bool = False
     """Whether the run began when splits went by position, and so must go on that way."""
-    source_records: Sequence[Record] = ()
-    """Those of the run that the initial weights come from."""
-    source_sizes: Mapping[str, int] | None = None
-    """If that run has none, and split by position: what is known of its splits' sizes."""
-    source_had_this_data: bool = False
-    """Whether that run's settings name the same data."""
-    source_classes: Sequence[str] = ()
-    source_given: Sequence[str] = ()
-    """For weights without a record: those of val and test that their user made."""
+    source: Source = Source()
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     """What the weights were trained with, in the terms of timm's data config."""
     found: list[Record] = field(default_factory=list)

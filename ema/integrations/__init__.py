@@ -1,5 +1,6 @@
 """Thin adapters for other training loops. Each module needs its framework installed."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import MethodType
@@ -52,19 +53,27 @@ class Follower:
 
     def note_weights(self) -> None:
         """The model holds the raw weights that the average belongs to."""
-        weights = (tensor for _, tensor in self.average.named_tensors())
-        self._noted = [(tensor, _sample(tensor).clone()) for tensor in weights]
+        tensors = (tensor for _, tensor in self.average.named_tensors())
+        # Not its buffers, which any call in training mode changes.
+        weights = (tensor for tensor in tensors if isinstance(tensor, nn.Parameter))
+        self._noted = [(weight, _sample(weight).clone()) for weight in weights]
 
     def forget_weights(self) -> None:
         self._noted = ()
 
-    def model_is_raw(self) -> bool:
-        """Whether neither an average nor other weights have been put into it. A cast is neither."""
-        samples = ((_sample(tensor), noted) for tensor, noted in self._noted)
-        return self.average._model_is_raw and all(
-            torch.allclose(now, noted.to(now.dtype), rtol=0, atol=0, equal_nan=True)
-            for now, noted in samples
-        )
+    def has_trained_weights(self) -> bool:
+        """Whether the model holds neither an average nor other weights. A cast is neither."""
+        unchanged = all(_equal(_sample(weight), noted) for weight, noted in self._noted)
+        return unchanged and not self.average._is_in_model
+
+    def warn_of_other_weights(self, name: str) -> None:
+        """Says that the selected average is not used, unless the user has put one in its place."""
+        if not self.average._is_in_model:
+            warnings.warn(
+                f"the model has changed since training, so it is used as it is, and not {name}; "
+                f"to change that average, first call callback.average.copy_to(name={name!r})",
+                stacklevel=3,
+            )
 
     def _note_step(self) -> None:
         self._stepped = True
@@ -83,6 +92,12 @@ class Follower:
 def _sample(tensor: Tensor) -> Tensor:
     values = local(tensor.detach()).reshape(-1)
     return values[:: 1 + len(values) // _SAMPLE_SIZE].cpu()
+
+
+def _equal(now: Tensor, noted: Tensor) -> bool:
+    return now.shape == noted.shape and torch.allclose(
+        now, noted.to(now.dtype), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], *bound: Any) -> None:

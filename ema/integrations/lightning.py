@@ -207,8 +207,9 @@ class EMACallback(Callback):
                 return None
             if trainer.ckpt_path and average is None:  # that checkpoint has only raw weights
                 return None
-            if average is not None and self._follower and not self._follower.model_is_raw():
-                return None  # the user has chosen other weights
+            if average is not None and self._follower and not self._follower.has_trained_weights():
+                self._follower.warn_of_other_weights(selected)
+                return None
         if average is None:
             raise RuntimeError(
                 f"there is no average to {stage} with; fit this module, or give a ckpt_path that "

@@ -181,7 +181,7 @@ class EMACallback(TrainerCallback):
             return save(*arguments, **options)
         folder = Path(_argument(arguments, options, "output_dir") or trainer.args.output_dir)
         is_checkpoint = folder.name == _checkpoint(trainer.args, trainer.state).name
-        if is_checkpoint and (self._training or self._model_is_raw()):
+        if is_checkpoint and (self._training or self._has_trained_weights()):
             result = save(*arguments, **options)
             self._save(folder)
             return result
@@ -192,7 +192,7 @@ class EMACallback(TrainerCallback):
     def _save_beside_model(self, folder: Path) -> None:
         """Readers take the weights beside `ema.pt` for raw ones, so an average is saved alone."""
         writes = self._trainer.args.should_save
-        if self._model_is_raw():
+        if self._has_trained_weights():
             state = whole_on_host(self.average.state_dict(), keep=writes)
             if writes:
                 _write(state, folder / _FILE)
@@ -243,21 +243,18 @@ class EMACallback(TrainerCallback):
         name = self._selected()[1]
         if not name or not self._is_active():
             return nullcontext()
-        if self._model_is_raw():
+        if self._has_trained_weights():
             return self.average.applied(name)
-        if self.average._model_is_raw:
-            warnings.warn(
-                f"the model has changed since training, so it is used as it is, and not {name}; "
-                f"to change that average, first call callback.average.copy_to(name={name!r})",
-                stacklevel=2,
-            )
+        if self._follower:
+            self._follower.warn_of_other_weights(name)
         return nullcontext()
 
-    def _model_is_raw(self) -> bool:
+    def _has_trained_weights(self) -> bool:
         """False too once the user has loaded other weights, or merged an adapter."""
         if not (follower := self._follower):
             return False
-        return (self._training or follower.follows(self._trainer.model)) and follower.model_is_raw()
+        followed = self._training or follower.follows(self._trainer.model)
+        return followed and follower.has_trained_weights()
 
     def _selected(self) -> tuple[str, str | None]:
         """`metric_for_best_model`, and the average that it is a metric of."""

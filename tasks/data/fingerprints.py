@@ -61,8 +61,8 @@ def of_dataset(dataset: Any, pairs: bool, indices: Sequence[int] | None = None) 
         return labelled(of_files(paths), labels)
     try:
         return _of_samples(dataset, pairs, chosen)
-    except _NoContent:
-        return labelled(of_bytes(str(index).encode() for index in chosen))
+    except _NoContent:  # with another length, any position may hold another sample
+        return labelled(of_bytes(f"{index} of {len(dataset)}".encode() for index in chosen))
 
 
 class _NoContent(Exception):
@@ -107,7 +107,9 @@ def _leaves(value: Any) -> Iterator[bytes]:
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
+    dense = tensor.detach().cpu().to_dense().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,))  # a single number may have had any stride
+    return flat.view(torch.uint8).numpy()
 
 
 def _with_progress(samples: Sequence[Any]) -> Iterable[Any]:

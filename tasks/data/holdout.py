@@ -10,7 +10,7 @@ import numpy as np
 
 from tasks import history
 from tasks.data import ancestry
-from tasks.history import SPLITS, History, Record
+from tasks.history import SPLITS, History, Record, Source, SplitBy
 
 Samples = Mapping[str, np.ndarray]
 """The rows of a `Record`, for each split that the user gave."""
@@ -28,7 +28,10 @@ class Rule:
 
     by_position: Callable[[], Indices]
     """The splits that the samples' positions give."""
-    kind: Literal["content", "position", "built in"] = "content"
+    kind: Literal["content", "end", "built in"] = "content"
+    """The last two kinds always split by position."""
+    named: bool = False
+    """Whether a sample's place is its name, and not its position."""
     each_class: bool = False
     """Whether every class must be in every split."""
     lengths: np.ndarray | None = None
@@ -54,12 +57,7 @@ def divide(given: Samples, rule: Rule, classes: Sequence[str] = ()) -> Indices:
 def _anew(
     given: Samples, rule: Rule, past: History, classes: Sequence[str]
 ) -> tuple[Indices, Record]:
-    sources = list(past.source_records)
-    if rule.kind != "built in" and len(given) < len(SPLITS):
-        sources += ancestry.by_position(past, classes, lambda: _chosen(given, rule.by_position()))
-        ancestry.warn_of_lost_splits(past, classes, given.keys())
-        if rule.kind == "content":
-            sources += ancestry.changed_in_place(past, given)
+    sources = _source_records(given, rule, past.source, classes)
     trained = _joined([source.trained for source in sources])
     if past.older_format or rule.kind != "content":
         indices = rule.by_position()
@@ -76,9 +74,42 @@ def _anew(
     samples = _chosen(given, indices)
     inherited = np.setdiff1d(trained, samples["train"][:, 0])
     own = [split for split in given if split != "train" and rule.kind != "built in"]
-    contents = given["train"][:, 0]
-    followed = any(each.by_position and np.isin(contents, each.trained).any() for each in sources)
-    return indices, Record(samples, inherited, past.older_format or followed, tuple(own))
+    return indices, Record(samples, inherited, _split_by(given, rule, past, indices), tuple(own))
+
+
+def _source_records(
+    given: Samples, rule: Rule, source: Source, classes: Sequence[str]
+) -> list[Record]:
+    """Those of the initial weights, and what can be presumed beyond them."""
+    records = list(source.records)
+    if rule.kind == "built in" or len(given) == len(SPLITS):
+        return records
+    if records:
+        if rule.kind == "content":
+            records += ancestry.changed_in_place(source, given, rule.named)
+        return records
+    ancestry.warn_of_lost_splits(source, classes, given.keys())
+    if source.split_by == "position" or source.split_by == rule.kind == "end":
+        return ancestry.presumed_records(source, classes, _chosen(given, rule.by_position()))
+    return []
+
+
+def _split_by(given: Samples, rule: Rule, past: History, chosen: Indices) -> SplitBy:
+    """The way of splitting this data that scores nothing that `chosen` trains on."""
+
+    def is_safe(indices: Indices) -> bool:
+        picked = (indices[split] for split in SPLITS if split not in given)
+        return not any(np.isin(each, chosen["train"]).any() for each in picked)
+
+    if past.older_format:
+        return "position"
+    if rule.kind == "end":
+        return "end"
+    if rule.kind == "built in":
+        return "content"
+    if past.source.split_by == "position" and is_safe(rule.by_position()):
+        return "position"
+    return "content" if is_safe(_by_content(given, rule, [], _joined([]))) else "record"
 
 
 def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.ndarray) -> Indices:

@@ -72,16 +72,23 @@ def read_image_folder(
         split: fingerprints.labelled(
             fingerprints.of_files([path for path, _ in files]),
             [number[label] for _, label in files],
-            fingerprints.of_bytes(os.fsencode(f"{label}/{path.name}") for path, label in files),
+            _places([path for path, _ in files]),
         )
         for split, files in found.items()
     }
-    rule = Rule(partial(_by_position, found), each_class=True)
+    rule = Rule(partial(_by_position, found), named=True, each_class=True)
     splits = Splits()
     for split, indices in divide(rows, rule, classes).items():
         source = found.get(split, found["train"])
         splits[split] = ImageFiles([source[n] for n in indices], classes, size, published_crop)
     return splits
+
+
+def _places(paths: list[Path]) -> np.ndarray:
+    """Hashes of the names below the split's folder. A picture may be saved in another format."""
+    depth = len(Path(os.path.commonpath({path.parent for path in paths})).parts)
+    names = ("/".join(path.parts[depth:]).removesuffix(path.suffix) for path in paths)
+    return fingerprints.of_bytes(map(os.fsencode, names))
 
 
 def cache(sets: Sequence[ImageFiles]) -> None:

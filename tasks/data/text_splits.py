@@ -27,9 +27,8 @@ def split_text(tokens: Tensor, ends: list[int], block: int, most: int) -> Splits
     """Blocks of tokens. `ends` are those of the text's documents."""
     past = history.current()
     # A text that earlier training split by its blocks stays so, since only those were recorded.
-    first = fingerprints.of_rows(_blocks(tokens, block)[:1])
-    known = any(np.isin(first, each.trained)[0] for each in (*past.records, *past.source_records))
-    by_blocks = known or past.older_format or past.source_sizes is not None
+    earlier = {past.source.split_by, *(record.split_by for record in past.records)}
+    by_blocks = past.older_format or earlier & {"end", "position"}
     if len(ends) >= _FEWEST_DOCUMENTS and len(tokens) >= 10 * block and not by_blocks:
         return _by_document(tokens, ends, block, most)
     return _from_the_end(tokens, block, most)
@@ -53,7 +52,7 @@ def _by_document(tokens: Tensor, ends: list[int], block: int, most: int) -> Spli
 def _from_the_end(tokens: Tensor, block: int, most: int) -> Splits:
     """Held out in one piece, since neighbouring blocks give each other away."""
     blocks = _blocks(tokens, block)
-    rule = Rule(partial(_untrained_end, blocks, most), "position")
+    rule = Rule(partial(_untrained_end, blocks, most), "end")
     chosen = divide({"train": fingerprints.labelled(fingerprints.of_rows(blocks))}, rule)
     return Splits({name: InMemory(_taken(blocks, each)) for name, each in chosen.items()})
 
@@ -61,7 +60,7 @@ def _from_the_end(tokens: Tensor, block: int, most: int) -> Splits:
 def _untrained_end(blocks: Tensor, most: int) -> Indices:
     """The last blocks, less those that share tokens with any that the initial weights learned."""
     indices = _last(np.arange(len(blocks)), most)
-    if not (sources := history.current().source_records):
+    if not (sources := history.current().source.records):
         return indices
     # Text that is put in front shifts every block, so each offset is tried.
     first, block = len(indices["train"]) - 1, blocks.shape[1]

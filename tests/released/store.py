@@ -1,7 +1,7 @@
 """Stores what the installed release writes: `python -m tests.released.store FOLDER [RUN...]`.
 
-FOLDER gets the public interface, pickled averages, and tiny runs. Beside each run lie the metrics
-that the same command gives when it trains for longer.
+FOLDER gets the public interface, averages in pickles and in other loops' files, and tiny runs.
+Beside each run lie the metrics that the same command gives when it trains for longer.
 """
 
 import json
@@ -20,7 +20,7 @@ from torch import nn
 
 import ema
 from tests.helpers import save_pictures, save_tiny_lm
-from tests.released import interface
+from tests.released import interface, loops
 
 STEPS, LONGER = 8, 16
 COMMON = (
@@ -172,5 +172,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         store.store_pickles(target / "pickles.pt")
+        loops.store(target)
     for run in sys.argv[2:] or RUNS:
         store_run(run, target / "runs")

@@ -14,16 +14,10 @@ from ema.files import save_tensors
 from trainer.analysis import instructions
 from trainer.analysis.libraries import SAVERS, library_of
 from trainer.errors import UserError, blaming
-from trainer.store import metadata
+from trainer.store import metadata, outputs
 from trainer.store.checkpoints import save_file
 from trainer.store.metadata import Metadata
 from trainer.train.weights import State, Weights, load_into
-
-# A library would load these in place of the new ones.
-_OF_A_MODEL = (
-    *("config.json", "model_index.json", "adapter_config.json", "adapter_model.*"),
-    *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"),
-)
 
 
 def write_file(
@@ -73,10 +67,11 @@ def write_folder(
     ):
         (folder := Path(aside, "model")).mkdir()
         opening = SAVERS[library](model, carried, folder)
-        (folder / metadata.FILE).write_text(json.dumps(carried, indent=2) + "\n")
         if instructions.write(library, carried, folder, name):
             opening += "\nTo get the run's scores, prepare pictures with the code in its README.md"
-        for file in filter(Path.is_file, folder.rglob("*")):  # safetensors ignores the umask
+        listed = carried | {"files": sorted(_files(folder))}
+        (folder / metadata.FILE).write_text(json.dumps(listed, indent=2) + "\n")
+        for file in _files(folder).values():  # safetensors ignores the umask
             file.chmod(folder.stat().st_mode & 0o666)
         _move(folder, path)
     return opening
@@ -87,9 +82,18 @@ def _move(folder: Path, path: Path) -> None:
     if not path.exists():
         folder.rename(path)
         return
-    for stale in [file for pattern in _OF_A_MODEL for file in path.glob(pattern)]:
-        stale.unlink()
+    # A library would load what is left of the earlier model, such as its chat template.
+    exported = metadata.read(path).get("files", ())
+    stale = {file for name, file in _files(path).items() if name in exported}
+    stale |= {file for pattern in outputs.MODEL_FILES for file in path.glob(pattern)}
+    for file in stale:
+        file.unlink()
     shutil.copytree(folder, path, copy_function=os.replace, dirs_exist_ok=True)
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    found = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file for file in found}
 
 
 def _carried(weights: Weights, ask_task: bool) -> Metadata:

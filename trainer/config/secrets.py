@@ -24,15 +24,17 @@ _OF_A_VOCABULARY = re.compile(
     r"(\b|_)(pad|bos|eos|unk|eot|sep|cls|class|mask|special|start|end|stop|image|blank)_token$"
 )
 _IN_A_URL = re.compile(
-    r"://([^/@\s]*:[^/@\s]+@|\S*[?&][\w-]*(token|key|secret|password|sig|signature)=)",
+    r"https?://[^/@\s]+@|://[^/@\s]*:[^/@\s]+@"
+    r"|://\S*[?&][\w-]*(token|key|secret|password|sig|signature)=",
     re.IGNORECASE,
 )
 _OPEN_SECTIONS = re.compile(r"(task|model|optimizer|lr_schedule|loggers|phases|ema\.options)\.")
 # They say what a run is, so it records them, wherever they came from.
 _PUBLIC_KEYS = re.compile(r"task\.(root|data|env|field|tokenizer)|model\.(model_)?name|.*_target_")
 _PLAIN_VALUE = re.compile(r"(?i)[-+\d.e]{0,12}|true|false|null")
-_RANDOM = re.compile(r"(?=.*\d)[\w+/=-]{12,}")  # unlike the name of a column
-_ROUNDS = 100_000  # of a hash that is also too short to tell a secret from many others
+_LOOKS_RANDOM = re.compile(r"(?i)(?=.*\d[a-z])[\w+/=-]{12,}")  # unlike `sales_2024`
+_WORD_PIECE = re.compile(r".{1,5}|[<\[].*[>\]]")  # such as GO, <s> or [MASK]
+_ROUNDS = 100_000  # a checksum is slow and has only 16 bits, so it does not give a value away
 _DROPPED = object()
 
 
@@ -95,7 +97,9 @@ def _conceal(key: str, value: Any) -> Any:
         return value
     if "${" in text or os.path.exists(text):  # noqa: PTH110 (a Path raises for a long text)
         return value
-    is_a_key = key.lower().endswith("key") and _RANDOM.fullmatch(text)
+    if key.endswith("_token") and _WORD_PIECE.fullmatch(text):
+        return value
+    is_a_key = key.lower().endswith("key") and _LOOKS_RANDOM.fullmatch(text)
     if not (is_secret_key(key) or is_a_key or _IN_A_URL.search(text)):
         return value
     stem = _PREFIX + re.sub(r"\W", "_", key, flags=re.ASCII).upper()

@@ -28,16 +28,17 @@ def of_run(run: Run) -> Metadata:
 
 def of_splits(run: Run) -> Metadata:
     """How its samples got their splits, which a run that starts from its weights must know."""
-    records = splits.load(run)
-    if any(record.by_position for record in records):
-        sizes = {split: len(rows) for split, rows in records[0].samples.items()}
-    elif records or not run.older_format:
-        given = {split for record in records for split in record.given}
-        return {"split_by": "content", "given_splits": sorted(given)}
-    else:
-        sizes = Checkpoints(run).newest_task_state().get("sizes", {})
-        if "labels" in run.config().task:  # a semi-supervised run counts only the labelled ones
-            sizes.pop("train", None)
+    if records := splits.load(run):
+        return {
+            "split_by": records[0].split_by,
+            "split_sizes": {split: len(rows) for split, rows in records[0].samples.items()},
+            "given_splits": list(records[0].given),
+        }
+    if not run.older_format:  # its task splits no dataset
+        return {"split_by": "content"}
+    sizes = Checkpoints(run).newest_task_state().get("sizes", {})
+    if "labels" in run.config().task:  # a semi-supervised run counts only the labelled ones
+        sizes.pop("train", None)
     return {"split_by": "position", "split_sizes": sizes}
 
 

@@ -8,7 +8,11 @@ from trainer.config.values import texts
 from trainer.errors import UserError
 from trainer.store.run import OWN_NAMES, Run
 
-_OF_A_MODEL = ("config.json", "adapter_config.json", "model_index.json")
+_CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
+_WEIGHTS = ("*.safetensors", "*.bin", "*/diffusion_pytorch_model*")
+_SHARDS = ("model-*-of-*.safetensors", "pytorch_model*.bin*")
+MODEL_FILES = (*_CONFIGS, "model.safetensors*", "adapter_model.*", *_SHARDS)
+"""Patterns of the files that a library loads a model from."""
 
 
 def check(typed: Path, flag: str, runs: Iterable[Run], replace: bool) -> None:
@@ -19,8 +23,12 @@ def check(typed: Path, flag: str, runs: Iterable[Run], replace: bool) -> None:
         raise UserError(f"{flag} is {typed}, {need}; choose another name")
     if in_use and not replace:
         raise UserError(f"{flag} is {typed}, which exists; choose another name, or add --force")
-    if in_use and path.is_dir() and not any((path / name).is_file() for name in _OF_A_MODEL):
+    if in_use and path.is_dir() and not (_holds(path, _CONFIGS) and _holds(path, _WEIGHTS)):
         raise UserError(f"{flag} is {typed}, a folder of other files; choose another name")
+
+
+def _holds(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _need(path: Path, runs: list[Run], in_use: bool) -> str | None:

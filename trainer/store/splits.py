@@ -16,7 +16,7 @@ from trainer.store.run import SPLITS_FILE, Run
 def save(run: Run, records: Sequence[Record]) -> None:
     arrays: dict[str, Any] = {}
     for number, record in enumerate(records):
-        parts = {**record.samples, "inherited": record.inherited, "by_position": record.by_position}
+        parts = {**record.samples, "inherited": record.inherited, "split_by": record.split_by}
         parts["given"] = np.array(record.given, str)
         arrays |= {f"{number}/{name}": np.asarray(part) for name, part in parts.items()}
     with atomic_write(run.path / SPLITS_FILE) as partial, partial.open("wb") as file:
@@ -34,7 +34,7 @@ def load(run: Run) -> list[Record]:
                 Record(
                     {split: arrays[f"{number}/{split}"] for split in SPLITS},
                     arrays[f"{number}/inherited"],
-                    bool(arrays[f"{number}/by_position"]),
+                    arrays[f"{number}/split_by"].item(),
                     arrays[f"{number}/given"].tolist(),
                 )
                 for number in takewhile(lambda n: f"{n}/train" in arrays, count())

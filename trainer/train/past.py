@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tasks import Task
-from tasks.history import History
+from tasks.history import History, Source
 from trainer import console, ranks
 from trainer.config.schema import Config
 from trainer.errors import UserError
@@ -20,21 +20,21 @@ def for_training(run: Run, config: Config) -> History:
     if run.older_format or not config.train.init_from:
         return History(older_format=run.older_format)
     path = Path(config.train.init_from).expanduser()
-    if source := source_run(path):
-        found = metadata.of_run(source) | metadata.of_splits(source)
-        theirs = _data_of(source.config().task, source.launch_folder())
-        records, same = splits.load(source), theirs == _data_of(config.task, Path.cwd())
+    if earlier := source_run(path):
+        found = metadata.of_run(earlier) | metadata.of_splits(earlier)
+        theirs = _data_of(earlier.config().task, earlier.launch_folder())
+        records, same = splits.load(earlier), theirs == _data_of(config.task, Path.cwd())
     else:
         found, records, same = metadata.read(path), [], False
-    unrecorded = not records and found.get("split_by") == "position"
-    return History(
-        preprocessing=found,
-        source_records=records,
-        source_sizes=found.get("split_sizes", {}) if unrecorded else None,
-        source_had_this_data=same,
-        source_given=() if records else found.get("given_splits", ()),
-        source_classes=found.get("label_names", ()),
+    source = Source(
+        records,
+        split_by=found.get("split_by", "content"),
+        sizes=found.get("split_sizes", {}),
+        given=found.get("given_splits", ()),
+        classes=found.get("label_names", ()),
+        same_settings=same,
     )
+    return History(source=source, preprocessing=found)
 
 
 def of_run(run: Run) -> History:

@@ -76,6 +76,17 @@ def test_the_users_own_choice_wins(tmp_path):
     assert loss_of(trainer, module, "best") == logged["loss/ema-0.9"]
 
 
+def test_a_call_keeps_the_selection_and_other_weights_end_it_with_a_warning(tmp_path):
+    trainer, module, _, logged = fit(tmp_path, ModelCheckpoint(monitor="loss/ema-0.9"))
+    raw = snapshot(module)
+    module.model.train()(torch.randn(8, 4))  # which moves BatchNorm's statistics
+    assert loss_of(trainer, module) == logged["loss/ema-0.9"]
+    module.load_state_dict(raw)
+    module.model[-1].bias.data += 1  # which changes no probability
+    with pytest.warns(UserWarning, match="used as it is, and not ema-0.9"):
+        assert loss_of(trainer, module) == logged["loss"]
+
+
 def test_without_a_monitor_raw_stays(tmp_path):
     trainer, module, _, logged = fit(tmp_path, name="ema-0.9")
     assert loss_of(trainer, module, "best") == logged["loss"]

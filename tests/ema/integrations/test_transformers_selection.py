@@ -153,3 +153,11 @@ def test_a_merged_adapter_is_saved(tmp_path, metric):
     trainer.model = trainer.model.merge_and_unload()
     trainer.save_model(tmp_path / "merged")
     assert_same(saved_in(tmp_path / "merged").raw, trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 3}, SELECTING])
+def test_a_model_that_is_resized_after_training_is_saved_as_it_is(tmp_path, options):
+    trained(trainer := make(tmp_path / "run", model := gpt(), **options))
+    model.resize_token_embeddings(model.config.vocab_size + 2, mean_resizing=False)
+    trainer.save_model(tmp_path / "saved")
+    assert_same(snapshot(type(model).from_pretrained(tmp_path / "saved")), snapshot(model))

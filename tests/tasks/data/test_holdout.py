@@ -13,7 +13,7 @@ from tasks.data import fingerprints
 from tasks.data.holdout import Rule, divide
 from tasks.data.splits import complete_splits
 from tasks.data.text_splits import split_text
-from tasks.history import History, following
+from tasks.history import History, Source, following
 from tests.helpers import save_pictures
 
 
@@ -28,6 +28,11 @@ def split(numbers, history=None, classes=1, **options):
     with following(history):
         chosen = divide({"train": rows_of(numbers, classes)}, Rule(None, **options))
     return {name: [numbers[n] for n in each] for name, each in chosen.items()}, history.found[0]
+
+
+def after(record):
+    """The history of a run that starts from the one with this record."""
+    return History(source=Source([record], record.split_by))
 
 
 def held_out(splits):
@@ -51,7 +56,7 @@ def test_no_ancestor_has_trained_on_a_scored_sample(generations):
     trained, records = set(), []
     for numbers in generations:
         try:
-            history = History(source_records=records)
+            history = History(source=Source(records))
             splits, record = split(sorted(numbers), history, classes=4, each_class=True)
         except ValueError as error:
             assert "the initial weights were trained on" in str(error)
@@ -89,12 +94,42 @@ def test_a_truth_table_trains_on_all_its_rows():
 
 def test_a_record_finds_its_samples_in_any_order():
     before, record = split([*range(50), 3, 3])
-    after, again = split([*range(49, -1, -1), 70, 3, 3], History(records=[record]))
-    assert after == before and again.left_out == 1
+    later, again = split([*range(49, -1, -1), 70, 3, 3], History(records=[record]))
+    assert later == before and again.left_out == 1
     with pytest.raises(ValueError, match="1 of its samples are changed or gone"):
         split([*range(50), 3], History(records=[record]))
     with pytest.raises(ValueError, match="27 of its samples have another label"):
         split([*range(50), 3, 3], History(records=[record]), classes=2)
+
+
+def unlabelled(texts, history):
+    rows = fingerprints.labelled(fingerprints.of_bytes(text.encode() for text in texts))
+    with following(history):
+        chosen = divide({"train": rows}, Rule(None, most=16))
+    return {name: set(each.tolist()) for name, each in chosen.items()}
+
+
+def test_samples_without_labels_keep_their_splits_when_each_is_edited():
+    first = unlabelled([f"chat {n}" for n in range(200)], parent := History())
+    with pytest.warns(UserWarning, match="other content at 200 of these positions"):
+        second = unlabelled([f"chat {n}." for n in range(220)], child := after(parent.found[0]))
+    assert held_out(second) == held_out(first)
+    assert (parent.found[0].split_by, child.found[0].split_by) == ("content", "record")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_small_set_to_tune_on_gets_the_splits_that_it_has_alone():
+    unlabelled([f"chat {n}" for n in range(2000)], parent := History())
+    mine = [f"mine {n}" for n in range(50)]
+    assert unlabelled(mine, child := after(parent.found[0])) == unlabelled(mine, History())
+    assert child.found[0].split_by == "content"
+
+
+def test_a_column_of_a_table_is_hashed_like_its_copy():
+    column = torch.arange(40.0).view(1, 40).T  # as pandas lays it out
+    strided = [(row, row) for row in column]
+    copied = [(torch.tensor([float(n)]),) * 2 for n in range(40)]
+    assert (fingerprints.of_dataset(strided, True) == fingerprints.of_dataset(copied, True)).all()
 
 
 class Lazy(Dataset):
@@ -124,7 +159,8 @@ def test_samples_that_never_repeat_go_by_their_ids_or_else_their_positions():
         vars(dataset).update(attributes)
         return fingerprints.of_dataset(dataset, pairs=False)[:, 0].tolist()
 
-    assert hashes([1, 2]) == hashes([5, 6, 7])[:2]
+    assert hashes([1, 2]) == hashes([5, 6])
+    assert not set(hashes([1, 2])) & set(hashes([0, 1, 2]))
     assert hashes([1, 2], sample_ids=["a", "b"]) == hashes([2, 1], sample_ids=["b", "a"])[::-1]
 
 
@@ -167,12 +203,13 @@ def test_text_that_is_put_in_front_moves_no_trained_token():
 
     first = tail(torch.arange(400), history := History())
     longer = torch.cat([torch.arange(1000, 3405), torch.arange(400)])
-    second = tail(longer, History(source_records=history.found))
+    second = tail(longer, after(history.found[0]))
     assert second["val"] and second["test"] and not first["train"] & held_out(second)
 
 
-def test_a_text_that_grows_into_many_documents_keeps_its_split():
+@pytest.mark.parametrize("grown", [[*range(60)], [*range(20, 60), *range(20)]])
+def test_a_text_that_grows_into_many_documents_keeps_its_split(grown):
     first = documents(list(range(20)), history := History())
     assert held_out(first) == {16, 17, 18, 19}
-    second = documents(list(range(60)), History(source_records=history.found))
+    second = documents(grown, after(history.found[0]))
     assert not first["train"] & held_out(second)

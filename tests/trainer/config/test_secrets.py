@@ -133,3 +133,19 @@ def test_what_is_no_secret_is_recorded(cli, monkeypatch):
 @pytest.mark.parametrize("key", ["pad_token", "eos_token", "unk_token", "tokenizer", "author"])
 def test_keys_that_only_look_like_secrets(key):
     assert secrets.concealed({key: "some text"}, "model") == {key: "some text"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_secret"),
+    [
+        ("key", "measurements_2024", False),
+        ("key", "9f86d081884c7d659a2feaa0", True),
+        ("sos_token", "GO", False),
+        ("separator_token", "<|im_sep|>", False),
+        ("hub_token", "hf_madeUp", True),
+        ("url", "https://madeUp@example.invalid/a.git", True),
+        ("url", "ssh://git@example.invalid/a.git", False),
+    ],
+)
+def test_values_tell_secrets_from_settings(cli, key, value, is_secret):
+    assert (value not in secrets.concealed({key: value}, "model")[key]) == is_secret

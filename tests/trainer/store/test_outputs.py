@@ -31,7 +31,7 @@ def test_what_a_run_needs_is_never_written(cli):
     cli.train("other", "model=mlp train.steps=1")
     Path("link.safetensors").symlink_to("lm/model.safetensors")
     Path("notes").mkdir()
-    Path("notes/today.txt").write_text("mine")
+    Path("notes/config.json").write_text("{}")
     before = files()
     for command, cause in [
         ("export outputs/run -o lm/model.safetensors", "needs as its model.name"),
@@ -65,6 +65,18 @@ def test_a_folders_model_is_replaced_and_has_the_umasks_modes(cli):
     assert Path("out/notes.txt").read_text() == "mine"
     written = [Path("out.safetensors"), *Path("out").iterdir()]
     assert {path.stat().st_mode & 0o777 for path in written} == {0o640}
+
+
+def test_nothing_of_an_earlier_export_is_left(cli):
+    save_tiny_lm(Path("lm"))
+    cli.train("chatty", LORA)
+    cli("export chatty -o out --merge")
+    assert Path("out/chat_template.jinja").exists()
+    Path("lm/chat_template.jinja").unlink()
+    cli.train("plain", LORA)
+    cli("export plain -o out --merge --force")
+    cli("export plain -o fresh --merge")
+    assert {f.name for f in Path("out").iterdir()} == {f.name for f in Path("fresh").iterdir()}
 
 
 @pytest.mark.parametrize("flag", ["csv", "json", "plot"])

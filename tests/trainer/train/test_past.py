@@ -92,21 +92,36 @@ def test_pictures_that_are_saved_again(cli, photos):
     for file in shutil.copytree("photos", Path("again")).glob("*/*"):
         Image.open(file).save(file, compress_level=0)
     child = cli.train("child", f"{SMALL} task.root=again train.init_from=run")
-    assert "60 samples have changed" in cli.output
+    assert "other content at 60 of these names" in cli.output
     assert places(child, "test") == places(run, "test")
 
 
-def standardised():
-    rows = torch.arange(4.0 * int(Path("count").read_text())).view(-1, 4).sin()
+def test_pictures_of_the_same_name_that_are_converted(cli):
+    save_pictures("photos", 20)
+    for file in list(Path("photos").glob("*/*")):
+        (folder := file.parent / file.stem).mkdir()
+        file.rename(folder / "picture.png")
+    run = cli.train("run", SMALL)
+    for file in list(Path("photos").glob("*/*/*")):
+        Image.open(file).save(file.with_suffix(".bmp"))
+        file.unlink()
+    child = cli.train("child", f"{SMALL} train.init_from=run")
+    assert len(places(run, "train", "val", "test")) == 60
+    assert places(child, "test") == places(run, "test")
+    cli("export child -o out.pt")
+    cli.train("exported", f"{SMALL} train.init_from=out.pt")
+    assert "splits that only their run's record tells" in cli.output
+
+
+def standardised(count):
+    rows = torch.arange(4.0 * count).view(-1, 4).sin()
     return torch.utils.data.TensorDataset(rows - rows.mean(0), rows.sum(1) / rows.std())
 
 
 def test_a_table_that_is_standardised_anew(cli):
     line = f"task=regression task.data._target_={__name__}.standardised train.steps=1"
-    Path("count").write_text("200")
-    run = cli.train("run", line)
-    Path("count").write_text("260")
-    child = cli.train("child", f"{line} train.init_from=run")
+    run = cli.train("run", f"{line} +task.data.count=200")
+    child = cli.train("child", f"{line} +task.data.count=260 train.init_from=run")
     assert places(run, "test") < places(child, "test")
     assert not places(run, "train") & places(child, "val", "test")
 
