@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 benchmark: .venv/.dev
-	for name in $(or $(ARGS),update counts memory sharding view loop start sweep posthoc error average auto); do \
+	for name in $(or $(ARGS),update counts memory sharding view loop text start sweep posthoc error average auto); do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done
 

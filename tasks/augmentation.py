@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from tasks.data.batches import send
+from tasks.data.batches import collate_of, send
 
 _NAMED = {
     "randaugment": v2.RandAugment,
@@ -23,7 +23,7 @@ class Transformed(Dataset[Any]):
     """One picture at a time, since a transform changes all pictures of a batch alike."""
 
     def __init__(self, pairs: Any, transform: Callable[[Any], Any]) -> None:
-        self.pairs, self.transform = pairs, transform
+        self.pairs, self.transform, self.collate = pairs, transform, collate_of(pairs)
 
     def __len__(self) -> int:
         return len(self.pairs)

@@ -207,6 +207,22 @@ class Task(ABC):
             numbers whose means are logged like it; every rank must give the same names.
         """
 
+    def batch_weight(self, batch: Any) -> float | Tensor | None:
+        """Say how much a batch counts in its step, such as its number of learned tokens.
+
+        A step's loss is the mean of its batches' losses, over `train.accumulate` and over the
+        ranks, with these weights. So it is the same however the step's samples are cut. A task
+        that gives weights has all of a step's batches drawn before the first `loss`.
+
+        Args:
+            batch: an item of `batches`.
+
+        Returns:
+            The number of things that this rank's `loss` takes the mean of. It may be 0 if that
+            loss is finite. Or None for every batch, if they all count alike.
+        """
+        return None
+
     def step_taken(self, step: int) -> None:  # noqa: B027
         """Do whatever follows a step, such as clamping weights or ending a rollout.
 

@@ -14,7 +14,7 @@ from tasks import augmentation, history, randomness, supervised
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
 from tasks.data import image_folder, images
-from tasks.data.batches import InMemory
+from tasks.data.batches import InMemory, as_pair, collate_of
 from tasks.data.image_folder import ImageFiles
 from tasks.data.pictures import Size
 from tasks.dataset import DatasetTask
@@ -224,7 +224,10 @@ def _labels(dataset: Any) -> Iterable[Any]:
     for source in (dataset, getattr(dataset, "dataset", dataset)):  # the second is a Subset's
         if hasattr(source, "targets") and getattr(source, "target_transform", None) is None:
             return source.targets
-    return (dataset[index][1] for index in range(len(dataset)))
+    samples = (dataset[index] for index in range(len(dataset)))
+    if collate := collate_of(dataset):
+        return (as_pair(collate([sample]))[1][0] for sample in samples)
+    return (as_pair(sample)[1] for sample in samples)
 
 
 def _label(value: Any) -> int:

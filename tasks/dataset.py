@@ -25,7 +25,8 @@ class DatasetTask(Task):
 
     Args:
         data: one map-style dataset, or `{"train": ..., "val": ..., "test": ...}`. A missing split
-            is about a tenth of the training set, chosen by the samples' content.
+            is about a tenth of the training set, chosen by the samples' content. A dataset with a
+            `collate(samples)` makes its own batches, as ragged samples need.
         workers: loader processes. The batches are the same with any number.
         eval_batch_size: samples for each rank in one evaluation pass.
 

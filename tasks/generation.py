@@ -13,7 +13,7 @@ from torchvision.utils import make_grid
 
 from tasks import history, randomness
 from tasks.data import image_folder, images
-from tasks.data.batches import fetch
+from tasks.data.batches import as_pair, fetch
 from tasks.data.image_folder import ImageFiles
 from tasks.dataset import DatasetTask
 
@@ -92,7 +92,7 @@ class Generation(DatasetTask):
         return {"input_size": list(self.shape)} if len(self.shape) == 3 else {}
 
     def prepare(self, batch: Any, position: int | None) -> Tensor:
-        pictures = batch if isinstance(batch, Tensor) else batch[0]
+        pictures = batch if isinstance(batch, Tensor) else as_pair(batch)[0]
         return images.to_float(pictures, self.image_size) * 2 - 1
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:

@@ -60,6 +60,10 @@ class History:
     """The run's own class names."""
     older_format: bool = False
     """Whether the run began when splits went by position, and so must go on that way."""
+    older_language: bool = False
+    """Whether it began when only text and JSON Lines were read, and chats were marked unchecked."""
+    templates: Mapping[str, str | None] = field(default_factory=dict)
+    """The marked chat templates that the run began with."""
     source: Source = Source()
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     """What the weights were trained with, in the terms of timm's data config."""

@@ -3,14 +3,20 @@
 import hashlib
 import math
 import warnings
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tasks import history
 from tasks.data import text
-from tasks.data.chats import IGNORED, Chats, tokenise_chats
+from tasks.data.chats import IGNORED, ChatReader, Chats
+from tasks.data.corpus import Corpus
+from tasks.data.splits import Splits
+from tasks.data.templates import Templates
 from tasks.data.text_splits import split_chats, split_text
 from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
@@ -27,11 +33,11 @@ class Language(DatasetTask):
 
     Args:
         tokenizer: a model's name on the Hugging Face Hub, or a folder.
-        root: a text or JSON Lines file; without one, the Python language reference that ships with
-            Python.
-        field: the key of the text, or of a chat's list of messages, in JSON Lines.
+        root: a text, JSON Lines, JSON, CSV or Parquet file, or a folder of splits. Without one, the
+            Python language reference that ships with Python.
+        field: the key of each record's text or chat, if it is none of the usual ones.
         block: tokens in each sample of a text.
-        eval_blocks: the most blocks or chats in the validation split, and in the test split.
+        eval_blocks: the most blocks or chats in a validation or test split that is not given.
         workers, eval_batch_size: see `DatasetTask`.
         max_length: the tokens at which a chat is cut.
 
@@ -45,14 +51,16 @@ class Language(DatasetTask):
         python -m trainer task=language task.root=notes.txt +ema=warmup
     """
 
-    __chats: Chats | None = None
+    __chats: Sequence[Chats] = ()
+    __unread: Sequence[str] = ()
+    __twins: Mapping[str, str | None] = MappingProxyType({})
     __tokenizer_name: str | None = None
 
     def __init__(
         self,
         tokenizer: str,
         root: str | None = None,
-        field: str = "text",
+        field: str | None = None,
         block: int = _BLOCK,
         eval_blocks: int = 16,
         workers: int = 0,
@@ -64,48 +72,76 @@ class Language(DatasetTask):
             raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self.__tokenizer_name = block, str(tokenizer)
-        if root is not None and text.holds_chats(str(root), field):
+        as_before = history.current().older_language
+        field = None if field is None else str(field)
+        corpus = None if root is None else Corpus(root, field, as_before)
+        if corpus and corpus.chat_keys:
             if block != _BLOCK:
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
                 max_length = block
+            templates = Templates(loaded, history.current().templates)
             most = min(max_length, loaded.model_max_length)
-            chats, rows = tokenise_chats(text.read_records(str(root), field), field, loaded, most)
-            self.__chats, content = chats, [chats.tokens, chats.learned, chats.spans]
-            splits = split_chats(chats, rows, eval_blocks)
+            reader = ChatReader(templates, field, most, as_before)
+            splits, content = self.__read_chats(corpus, reader, eval_blocks)
+            self.__twins = templates.twins
         else:
-            documents = (
-                text.python_reference() if root is None else text.read_documents(str(root), field)
-            )
-            tokens, ends = tokenise(documents, loaded)
-            if len(tokens) < 3 * block:
-                fix = f"give {3 * block} or more, or lower task.block"
-                raise ValueError(f"{root} has {len(tokens)} tokens; {fix}")
-            content = [tokens[: len(tokens) // block * block]]
-            splits = split_text(tokens, ends, block, eval_blocks)
+            splits, content = self.__read_text(corpus, loaded, eval_blocks)
+        self.__unread = corpus.unread if corpus else ()
         digest = hashlib.sha256()
         for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
         self.digest = digest.hexdigest()
         super().__init__(splits, workers, eval_batch_size)
 
+    def __read_chats(
+        self, corpus: Corpus, reader: ChatReader, eval_blocks: int
+    ) -> tuple[Splits, list[Tensor]]:
+        given = {
+            split: reader.read(corpus.records(split), _fewest(split, corpus.files))
+            for split in corpus.files
+        }
+        reader.warn()
+        self.__chats = [chats for chats, _ in given.values()]
+        content = [part for c in self.__chats for part in (c.tokens, c.learned, c.spans)]
+        return split_chats(given, eval_blocks), content
+
+    def __read_text(
+        self, corpus: Corpus | None, tokenizer: Any, eval_blocks: int
+    ) -> tuple[Splits, list[Tensor]]:
+        files: Mapping[str, Any] = corpus.files if corpus else {"train": ["the reference"]}
+        given, block = {}, self.block
+        for split, paths in files.items():
+            documents = corpus.documents(split) if corpus else text.python_reference()
+            tokens, _ = given[split] = tokenise(documents, tokenizer)
+            if len(tokens) < (least := _fewest(split, files) * block):
+                fix = f"give {least} or more, or lower task.block"
+                raise ValueError(f"{paths[0]} has {len(tokens)} tokens; {fix}")
+        content = [tokens[: len(tokens) // block * block] for tokens, _ in given.values()]
+        return split_text(given, block, eval_blocks), content
+
     def setup(self, model: nn.Module, context: Any) -> None:
         limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
-        if self.__chats is None and self.block > limit:
+        if not self.__chats and self.block > limit:
             raise ValueError(f"block is {self.block}; this model reads at most {limit} tokens")
-        if self.__chats is not None and (longest := int(self.__chats.spans.diff().max())) > limit:
+        if (longest := max((int(c.spans.diff().max()) for c in self.__chats), default=0)) > limit:
             problem = f"a chat has {longest} tokens, and this model reads at most {limit}"
             raise ValueError(f"{problem}; set task.max_length={limit}")
         super().setup(model, context)
 
     def data_summary(self) -> str:
-        if self.__chats is None:
-            return super().data_summary()
-        count, learned = len(self.__chats.tokens), int(self.__chats.learned.count_nonzero())
-        chats = super().data_summary().replace("samples", "chats")
-        return f"{chats} of {count:,} tokens; the loss is on the assistant's {learned:,}"
+        summary = super().data_summary()
+        if self.__chats:
+            count = sum(len(chats.tokens) for chats in self.__chats)
+            learned = sum(int(chats.learned.count_nonzero()) for chats in self.__chats)
+            summary = summary.replace("samples", f"chats of {count:,} tokens")
+            summary += f"; the loss is on the assistant's {learned:,}"
+        if self.__unread:
+            summary += f"\nKeys that are not read: {', '.join(map(repr, self.__unread[:12]))}"
+        return summary
 
     def export_metadata(self) -> dict[str, Any]:
-        return {"tokenizer": self.__tokenizer_name} if self.__tokenizer_name else {}
+        metadata = {"tokenizer": self.__tokenizer_name, "training_templates": dict(self.__twins)}
+        return {key: value for key, value in metadata.items() if value}
 
     def prepare(self, batch: Any, position: int | None) -> Any:
         stored = isinstance(batch, list | tuple) and getattr(batch[0], "dtype", None) == torch.int32
@@ -116,21 +152,22 @@ class Language(DatasetTask):
         logits = model(input_ids=tokens, use_cache=False).logits.float()
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         losses = losses.view(len(tokens), -1)
-        if self.__chats is None:
+        if not self.__chats:
             return {"loss": losses.mean(1)}
         return {"loss": losses.sum(1), "tokens": (labels != IGNORED).sum(1)}
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if self.__chats is None:
+        if not self.__chats:
             return super().loss(model, batch)
         measured = self.measure(model, batch)
-        # Every token of the batch counts alike, whichever chat and rank it is in.
-        tokens = self.context.total(measured["tokens"].sum()) / self.context.world_size
-        return measured["loss"].sum() / tokens
+        return measured["loss"].sum() / measured["tokens"].sum()
+
+    def batch_weight(self, batch: Any) -> Tensor | None:
+        return (batch[-1][:, 1:] != IGNORED).sum() if self.__chats else None
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         means = super().evaluate(model, split)
-        loss = means["loss"] / (1 if self.__chats is None else means["tokens"])
+        loss = means["loss"] / (means["tokens"] if self.__chats else 1)
         return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,6 +182,11 @@ class Language(DatasetTask):
                 change = f"{key} from {before[key]} to {now[key]}"
                 raise ValueError(f"the model's config.json has changed {change}; put it back")
         super().load_state_dict(state)
+
+
+def _fewest(split: str, given: Collection[str]) -> int:
+    """The samples that a split needs: its own one, and in training one for each missing split."""
+    return 1 + len(history.SPLITS) - len(given) if split == "train" else 1
 
 
 def _settings_of(model: nn.Module) -> dict[str, Any]:

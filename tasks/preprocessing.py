@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tasks.data import images
-from tasks.data.batches import fetch, send
+from tasks.data.batches import as_pair, fetch, send
 from tasks.data.pictures import Size, open_picture, white_of
 from tasks.extras import require
 
@@ -90,7 +90,7 @@ class Preprocessing:
 
 def first_inputs(pairs: Any, count: int, size: Size | None = None) -> Tensor:
     batch = fetch(pairs, torch.arange(min(count, len(pairs))), seed=0)
-    return images.to_float(batch[0], size)
+    return images.to_float(as_pair(batch)[0], size)
 
 
 def published_with(model: Any, sized: bool) -> dict[str, Any]:

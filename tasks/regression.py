@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tasks import history, supervised
 from tasks.base import Context
 from tasks.data import images
-from tasks.data.batches import fetch
+from tasks.data.batches import as_pair, fetch
 from tasks.data.splits import complete_splits
 from tasks.dataset import DatasetTask
 from tasks.preprocessing import Preprocessing, published_with
@@ -71,7 +71,7 @@ class Regression(DatasetTask):
         return self.__preprocessing.metadata(shape, cropped=False)
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
-        if not (len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+        if not (len(as_pair(batch)) == 2 and all(isinstance(part, Tensor) for part in batch)):
             raise ValueError("each sample must be an (input, target) pair of tensors or numbers")
         inputs, targets = batch
         inputs = images.to_float(inputs, self.__preprocessing.size, antialias=True)

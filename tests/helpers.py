@@ -87,3 +87,36 @@ def save_pictures(root, count, classes=("blue", "green", "red"), start=0):
             pixels = np.random.default_rng([channel, index]).integers(0, 200, (7, 10, 3), np.uint8)
             pixels[..., channel % 3] += 40
             Image.fromarray(pixels).save(Path(root, name, f"{index}.png"))
+
+
+def save_tiny_encoder(folder, kind="Bert", width=16):
+    """A masked language model, which lacks a classifier's pooler, and a table of reviews."""
+    import tokenizers
+    import transformers
+
+    moods = {"good": "happy", "fine": "happy", "bad": "sad", "poor": "sad", "odd": "unsure"}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "very", *moods, *map(str, range(10))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    inner.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "model_max_length": 16}
+    names = {"model_input_names": ["input_ids", "attention_mask"]}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special, **names)
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"hidden_dim" if kind == "DistilBert" else "intermediate_size": width}
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=len(words), max_position_embeddings=18, pad_token_id=0, **sizes
+    )
+    config.initializer_range = 0.2  # so that a frozen base passes something on
+    torch.manual_seed(0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    rows = [
+        f"{'very ' * (n % 3)}{word} {' '.join(str(n))},{mood}\n"
+        for n in range(30)
+        for word, mood in moods.items()
+    ]
+    (folder / "reviews.csv").write_text("text,label\n" + "".join(rows))
+    return folder

@@ -7,6 +7,7 @@ import ema
 import tasks
 from tasks.classification import Classification
 from tasks.gan import GAN
+from tasks.language import Language
 from tasks.models.denoisers import ResidualMLP
 from tasks.models.language import lora
 from tasks.semi_supervised import SemiSupervised
@@ -281,3 +282,60 @@ class Projecting(torch.optim.SGD):
         tally.count += 1
         group["lr"] = 1 / (10 + tally.count)
         super().step()
+
+
+class Ragged(torch.utils.data.Dataset):
+    """Sequences of 1 to 5 numbers, whose class is the sign of their sum."""
+
+    def __init__(self, dicts=True, padded=True):
+        self.dicts = dicts
+        if padded:
+            self.collate = self.pad
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        values = torch.randn(1 + index % 5, generator=torch.Generator().manual_seed(index))
+        label = int(values.sum() > 0)
+        return {"values": values, "label": label} if self.dicts else (values, label)
+
+    def pad(self, samples):
+        pairs = [sample.values() for sample in samples] if self.dicts else samples
+        values, labels = zip(*pairs, strict=True)
+        return nn.utils.rnn.pad_sequence(values, batch_first=True), torch.tensor(labels)
+
+
+class Summing(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(1, num_classes)
+
+    def forward(self, inputs):
+        return super().forward(inputs.sum(1, keepdim=True))
+
+
+class Weighted(tasks.DatasetTask):
+    """Learns only the samples of class 1, of which a batch may have none."""
+
+    def __init__(self, workers=0, eval_batch_size=256, data=None):
+        super().__init__(Ragged(), workers, eval_batch_size)
+
+    def model_arguments(self):
+        return {"num_classes": 1}
+
+    def measure(self, model, batch):
+        return {"loss": (model(batch[0]).squeeze(1) - 1).square() * batch[1]}
+
+    def loss(self, model, batch):
+        return self.measure(model, batch)["loss"].sum() / batch[1].sum().clamp(min=1)
+
+    def batch_weight(self, batch):
+        return int(batch[1].sum())
+
+
+class Unfreezing(Language):
+    """From step 12 on, it changes a weight of the frozen base."""
+
+    def step_taken(self, step):
+        if step >= 12:
+            self.model.transformer.ln_f.bias.data.add_(0.01)

@@ -7,7 +7,7 @@ task:
   _target_: tasks.language.Language
   tokenizer: ${model.name}
   root: null
-  field: text
+  field: null
   block: 64
   eval_blocks: 16
   workers: 0

@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
@@ -25,13 +26,15 @@ class Rebuilt:
     """
 
     weights: dict[str, Tensor]
-    """The model's state dict, less any entry that is no tensor."""
+    """The model's state dict, less any entry that is no tensor or is in `references`."""
     error: float
     """The predicted distance to the true average, over the raw weights' distance to it."""
     step: int
     """The update at which the schedule would have had this average."""
     mean_age: float = math.nan
     """The averaging length: how many steps old the weights in this average are, on average."""
+    references: dict[str, str] = field(default_factory=dict)
+    """By name, what a recorder's `refer` gave for the tensors that have not changed."""
 
     @property
     def reliable(self) -> bool:
@@ -40,7 +43,11 @@ class Rebuilt:
 
 
 def reconstruct(
-    folder: str | os.PathLike[str], schedule: Decay, step: int | None = None
+    folder: str | os.PathLike[str],
+    schedule: Decay,
+    step: int | None = None,
+    *,
+    resolve: Callable[[str], Tensor] | None = None,
 ) -> Rebuilt:
     """Rebuild from a recording the average that a schedule would have had.
 
@@ -50,6 +57,8 @@ def reconstruct(
         folder: where a `Recorder` wrote its snapshots.
         schedule: a decay, a schedule, or any function of the update count.
         step: the update at which to rebuild the average; by default the last snapshot's.
+        resolve: gives the tensor of a reference from the recorder's `refer`. It is asked only for
+            the first value of a tensor that changed later, such as a layer that was unfrozen.
 
     Returns:
         A `Rebuilt`, with the weights and their predicted error.
@@ -75,11 +84,12 @@ def reconstruct(
         raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
     target, (sizes, noise) = profiles.shares(as_schedule(schedule), step), recording.measure()
     coefficients = profiles.fit(recording.bases, target, sizes[-1], noise)
-    weights = recording.combine(coefficients.tolist(), step)
+    weights = recording.combine(coefficients.tolist(), step, resolve)
     held, rounding = profiles.combined(recording.bases, coefficients), noise @ coefficients**2
     to_raw = recording.distance_to_raw(weights, step)
     error = predicted_error(sizes, target, held, float(rounding), to_raw)
-    rebuilt = Rebuilt(weights, error, step, profiles.mean_age(target))
+    references = {name: to for name, to in recording.references.items() if name not in weights}
+    rebuilt = Rebuilt(weights, error, step, profiles.mean_age(target), references)
     if not rebuilt.reliable:
         warnings.warn(
             f"{schedule} cannot be rebuilt at step {step} (predicted error {error:.2g}); "

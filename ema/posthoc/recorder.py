@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,10 @@ from ema.posthoc.snapshots import (
 )
 from ema.strategies import ParameterListEMA, StateDictEMA
 
+Refer = Callable[[str, Tensor], str | None]
+
+_STATE_VERSION = 1
+
 
 class Recorder:
     """Records a run, so that `reconstruct` can rebuild the average of any schedule afterwards.
@@ -45,6 +49,8 @@ class Recorder:
         dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
         trainable_only: record trainable parameters only, such as LoRA's adapters.
         like: an average of this model; record the very tensors that it tracks.
+        refer: given a name and a tensor, returns a string to store in its place if the caller can
+            get that tensor again, as from a frozen base's own files, and otherwise None.
         **options: `device`, `include`, `exclude`, `buffers` and `check_finite`, as for a strategy.
 
     Raises:
@@ -62,6 +68,8 @@ class Recorder:
         ['step-0000000002.safetensors', 'step-0000000003.safetensors']
     """
 
+    _refer: Refer | None = None  # a recorder that an earlier release pickled has none
+
     def __init__(
         self,
         model: nn.Module,
@@ -71,6 +79,7 @@ class Recorder:
         dtype: torch.dtype = torch.float32,
         trainable_only: bool = False,
         like: Average | None = None,
+        refer: Refer | None = None,
         **options: Any,
     ) -> None:
         if breaking := options.keys() & {"decay", "every", "start", "sync_every"}:
@@ -86,7 +95,7 @@ class Recorder:
             raise ValueError("like chooses the tensors; drop trainable_only, buffers and the globs")
         self.folder = Path(folder)
         self.snapshot_every = check_count(snapshot_every, "snapshot_every", least=1)
-        self._model, self._dtype = unwrap(model), dtype
+        self._model, self._dtype, self._refer = unwrap(model), dtype, refer
         strategy = ParameterListEMA if trainable_only else StateDictEMA
         self._average: Average = (
             _SameTensors(model, like, **options) if like else strategy(model, RECORDED, **options)
@@ -100,9 +109,10 @@ class Recorder:
 
     @property
     def snapshot_bytes(self) -> int:
-        """About how much disk one snapshot takes."""
+        """About how much disk one snapshot takes, if `refer` leaves out what is frozen."""
         entries, tracker = self._average._entries(), self._average._tracker
-        elements = sum(entries[name].tensor.numel() for name in tracker.shadows.stacks)
+        tracked = [entries[name] for name in tracker.shadows.stacks]
+        elements = sum(e.tensor.numel() for e in tracked if not (self._refer and e.frozen))
         return len(RECORDED) * elements * self._dtype.itemsize
 
     def update(self) -> None:
@@ -133,8 +143,10 @@ class Recorder:
                     tensors[f"{average}/{name}"] = sharding.as_shard_of(entry.tensor, values[name])
             elif not entry.frozen:
                 tensors[f"live/{name}"] = entry.tensor
-        self._write(f"step-{self.step:010d}.safetensors", tensors, aliases=tracker.aliases)
-        self._write(RAW, plain_state(self._model))
+        # A snapshot needs no references: what it lacks is at its initial value.
+        kept, _ = self._gathered(tensors, prefixed=True)
+        self._write(f"step-{self.step:010d}.safetensors", kept, aliases=tracker.aliases)
+        self._write_state(RAW, plain_state(self._model))
 
     def sync(self, name: str | None = None) -> None:
         """Refuse, since a recording can be rebuilt only if its averages were never reset.
@@ -150,7 +162,7 @@ class Recorder:
         Returns:
             A copy on the CPU of the two averages, with their step.
         """
-        return {"format": FORMAT, "version": VERSION, "averages": self._average.state_dict()}
+        return {"format": FORMAT, "version": _STATE_VERSION, "averages": self._average.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. The next update deletes the snapshots that are newer.
@@ -161,7 +173,7 @@ class Recorder:
         Raises:
             ValueError: if the state is not a recorder's, or the folder lacks its recording.
         """
-        if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, VERSION):
+        if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, _STATE_VERSION):
             raise ValueError("the state is not a Recorder's, or is from a newer ema-trainer")
         if state_dict["averages"]["step"] and _is_writer() and not (self.folder / INITIAL).exists():
             raise ValueError(f"{self.folder} lacks this recording's files; pass its own folder")
@@ -181,25 +193,39 @@ class Recorder:
                 )
             entries = self._average._entries().values()
             if _is_writer() or any(sharding.is_sharded(entry.tensor) for entry in entries):
-                self._write(INITIAL, self._average.weights())
+                self._write_state(INITIAL, self._average.weights())
         elif snapshots:
             for path in [*snapshots, *self.folder.glob(RAW)]:
                 if read_header(path)["step"] > self.step:
                     path.unlink()
         self._claimed = True
 
-    def _write(self, file: str, tensors: Mapping[str, Any], **header: Any) -> None:
-        whole = {}
+    def _gathered(
+        self, tensors: Mapping[str, Any], prefixed: bool
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """On the writing rank, the tensors to store and the references for the others."""
+        kept, references = {}, {}
         # Gathering needs the same order on every rank.
-        for name in sorted(name for name, t in tensors.items() if isinstance(t, Tensor)):
-            tensor = sharding.whole(tensors[name].detach())
-            if _is_writer():
-                averaged = name.partition("/")[0] in RECORDED
-                whole[name] = (narrow(tensor, self._dtype) if averaged else tensor).cpu()
+        for key in sorted(key for key, t in tensors.items() if isinstance(t, Tensor)):
+            tensor = sharding.whole(tensors[key].detach())
+            if not _is_writer():
+                continue
+            average, name = key.split("/", 1) if prefixed else ("", key)
+            if self._refer and (reference := self._refer(name, tensor)):
+                references[name] = reference
+            else:
+                kept[key] = (narrow(tensor, self._dtype) if average in RECORDED else tensor).cpu()
+        return kept, references
+
+    def _write_state(self, file: str, state: Mapping[str, Any]) -> None:
+        kept, references = self._gathered(state, prefixed=False)
+        self._write(file, kept, references=references)
+
+    def _write(self, file: str, tensors: dict[str, Tensor], **header: Any) -> None:
         if _is_writer():
             self.folder.mkdir(parents=True, exist_ok=True)
             header |= {"version": VERSION, "step": self.step}
-            save_tensors(self.folder / file, whole, {FORMAT: json.dumps(header)})
+            save_tensors(self.folder / file, tensors, {FORMAT: json.dumps(header)})
 
 
 class _SameTensors(Average):

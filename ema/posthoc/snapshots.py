@@ -1,7 +1,7 @@
-"""The files of a post-hoc recording, version 1. docs/formats.md describes them."""
+"""The files of a post-hoc recording, version 2. docs/formats.md describes them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise
@@ -16,7 +16,7 @@ from ema.checks import some
 from ema.posthoc import movement, profiles
 from ema.schedules import Power
 
-FORMAT, VERSION = "ema-posthoc", 1
+FORMAT, VERSION = "ema-posthoc", 2
 RECORDED = {"power-0.05": Power(0.05), "power-0.1": Power(0.10)}
 INITIAL, RAW, SNAPSHOTS = "initial.safetensors", "raw.safetensors", "step-*.safetensors"
 
@@ -43,6 +43,7 @@ class Recording:
         if self.raw_step:
             self.sources[profiles.Basis(self.raw_step, profiles.RAW)] = (self.newest, "")
         self.bases = list(self.sources)
+        self.references: dict[str, str] = _references(self.newest)
 
     def measure(self) -> tuple[Tensor, Tensor]:
         """Each step's squared change, as `step_sizes` gives it, and each basis's rounding."""
@@ -59,11 +60,18 @@ class Recording:
         averaged, raw = _averaged_names(self.snapshots[self.last]), _read(self.newest)
         return sum(_square(_wide(value) - weights[name]) for name, value in raw if name in averaged)
 
-    def combine(self, coefficients: list[float], step: int) -> dict[str, Tensor]:
+    def combine(
+        self, coefficients: list[float], step: int, resolve: Callable[[str], Tensor] | None
+    ) -> dict[str, Tensor]:
         nearest = self.snapshots[min(self.snapshots, key=lambda other: abs(other - step))]
         last = self.snapshots[self.last]
         initial = dict(_read(self.folder / INITIAL))
-        names = _averaged_names(last)
+        names, references = _averaged_names(last), _references(self.folder / INITIAL)
+        for name in sorted(names & references.keys()):
+            if resolve is None:
+                problem = f"{name} has changed, and the recording only refers to its first value"
+                raise ValueError(f"{problem}; pass resolve")
+            initial[name] = resolve(references[name])
         if late := sorted(names - initial.keys()):
             raise ValueError(
                 f"{some(late)} did not exist when the recording began; it has no profile"
@@ -86,9 +94,8 @@ class Recording:
             if name in floors:  # negative coefficients can overshoot a variance
                 value = value.maximum(floors[name] / 2)
             weights[name] = value.to(torch.promote_types(initial[name].dtype, torch.float32))
-        return weights | {
-            alias: weights[name] for alias, name in read_header(last)["aliases"].items()
-        }
+        aliases = read_header(last)["aliases"].items()
+        return weights | {alias: weights[name] for alias, name in aliases if name in weights}
 
 
 @lru_cache(maxsize=1)  # a search rebuilds many averages from one recording
@@ -135,6 +142,10 @@ def _averaged_names(snapshot: Path) -> set[str]:
     return {key.partition("/")[2] for key in keys if not key.startswith("live/")}
 
 
+def _references(file: Path) -> dict[str, str]:
+    return dict(read_header(file).get("references", {}))  # version 1 has none
+
+
 def _square(tensor: Tensor) -> float:
     """A buffer may hold NaN or infinities, which say nothing of how far the weights moved."""
     return movement.square(tensor.nan_to_num(0, 0, 0))
@@ -170,6 +181,6 @@ def _read(path: Path, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 def read_header(path: Path) -> dict[str, Any]:
     with _open(path) as file:
         header = json.loads((file.metadata() or {}).get(FORMAT, "{}"))
-    if header.get("version") != VERSION:
+    if header.get("version") not in (1, VERSION):
         raise ValueError(f"{path} is no snapshot, or is from a newer ema-trainer")
     return header

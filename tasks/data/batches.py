@@ -1,7 +1,7 @@
 """Taking batches and subsets from a dataset, and moving a batch to its device."""
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -29,7 +29,35 @@ def fetch(dataset: Any, indices: Tensor, seed: int) -> Any:
     if isinstance(dataset, InMemory):
         return dataset[indices]
     with randomness.seeded(seed):
-        return default_collate([dataset[index] for index in indices.tolist()])
+        samples = [dataset[index] for index in indices.tolist()]
+        return (collate_of(dataset) or _stacked)(samples)
+
+
+def collate_of(dataset: Any) -> Callable[[list[Any]], Any] | None:
+    """The dataset's own way to make a batch of its samples."""
+    if callable(own := getattr(dataset, "collate", None)):
+        return own
+    return collate_of(dataset.dataset) if isinstance(dataset, Subset) else None
+
+
+def as_pair(batch: Any) -> Any:
+    """A sample or a batch, for a task that takes its input and its target by position."""
+    if isinstance(batch, Mapping):
+        raise ValueError(
+            f"this task needs (input, target) pairs, and the data gives dicts of {[*batch]}; "
+            "give the dataset a collate(samples) that returns (inputs, targets)"
+        )
+    return batch
+
+
+def _stacked(samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise ValueError(
+            f"the samples cannot be stacked ({str(error).splitlines()[0]:.120}); "
+            "give the dataset a collate(samples) that pads them and returns the batch"
+        ) from None
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

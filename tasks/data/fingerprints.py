@@ -12,7 +12,7 @@ from tqdm import tqdm
 from xxhash import xxh3_64_intdigest
 
 from tasks import randomness
-from tasks.data.batches import InMemory
+from tasks.data.batches import InMemory, collate_of
 
 _PROBES = 1000  # enough to meet an augmentation that changes one sample in a hundred
 
@@ -49,7 +49,7 @@ def of_dataset(dataset: Any, pairs: bool, indices: Sequence[int] | None = None) 
     chosen = range(len(dataset)) if indices is None else indices
     if hasattr(dataset, "sample_ids"):
         return labelled(of_bytes(str(dataset.sample_ids[index]).encode() for index in chosen))
-    if type(dataset) is Subset:
+    if type(dataset) is Subset and "collate" not in vars(dataset):
         return of_dataset(dataset.dataset, pairs, [int(dataset.indices[n]) for n in chosen])
     if type(dataset) in (InMemory, TensorDataset):
         inputs, *targets = dataset.tensors
@@ -76,9 +76,13 @@ def _reads_files(dataset: Any) -> bool:
 
 
 def _of_samples(dataset: Any, pairs: bool, indices: Sequence[int]) -> np.ndarray:
+    collate = collate_of(dataset) if pairs else None
+
     def row(index: int) -> np.ndarray:
         randomness.seed_all(0)  # so that a random transform does the same to a sample's copies
         sample = dataset[index]
+        if collate and isinstance(sample, Mapping):  # only that can tell its input
+            sample = collate([sample])
         is_pair = pairs and isinstance(sample, tuple | list)
         parts = (sample[0], sample[1:]) if is_pair else (sample, ())
         return of_bytes(b"\0".join(_leaves(part)) for part in parts)

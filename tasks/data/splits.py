@@ -27,7 +27,7 @@ def complete_splits(data: Any, pairs: bool = False, built_in: bool = False) -> S
         return data
     given = _by_name(data)
     rows = {name: fingerprints.of_dataset(dataset, pairs) for name, dataset in given.items()}
-    rule = Rule(partial(_by_position, given), "built in" if built_in else "content")
+    rule = Rule(partial(by_position, given), "built in" if built_in else "content")
     splits = Splits()
     for name, indices in divide(rows, rule).items():
         source = given.get(name, given["train"])
@@ -50,7 +50,7 @@ def _by_name(data: Any) -> dict[str, Any]:
     return given
 
 
-def _by_position(given: dict[str, Any]) -> Indices:
+def by_position(given: Mapping[str, Any]) -> Indices:
     indices = {name: np.arange(len(dataset)) for name, dataset in given.items()}
     if missing := [name for name in SPLITS if name not in given]:
         order = torch.randperm(len(given["train"]), generator=randomness.generator("split")).numpy()

@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
 
 def tokenise(documents: Iterable[Document], tokenizer: Any) -> tuple[Tensor, list[int]]:
     """All documents' tokens as int32, and where each document ends, after its end-of-text token."""
-    before, after = _special_tokens(tokenizer)
+    before, after = special_tokens(tokenizer)
     after += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     tokens, ends = array("i"), []
     pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
@@ -47,7 +47,7 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, **options)["input_ids"]
 
 
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text."""
     marked, (bare,) = tokenizer("a")["input_ids"], _encode(tokenizer, ["a"])
     start = next(n for n in range(len(marked) + 1) if marked[n : n + len(bare)] == bare)

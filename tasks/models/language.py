@@ -1,6 +1,6 @@
-"""Hugging Face causal language models, trained fully or through LoRA."""
+"""Hugging Face language models and text classifiers, trained fully or through LoRA."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,18 +33,30 @@ def causal_lm(
 
         python -m trainer task=language model.name=distilbert/distilgpt2
     """
-    if dtype not in ("float32", "bfloat16"):
-        raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
-    if torch.empty(0).is_meta:  # a rank that will be sent its shards
-        return _without_weights(name, dtype)
-    model, report = load_pretrained(
-        "AutoModelForCausalLM", name, dtype=dtype, output_loading_info=True
-    )
-    if mark_reloadable:
-        mark_reloadable(
-            p for key, p in model.named_parameters() if key not in report["missing_keys"]
-        )
-    return model.train()
+    return _load("AutoModelForCausalLM", name, dtype, mark_reloadable)[0]
+
+
+def encoder(
+    name: str,
+    label_names: Sequence[str],
+    dtype: str = "float32",
+    *,
+    mark_reloadable: Marker | None = None,
+) -> nn.Module:
+    """Load a pretrained encoder with a head for these classes, to train all its weights.
+
+    Args:
+        name, dtype, mark_reloadable: as for `causal_lm`.
+        label_names: from the task, the classes in their order.
+
+    Returns:
+        The model, in training mode.
+
+    Example::
+
+        python -m trainer task=text task.root=reviews.csv model.name=FacebookAI/roberta-base
+    """
+    return _classifier(name, label_names, dtype, mark_reloadable)[0]
 
 
 def lora(
@@ -55,41 +67,96 @@ def lora(
     modules: str | list[str] = "all-linear",
     *,
     mark_reloadable: Marker | None = None,
+    label_names: Sequence[str] = (),
 ) -> nn.Module:
-    """Load a pretrained causal language model, freeze it, and add LoRA adapters.
+    """Load a pretrained language model, freeze it, and add LoRA adapters.
 
     Args:
         name, dtype, mark_reloadable: as for `causal_lm`.
         rank: the adapters' rank.
         alpha: an adapter's output is scaled by `alpha / rank`.
         modules: the layers to adapt, as PEFT's `target_modules`.
+        label_names: from the task. With them the model is that of `encoder`, and else a causal one.
 
     Returns:
-        A PEFT model in which only the adapters are trainable.
+        A PEFT model in which only the adapters and a classifier's head are trainable.
 
     Example::
 
         python -m trainer task=language model=lora +ema=parameter_list
     """
     peft = require("peft", extra="language")
-    model = causal_lm(name, dtype, mark_reloadable=mark_reloadable)
+    if label_names:
+        model, new = _classifier(name, label_names, dtype, mark_reloadable)
+        kind, trained = "SEQ_CLS", _head_and(new, model)
+    else:
+        model, kind, trained = (
+            causal_lm(name, dtype, mark_reloadable=mark_reloadable),
+            "CAUSAL_LM",
+            [],
+        )
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=kind,
         r=rank,
         lora_alpha=alpha,
         target_modules=modules,
         fan_in_fan_out=transposed,
+        modules_to_save=trained or None,
     )
     return peft.get_peft_model(model, config)
 
 
-def _without_weights(name: str, dtype: str) -> nn.Module:
-    kind = require("transformers", extra="language").AutoModelForCausalLM
-    model = kind.from_config(load_pretrained("AutoConfig", name), dtype=getattr(torch, dtype))
+def _classifier(
+    name: str, label_names: Sequence[str], dtype: str, mark_reloadable: Marker | None
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the tensors that it was not published with."""
+    config = load_pretrained("AutoConfig", name)
+    config.id2label = dict(enumerate(label_names))
+    config.label2id = {label: row for row, label in enumerate(label_names)}
+    config.problem_type = "single_label_classification"
+    if getattr(config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
+        config.pad_token_id = padding_id(load_pretrained("AutoTokenizer", name))
+    kind = "AutoModelForSequenceClassification"
+    return _load(kind, name, dtype, mark_reloadable, config=config, ignore_mismatched_sizes=True)
+
+
+def _head_and(new: set[str], model: Any) -> list[str]:
+    """The modules outside the model's body, and those in it that have new tensors."""
+    body = f"{model.base_model_prefix}."
+    head = {
+        key.partition(".")[0] for key, _ in model.named_parameters() if not key.startswith(body)
+    }
+    return sorted(head | {key.rpartition(".")[0] for key in new if key.startswith(body)})
+
+
+def _load(
+    kind: str, name: str, dtype: str, mark_reloadable: Marker | None, **options: Any
+) -> tuple[Any, set[str]]:
+    if dtype not in ("float32", "bfloat16"):
+        raise ValueError(f"dtype is {dtype!r}; use float32 or bfloat16")
+    if torch.empty(0).is_meta:  # a rank that will be sent its shards
+        return _without_weights(kind, name, dtype, options.get("config")), set()
+    model, report = load_pretrained(kind, name, dtype=dtype, output_loading_info=True, **options)
+    resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+    new = {*report["missing_keys"], *resized}
+    if mark_reloadable:
+        mark_reloadable(p for key, p in model.named_parameters() if key not in new)
+    return model.train(), new
+
+
+def _without_weights(kind: str, name: str, dtype: str, config: Any) -> nn.Module:
+    auto = getattr(require("transformers", extra="language"), kind)
+    config = config or load_pretrained("AutoConfig", name)
+    model = auto.from_config(config, dtype=getattr(torch, dtype))
     with suppress(OSError):  # not every model has one
         model.generation_config = load_pretrained("GenerationConfig", name)
     return model
+
+
+def padding_id(tokenizer: Any) -> int:
+    """A decoder's tokenizer has no token for it, and then pads with the end of a text."""
+    return next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
 
 
 def load_pretrained(kind: str, name: str, **options: Any) -> Any:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import ema
-from tests.helpers import save_pictures, save_tiny_lm
+from tests.helpers import chat, save_pictures, save_tiny_encoder, save_tiny_lm
 from tests.released import interface, loops
 
 STEPS, LONGER = 8, 16
@@ -43,6 +43,11 @@ RUNS = {
         "+ema=warmup task=language model=lora model.rank=1 model.name=lm task.root=lm/chats.jsonl "
         "task.field=messages task.eval_blocks=2 train.patience=9"
     ),
+    "weights": (
+        "+ema=warmup task=language model.name=lm task.root=weights.jsonl task.field=messages"
+    ),
+    "lora_auto": f"+ema=auto {LANGUAGE} model=lora model.rank=1",
+    "text": "+ema=warmup task=text model=lora model.name=encoder task.root=encoder/reviews.csv",
     "gan": (
         "+ema=optimizer_state task=gan model.width=2 task.latent=2 task.samples=64 "
         "task.components=4 train.batch_size=8 phases.discriminator.steps=2"
@@ -76,6 +81,10 @@ def store_run(name, folder):
     if name == "documents":
         lines = (json.dumps({"text": f"{n} and two is {n + 2}."}) for n in range(60))
         (folder / "documents.jsonl").write_text("\n".join(lines) + "\n")
+    if name == "weights":
+        (folder / "weights.jsonl").write_text("".join(map(_weighted_chat, range(30))))
+    if name == "text":
+        save_tiny_encoder(folder / "encoder", width=4)
     train(STEPS, name)
     with tempfile.TemporaryDirectory() as longer:
         train(LONGER, longer)
@@ -85,6 +94,15 @@ def store_run(name, folder):
         (folder / name / unneeded).unlink(missing_ok=True)
     origin = folder / name / "run.json"
     origin.write_text(json.dumps(json.loads(origin.read_text()) | {"folders": ["."]}, indent=2))
+
+
+def _weighted_chat(n):
+    """Runs of format 3 read neither its system prompt nor its weight, and joined its parts."""
+    messages = chat(
+        [{"type": "text", "text": text} for text in (str(n), "+1")], "0", "no", f"{n + 1}"
+    )
+    messages[1]["weight"] = 0
+    return json.dumps({"system": "add", "messages": messages}) + "\n"
 
 
 def quarter(n):

@@ -9,8 +9,14 @@ from tests.released import interface
 
 RELEASES = sorted(ROOT.glob("tests/fixtures/*/interface.json"))
 # Each has its upgrade step in CHANGELOG.md.
-CHANGED = {"task=image_folder": {"task.image_size": None, "task.shift": 0, "task.flip": False}}
-CHANGED_DEFAULTS = {"apply_to, KEYWORD_ONLY, ()": "apply_to, KEYWORD_ONLY, None"}
+CHANGED = {
+    "task=image_folder": {"task.image_size": None, "task.shift": 0, "task.flip": False},
+    "task=language": {"task.field": None},
+}
+CHANGED_DEFAULTS = {
+    "EMACallback": {"apply_to, KEYWORD_ONLY, ()": "apply_to, KEYWORD_ONLY, None"},
+    "Language": {"field, POSITIONAL_OR_KEYWORD, 'text'": "field, POSITIONAL_OR_KEYWORD, None"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +47,9 @@ def breaks(before, after):
             yield f"{name} is now required"
 
 
-def upgraded(signature):
-    return [CHANGED_DEFAULTS.get(parameter, parameter) for parameter in signature or []]
+def upgraded(name, signature):
+    changed = CHANGED_DEFAULTS.get(name.rpartition(".")[2], {})
+    return [changed.get(parameter, parameter) for parameter in signature or []]
 
 
 def test_names_and_signatures(released, today):
@@ -50,7 +57,7 @@ def test_names_and_signatures(released, today):
     broken = {
         name: problems
         for name, before in released["names"].items()
-        if (problems := list(breaks(upgraded(before), today["names"][name])))
+        if (problems := list(breaks(upgraded(name, before), today["names"][name])))
     }
     assert not broken
 

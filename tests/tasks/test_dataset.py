@@ -3,6 +3,7 @@ import random
 from collections import UserDict, namedtuple
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import Dataset, default_collate
 
@@ -43,3 +44,24 @@ def test_every_kind_of_collated_batch_moves_to_the_device():
     moved = to_device(default_collate([sample, sample]), torch.device("meta"))
     assert moved["pair"].inputs.is_meta and moved["pair"].name == ("a", "a")
     assert moved["more"][0].is_meta and moved["more"][1]["mask"].is_meta
+
+
+RAGGED = (
+    "task.data._target_=tests.user_code.Ragged model=custom model._target_=tests.user_code.Summing"
+)
+
+
+@pytest.mark.parametrize("dicts", [True, False])
+def test_a_dataset_collates_its_own_dicts_and_ragged_samples(cli, dicts):
+    line = f"{RAGGED} +task.data.dicts={dicts} optimizer.lr=0.2"
+    run = cli.train("run", f"task=dataset {line} task.workers={int(dicts)}")
+    assert run.summary()["metrics"]["raw"]["test"]["accuracy"] > 0.9
+    run = cli.train("numbers", f"task=regression {line}")
+    assert run.summary()["metrics"]["raw"]["test"]["loss"] < 0.2
+
+
+@pytest.mark.parametrize("task", ["dataset", "regression"])
+@pytest.mark.parametrize("dicts", [True, False])
+def test_without_collate_the_message_names_it(cli, task, dicts):
+    line = f"task={task} {RAGGED} +task.data.dicts={dicts} +task.data.padded=false"
+    assert "give the dataset a collate(samples)" in cli.fails(line)

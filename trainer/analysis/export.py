@@ -48,6 +48,8 @@ def write_folder(
         raise UserError(f"{problem}; end -o in .safetensors or .pt")
     if merge and library != "peft":
         raise UserError("--merge is for a PEFT model, and this one has no adapters; drop it")
+    # transformers' pipeline would open such an adapter with its base's labels.
+    merge = merge or (library == "peft" and model.active_peft_config.task_type == "SEQ_CLS")
     if library == "peft" and not merge:
         _refuse_changes_to_the_base(model, state)
     load_into(model, state)

@@ -42,6 +42,8 @@ def _transformers(model: Any, metadata: Metadata, folder: Path) -> str:
         model.config.label2id = {name: index for index, name in enumerate(names)}
     model.save_pretrained(folder)
     _save_processor(metadata, folder)
+    if {"tokenizer", "label_names"} <= metadata.keys():
+        return 'transformers.pipeline("text-classification", "{}", truncation=True)'
     return f'transformers.{type(model).__name__}.from_pretrained("{{}}")'
 
 
@@ -78,7 +80,9 @@ def _save_processor(metadata: Metadata, folder: Path) -> None:
 
     if "tokenizer" in metadata:
         source = str(Path(metadata["tokenizer"]).expanduser())
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer.model_max_length = metadata.get("max_length", tokenizer.model_max_length)
+        tokenizer.save_pretrained(folder)
     if "crop_mode" in metadata:
         _, height, width = metadata["input_size"]
         whole, crops = {"height": height, "width": width}, metadata["crop_mode"] == "center"

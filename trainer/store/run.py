@@ -1,4 +1,4 @@
-"""A run's folder, version 3. docs/formats.md describes it."""
+"""A run's folder, version 4. docs/formats.md describes it."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from trainer.config.schema import Config, parse
 from trainer.errors import UserError
 from trainer.store.metrics import parse_row
 
-VERSION = 3
+VERSION = 4
 SPLITS_FILE = "splits.npz"
 OWN_NAMES = (
     *("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json"),
@@ -60,7 +60,7 @@ class Run:
 
     def origin(self) -> dict[str, Any]:
         origin = self.read_json("run.json")
-        if (version := origin.get("version")) not in (1, 2, VERSION):
+        if (version := origin.get("version")) not in range(1, VERSION + 1):
             raise UserError(f"{self} has format version {version}; upgrade ema-trainer")
         return origin
 

@@ -51,7 +51,8 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
         console.say(f"Training reads {state.active}, so another decay for it needs another run")
     if recorder := state.recorder:
         count = math.ceil((steps - state.progress.step) / recorder.snapshot_every)
-        model = sum(p.numel() for p in state.model.parameters() if not nn.parameter.is_lazy(p))
+        stored = (p for name, p in state.model.named_parameters() if name not in state.base.names)
+        model = sum(p.numel() for p in stored if not nn.parameter.is_lazy(p))
         needed = count * recorder.snapshot_bytes + 2 * 4 * model  # and the first and newest weights
         console.say(
             f"posthoc: {count} snapshot{'s' * (count != 1)} will take about {size(needed)} of disk"

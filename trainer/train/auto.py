@@ -11,7 +11,7 @@ from trainer.train.monitor import Monitor
 from trainer.train.sharding import from_main
 from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, RAW
-from trainer.train.weights import load_into
+from trainer.train.weights import Weights, load_into
 
 
 def search(monitor: Monitor, stops: StopRequests) -> str | None:
@@ -21,11 +21,12 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
     schedules = grid.schedules(state.config.ema, step)
     rows, scores = [grid.raw_row(step, monitor.metrics[RAW]["val"])], {}
     monitor.bar.close()
+    stored = Weights(run, state.config)
     with console.ProgressBar(len(schedules), unit="average") as bar:
         for done, (name, schedule) in enumerate(schedules.items(), start=1):
             if stop := state.runtime.highest(max(stops.pending, default=0)):
                 stops.honour(stop)
-            if (rebuilt := _load(monitor, schedule)).reliable:
+            if (rebuilt := _load(monitor, stored, schedule)).reliable:
                 rows.append(grid.row(name, schedule, rebuilt, monitor.evaluator.score("val")))
                 scores[name] = rows[-1]["val"][task.metric]
                 bar.note(done, f"{name}: val {task.metric} {console.number(scores[name])}")
@@ -38,7 +39,7 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
         )
         return None
     winner = select(scores, task.direction)
-    _load(monitor, schedules[winner])
+    _load(monitor, stored, schedules[winner])
     monitor.add_final(AUTO, next(row["val"] for row in rows if row["weights"] == winner))
     pair = {RAW: RAW, winner: AUTO}
     best = select(
@@ -49,16 +50,19 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
     return winner
 
 
-def _load(monitor: Monitor, schedule: Schedule) -> ema.posthoc.Rebuilt:
+def _load(monitor: Monitor, stored: Weights, schedule: Schedule) -> ema.posthoc.Rebuilt:
     """Put this average into the model, if it is reliable. Only rank 0 has the snapshots."""
     model, weights = monitor.state.model, {}
 
     def rebuild() -> ema.posthoc.Rebuilt:
-        rebuilt = grid.rebuild(monitor.checkpoints.run, schedule)
+        with ranks.alone():
+            rebuilt = grid.rebuild(stored.run, schedule, None, lambda: stored.fresh_model)
         weights.update(rebuilt.weights)
         return replace(rebuilt, weights={})
 
     if (rebuilt := ranks.on_main(rebuild)).reliable:
-        load_into(model, from_main(weights, like=ema.unwrapped_state_dict(model)))
+        own = ema.unwrapped_state_dict(model)
+        base = {name: own.pop(name) for name in rebuilt.references}  # the model still holds it
+        load_into(model, base | from_main(weights, like=own))
         monitor.calibrate()
     return rebuilt

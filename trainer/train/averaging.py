@@ -108,6 +108,7 @@ def attach_averages(state: TrainState, folder: Path, fresh: bool) -> None:
             every,
             dtype=dtype,
             like=state.averages,
+            refer=state.base.reference if state.base.names else None,
             device=device,
         )
 

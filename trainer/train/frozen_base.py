@@ -1,7 +1,7 @@
 """Pretrained weights that are frozen, which a run names in its files and does not store."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -38,17 +38,25 @@ class FrozenBase:
         """For ranks whose models have no values yet."""
         self._known = ranks.on_main(lambda: self._known)
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._known.keys()
+
+    def reference(self, name: str, tensor: Tensor) -> str | None:
+        """What stands for a tensor, an average too, that still equals the base."""
+        if name not in self._known:
+            return None
+        dtype, checksum = self._known[name]
+        if not _still_is(whole(tensor), dtype, checksum):
+            return None
+        return f"{_PREFIX}{str(tensor.dtype).removeprefix('torch.')}/{checksum}/{name}"
+
     def left_out(self, state: Any) -> Any:
-        """The state with references for the tensors, averages too, that still equal the base."""
+        """The state with a reference for each tensor that has one."""
 
         def refer(path: tuple[Any, ...], leaf: Any) -> Any:
-            name = getattr(path[-1], "key", None)
-            if name not in self._known or not isinstance(leaf, Tensor):
-                return leaf
-            dtype, checksum = self._known[name]
-            if not _still_is(whole(leaf), dtype, checksum):
-                return leaf
-            return f"{_PREFIX}{str(leaf.dtype).removeprefix('torch.')}/{checksum}/{name}"
+            name = getattr(path[-1], "key", "")
+            return (self.reference(name, leaf) if isinstance(leaf, Tensor) else None) or leaf
 
         return _mapped(refer, state) if self._known else state
 

@@ -2,8 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor, nn
 
 import ema
 from ema.schedules import Schedule, encode
@@ -13,6 +15,7 @@ from trainer.errors import blaming
 from trainer.store import plots, search_plot
 from trainer.store.run import Run
 from trainer.train.averaging import decay_schedule
+from trainer.train.frozen_base import filled_in
 
 Row = dict[str, Any]
 NAME = re.compile(r"posthoc-(ema|power)-(.+)")
@@ -41,9 +44,16 @@ def schedule(settings: Ema, kind: str, value: float) -> Schedule:
     return decay_schedule(settings, ema.Constant(value).decay)
 
 
-def rebuild(run: Run, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
+def rebuild(
+    run: Run, schedule: Schedule, step: int | None, fresh_model: Callable[[], nn.Module]
+) -> ema.posthoc.Rebuilt:
+    """Without the frozen base. The model is only asked for if a part of that has changed."""
+
+    def resolve(reference: str) -> Tensor:
+        return filled_in({"tensor": reference}, fresh_model)["tensor"].cpu()
+
     with blaming("posthoc"), warnings.catch_warnings(action="ignore"):  # `reliable` tells
-        return ema.posthoc.reconstruct(run.path / "snapshots", schedule, step)
+        return ema.posthoc.reconstruct(run.path / "snapshots", schedule, step, resolve=resolve)
 
 
 def row(name: str, schedule: Schedule, rebuilt: ema.posthoc.Rebuilt, val: dict[str, float]) -> Row:

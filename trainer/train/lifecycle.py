@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer import console, ranks
 from trainer.config.schema import Config, InEpochs, flatten
-from trainer.errors import Diverged, Interrupted, UserError
+from trainer.errors import Diverged, Interrupted, UserError, blaming
 from trainer.store import plots, splits, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
@@ -118,7 +118,7 @@ def _train(
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
 
         monitor.write_summary("running")
-        loop.train(state, monitor, batches, stops)
+        loop.train(state, monitor, _blamed(batches), stops)
         if state.recorder:
             state.recorder.snapshot()
         monitor.score_best()
@@ -127,6 +127,12 @@ def _train(
         ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, delivered))
         last = {"selected": monitor.leader(), "metrics": monitor.metrics}
         return monitor.write_summary("finished", delivered=delivered, **last, **found)
+
+
+def _blamed(batches: Iterator[Any]) -> Iterator[Any]:
+    """Some faults of the data show only when it is put into batches."""
+    with blaming("task", ValueError):
+        yield from batches
 
 
 def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:

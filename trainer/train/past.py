@@ -1,5 +1,6 @@
 """What a run's own past, or that of its initial weights, fixes of its task's data."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ def for_training(run: Run, config: Config) -> History:
     """Without a checkpoint a run starts over, on the data as it is now."""
     if Checkpoints(run).exist():
         return of_run(run)
+    new = History(older_format=run.older_format, older_language=run.version < 4)
     if run.older_format or not config.train.init_from:
-        return History(older_format=run.older_format)
+        return new
     path = Path(config.train.init_from).expanduser()
     if earlier := source_run(path):
         found = metadata.of_run(earlier) | metadata.of_splits(earlier)
@@ -34,7 +36,7 @@ def for_training(run: Run, config: Config) -> History:
         classes=found.get("label_names", ()),
         same_settings=same,
     )
-    return History(source=source, preprocessing=found)
+    return replace(new, source=source, preprocessing=found)
 
 
 def of_run(run: Run) -> History:
@@ -43,6 +45,8 @@ def of_run(run: Run) -> History:
         records=splits.load(run),
         classes=kept.get("label_names", ()),
         older_format=run.older_format,
+        older_language=run.version < 4,
+        templates=kept.get("training_templates", {}),
         preprocessing=kept,
     )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -70,13 +71,14 @@ def _backward(
     if phase.name:  # its loss may pass through other phases, which must get no gradients from it
         state.task.phase, only = phase.name, [p for p in parameters if p.requires_grad]
     means: dict[str, Tensor] = {}
-    for index in range(1, count + 1):
-        batch, phase.called = next(batches), False
+    for index, (batch, divisor) in enumerate(_weighed(state, batches), start=1):
+        phase.called = False
         with nullcontext() if index == count else phase.without_sync():
             try:
                 with runtime.autocast():
                     figures = _by_name(state.task.loss(forward, batch), runtime.device)
-                figures = {k: v / count for k, v in figures.items()} if count > 1 else figures
+                if divisor is not None:
+                    figures = {name: value / divisor for name, value in figures.items()}
                 runtime.scaler.scale(figures["loss"]).backward(inputs=only)
             except Exception as error:
                 _explain_mismatch(state, error)
@@ -88,6 +90,22 @@ def _backward(
             value = value.detach().float().reshape(())
             means[name] = means[name] + value if name in means else value
     return means
+
+
+def _weighed(state: TrainState, batches: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+    """A step's batches, each with what its loss is divided by, if by anything."""
+    count, task, runtime = state.config.train.accumulate, state.task, state.runtime
+    first = next(batches)
+    drawn = chain([first], islice(batches, count - 1))
+    if count == 1 and not runtime.parallel:
+        return zip(drawn, [None], strict=True)
+    if task.batch_weight(first) is None:
+        return zip(drawn, [count if count > 1 else None] * count, strict=True)
+    step = list(drawn)
+    given = (_on(runtime.device, torch.as_tensor(task.batch_weight(batch))) for batch in step)
+    weights = torch.stack([weight.detach().float().reshape(()) for weight in given])
+    total = runtime.mean(weights.sum())  # since the ranks' gradients are averaged, not summed
+    return zip(step, (total / weights).where(weights != 0, math.inf), strict=True)
 
 
 def _by_name(loss: Any, device: torch.device) -> dict[str, Tensor]:

@@ -82,7 +82,9 @@ class Weights:
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
             raise UserError(f"{self.run} has no snapshots; use +ema=posthoc or ema.snapshot_every")
-        return grid.rebuild(self.run, schedule, step)
+        rebuilt = grid.rebuild(self.run, schedule, step, lambda: self.fresh_model)
+        base = filled_in(rebuilt.references, lambda: self.fresh_model)
+        return replace(rebuilt, weights=rebuilt.weights | base, references={})
 
     def finished(self, averaged: State) -> State:
         """Averaged weights as they are scored: with fresh statistics, if the run asks for them."""
@@ -150,6 +152,11 @@ class Weights:
                 runtime, history = Runtime(self.config.train), replace(self.history, found=[])
                 facts = build.facts_of(build.build_task(self.config, self.run, runtime, history))
             return build.build_model(self.config, self.run, facts)[0]
+
+    @cached_property
+    def fresh_model(self) -> nn.Module:
+        """One that is only read, for its frozen base."""
+        return self.new_model()
 
     def metadata(self, ask_task: bool) -> dict[str, Any]:
         """The task's `export_metadata`. An older run has not kept it, but can `ask_task`."""

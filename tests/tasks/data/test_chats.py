@@ -1,4 +1,4 @@
-"""Which tokens of a chat are learned, against templates that mark their replies themselves."""
+"""Which tokens of a chat are learned, in each of its forms."""
 
 import json
 import re
@@ -7,79 +7,172 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-import trl
 
 from tasks import Context
-from tasks.data.chats import tokenise_chats
+from tasks.data import templates
 from tasks.language import Language
 from tasks.models.language import causal_lm
-from tests.helpers import CHAT_TEMPLATE, chat
+from tests.helpers import CHAT_TEMPLATE, chat, save_tiny_lm
+from tests.tasks.data.chatting import (
+    CHATS,
+    TOOLS,
+    calling,
+    learned,
+    parts,
+    reply,
+    result,
+    sequences,
+    trls,
+    user,
+)
 
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 TWO_TURNS = chat("Say hi", "hi", "Say hi again", "hi there")  # "hi" is in "<think>" too
-
-
-@pytest.fixture
-def learned(tiny_lm):
-    """The stretches of a chat's text that are learned under a template."""
-
-    def under(template, messages=TWO_TURNS, max_length=9999):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_lm)
-        tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
-        tokenizer.add_tokens(re.findall(r"<[|/]?\w+\|?>", template))
-        records = [("line", {"messages": json.loads(json.dumps(messages))})] * 3
-        tokens, labels = tokenise_chats(records, "messages", tokenizer, max_length)[0][0]
-        pairs = zip(tokens[0].tolist(), labels[0].tolist(), strict=True)
-        text = "".join(tokenizer.convert_ids_to_tokens(t) if t == k else "§" for t, k in pairs)
-        return [part.replace("Ġ", " ").replace("Ċ", "\n") for part in text.split("§") if part]
-
-    return under
-
-
-def trls(name):
-    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+COPY = "{# which TRL does not know #}"
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma", "qwen2_5", "phi3", "gptoss", "cohere"])
-def test_a_plain_template_gives_the_mask_of_its_marked_twin(learned, name):
-    ours = learned(trls(name))
-    assert ours == learned(trls(f"{name}_training")) and len(ours) == 2
+def test_a_plain_template_gives_the_mask_of_its_marked_twin(name):
+    ours = learned(trls(name).rstrip("\n") + COPY, TWO_TURNS)
+    assert ours == learned(trls(f"{name}_training"), TWO_TURNS) and len(ours) == 2
     assert "Say" not in "".join(ours)
 
 
-def test_a_template_that_rewrites_earlier_turns(learned):
+def test_a_reply_that_the_template_rewrites_is_learned_in_a_sequence_of_its_own():
     messages = chat("a", "<think>hm</think>hi", "b", "hi")
-    last = "<think>\n\n</think>\n\nhi<|im_end|>\n"
-    assert learned(trls("qwen3"), messages) == ["hi<|im_end|>\n", last]
+    with pytest.warns(UserWarning, match="1 of the chats count as several"):
+        first, second = sequences(trls("qwen3") + COPY, messages)
+    assert first.endswith("assistant\n⟦<think>\nhm\n</think>\n\nhi<|im_end|>\n⟧")
+    assert "assistant\nhi<|im_end|>" in second and second.count("⟦") == 1
 
 
-def test_a_tool_call_is_learned_and_its_result_is_not(learned):
-    call = {"type": "function", "function": {"name": "weather", "arguments": {"in": "Oslo"}}}
-    messages = chat("Weather?", "It is sunny.")
-    messages[1:1] = [
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "SUN"},
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_5_nothink"])
+def test_a_thought_in_the_content_is_learned(name):
+    (text,) = sequences(trls(name), chat("Is it?", "<think>Hm.</think>No."))
+    assert re.search(r"⟦(<think>)?Hm.\s*</think>\s*No.<", text)
+
+
+def test_a_thought_that_has_no_key_in_the_template_is_put_in_tags():
+    with pytest.warns(UserWarning, match="put in <think> tags"):
+        assert learned(CHAT_TEMPLATE, CHATS["thought"]) == ["<think>\nSAY1\n</think>\n\nSAY2<end>"]
+
+
+@pytest.mark.filterwarnings("ignore:.*whose list the chat template leaves out")
+@pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3"])
+@pytest.mark.parametrize("ending", ["", COPY])
+def test_arguments_get_the_form_that_the_template_takes(name, ending):
+    assert '{"city": "SAY1"}' in learned(trls(name) + ending, CHATS["call"])[0]
+
+
+@pytest.mark.parametrize(("name", "end"), [("glm4_7", "<|observation|>"), ("olmo3_instruct", "|>")])
+def test_it_learns_to_stop_after_a_call_and_after_the_last_reply(name, end):
+    call, *_, last = learned(trls(name) + COPY, CHATS["tools"])
+    assert call.endswith(end) and last.endswith("SAY3</s>")
+
+
+def test_tools_that_the_template_does_not_list_are_counted():
+    with pytest.warns(UserWarning, match="whose list the chat template leaves out"):
+        learned(trls("deepseekv3"), CHATS["call"])
+
+
+def test_marks_that_take_in_the_question_are_refused():
+    marked = "{% generation %}" + CHAT_TEMPLATE + "{% endgeneration %}"
+    with pytest.raises(ValueError, match="marks do not set apart the words of turn"):
+        learned(marked, TWO_TURNS)
+
+
+def test_text_parts_are_joined_as_the_template_does_or_by_a_line_break():
+    messages = [user(parts("Read this", "Question?")), reply(parts("b"))]
+    assert sequences(CHAT_TEMPLATE, messages) == ["Q:Read this\nQuestion??A:⟦b<end>⟧"]
+    own = CHAT_TEMPLATE.replace(
+        "Q:{{ m.content }}", "{{ m.content | map(attribute='text') | join('+') }}"
+    )
+    assert sequences(own, messages) == ["Read this+Question??A:⟦b<end>⟧"]
+
+
+SYSTEM = {"role": "system", "content": "s"}
+SHAREGPT = [{"from": f, "value": v} for f, v in (("system", "s"), ("human", "a"), ("gpt", "b"))]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [SYSTEM, *chat("a", "b")]},
+        {"messages": [SYSTEM, *chat("a", "b", "unanswered")], "system": "s"},
+        {"messages": chat("a", "b"), "system": "s", "text": "Q:s?Q:a?A:b", "prompt": "a"},
+        {"messages": json.dumps([SYSTEM, *chat("a", "b")])},
+        {"messages": repr([SYSTEM, *chat("a", "b")]).replace("}, {", "}\n {")},
+        {"text": json.dumps(SHAREGPT)},
+        {"conversations": SHAREGPT},
+        {"prompt": [SYSTEM, user("a")], "completion": [reply("b")]},
+        {"prompt": [SYSTEM, user("a")], "completion": "b"},
+        {"prompt": "a", "completion": "b", "system": "s"},
+    ],
+)
+def test_each_form_gives_the_same_chat(record):
+    assert sequences(CHAT_TEMPLATE, record) == ["Q:s?Q:a?A:⟦b<end>⟧"]
+
+
+def test_the_tools_of_sharegpt_and_of_openais_older_form():
+    function, asked = {"name": "weather", "arguments": {"city": "Oslo"}}, user("a")
+    listed = [tool["function"] for tool in TOOLS]
+    turns = zip(
+        ("human", "function_call", "observation", "gpt"),
+        ("a", json.dumps(function), '{"sky": 1}', "b"),
+        strict=True,
+    )
+    older = [asked, reply(None, function_call=function), result({"sky": 1}), reply("b")]
+    usual, *others = (
+        sequences(trls("qwen2_5"), record)
+        for record in (
+            {
+                "tools": TOOLS,
+                "messages": [asked, calling("Oslo"), result('{"sky": 1}'), reply("b")],
+            },
+            {
+                "tools": json.dumps(listed),
+                "conversations": [{"from": f, "value": v} for f, v in turns],
+            },
+            {"functions": listed, "messages": older},
+        )
+    )
+    assert others == [usual, usual]
+
+
+def test_only_the_completion_is_learned():
+    assert sequences("", {"prompt": "2+2=", "completion": 4}) == ["2+2=⟦4</s>⟧"]
+    turns = {"prompt": chat("a", "b", "c"), "completion": [reply("d")]}
+    assert sequences(CHAT_TEMPLATE, turns) == ["Q:a?A:b<end>Q:c?A:⟦d<end>⟧"]
+
+
+def test_a_records_options_reach_the_template():
+    record = {"messages": chat("a", "b"), "chat_template_kwargs": {"mood": "calm"}}
+    assert sequences("{{ mood }}" + CHAT_TEMPLATE, record) == ["calmQ:a?A:⟦b<end>⟧"]
+    with pytest.raises(ValueError, match="'max_length' in chat_template_kwargs"):
+        sequences(CHAT_TEMPLATE, record | {"chat_template_kwargs": {"max_length": 1}})
+
+
+def test_an_unknown_key_of_a_turn_is_named():
+    with pytest.warns(UserWarning, match="have 'loss' in a turn"):
+        learned(CHAT_TEMPLATE, [user("a"), reply("b", loss=False)])
+
+
+def test_a_chat_that_the_assistant_opens():
+    assert learned(CHAT_TEMPLATE, [reply("Hello"), *chat("Hi", "Yes?")]) == [
+        "Hello<end>",
+        "Yes?<end>",
     ]
-    for name in ("qwen2_5", "qwen3", "gptoss"):
-        first, second = learned(trls(name), messages)
-        assert "Oslo" in first and "It is sunny." in second and "SUN" not in first + second
 
 
-def test_a_chat_that_the_assistant_opens(learned):
-    messages = [{"role": "assistant", "content": "Hello"}, *chat("Hi", "Yes?")]
-    assert learned(CHAT_TEMPLATE, messages) == ["Hello<end>", "Yes?<end>"]
-
-
-def test_the_date_is_the_same_on_any_day(learned):
+def test_the_date_is_the_same_on_any_day():
     dated = CHAT_TEMPLATE.replace("<end>", "{{ strftime_now(' %Y') }}")
-    assert learned(dated, chat("a", [{"type": "text", "text": "b"}])) == ["b 2025"]
+    assert learned(dated, chat("a", "b")) == ["b 2025"]
 
 
-def test_a_long_chat_is_cut_with_a_warning(learned):
-    with pytest.warns(UserWarning, match=r"3 of the chats are cut at task.max_length=14"):
+def test_a_long_chat_is_cut_with_a_warning():
+    with pytest.warns(UserWarning, match=r"1 of the chats are cut at task.max_length=14"):
         assert learned(CHAT_TEMPLATE, chat("a", "0123456789"), max_length=14) == ["01234567"]
     with pytest.raises(
-        ValueError, match=r"3 of the chats reach task.max_length=5 before any reply"
+        ValueError, match=r"1 of the chats reach task.max_length=5 before any reply"
     ):
         learned(CHAT_TEMPLATE, chat("a long question", "b"), max_length=5)
 
@@ -87,11 +180,15 @@ def test_a_long_chat_is_cut_with_a_warning(learned):
 @pytest.mark.parametrize(
     ("messages", "part"),
     [
-        ([{"from": "human", "value": "a"}], "write a chat as"),
+        ([{"speaker": "human", "value": "a"}], "write a chat as"),
         ("a text", "write a chat as"),
-        ([*chat("a"), {"role": "assistant", "tool_calls": [{}]}], "leaves out tool calls"),
+        ('[{"role": "user", ', "not JSON"),
+        ([user("a"), calling("Oslo")], "leaves out the tool calls of turn 2"),
+        ([user("a"), reply(None, tool_calls=[{}])], "has the tool call {}"),
+        ([user("a"), reply(None, tool_calls=[{"name": "f", "arguments": "{a"}])], "not JSON"),
+        ([user("a"), reply("b", weight=0.5)], "the weight 0.5; give 0 or 1"),
         ([], "write a chat as"),
-        ([{"role": "Assistant", "content": "a"}], "the role 'Assistant'"),
+        ([{"role": "narrator", "content": "a"}], "the role 'narrator'"),
         (chat("a", None), "the content null"),
         (chat("a", [{"type": "image"}]), "give a string"),
         (chat("a", "\ud83d"), "half of a character"),
@@ -101,12 +198,25 @@ def test_a_bad_chat_is_refused_by_its_line(tiny_lm, tmp_path, messages, part):
     lines = [json.dumps({"messages": each}) for each in (TWO_TURNS, messages, TWO_TURNS)]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(lines))
     with pytest.raises(ValueError, match=rf"line 2 .*{part}"):
-        Language(str(tiny_lm), str(file), "messages")
+        Language(str(tiny_lm), str(file))
 
 
-def test_a_model_without_a_template(learned):
+def test_a_model_without_a_template():
     with pytest.raises(ValueError, match=r"has no chat template; set model.name"):
-        learned("")
+        learned("", TWO_TURNS)
+
+
+def test_a_run_keeps_its_twin_and_exports_the_models_own_template(cli, monkeypatch):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_tiny_lm(Path("lm")))
+    tokenizer.chat_template = trls("glm4_7")
+    tokenizer.save_pretrained("lm")
+    run = cli.train(
+        "run", "task=language model.name=lm task.root=lm/chats.jsonl task.max_length=64"
+    )
+    monkeypatch.setattr(templates, "_twin", lambda *_: None)  # as another version of TRL may
+    assert cli.json("evaluate run")["val"]["loss"] == run.summary()["best"]["value"]
+    cli("export run -o out")
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == trls("glm4_7")
 
 
 def assert_transformers_loss(name, file, marked_template):

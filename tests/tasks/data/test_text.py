@@ -3,11 +3,12 @@ import json
 
 import pytest
 
-from tasks.data import text
+from tasks.data import split_files
+from tasks.data.corpus import Corpus
 
 
 def read(file):
-    return ["".join(document) for document in text.read_documents(file, "text")]
+    return ["".join(document) for document in Corpus(file, None).documents("train")]
 
 
 @pytest.mark.parametrize("ending", [".txt", ".jsonl"])
@@ -34,7 +35,7 @@ def test_text_as_editors_save_it(tmp_path, ending, save):
     ("content", "message"),
     [
         (b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
-        (b'{"body": "a"}', "task.field.*body"),
+        (b'{"body": "a"}', "body.*task.field"),
         (b"\n\xe9", "line 2 is not UTF-8"),
         (b'{"text": "a"}\n{"text": "cut \\ud83d"}', r"line 2 has .\\ud83d., which is half"),
         ("a".encode("utf-16") + b"\x00\xd8b\x00", "not UTF-8"),
@@ -50,6 +51,6 @@ def test_bad_text(tmp_path, content, message):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.txt").open("wb") as file:
-        file.truncate(text.MAX_BYTES + 10**8)
+        file.truncate(split_files.MAX_BYTES + 10**8)
     with pytest.raises(ValueError, match=r"2\.1 GB, and the limit is 2 GB"):
         read(tmp_path / "big.txt")

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 
+import ema
 from tests.cli import state
 from tests.helpers import assert_same, save_tiny_lm
 
@@ -86,3 +88,25 @@ def test_what_a_builder_changes_after_loading_is_stored(cli, base):
     cli("export run -o out.pt")
     stored = {k for k, v in state(run)["model"].items() if torch.is_tensor(v) and "lora_" not in k}
     assert stored == {"base_model.model.transformer.wpe.weight"}
+
+
+def test_a_run_with_snapshots_is_smaller_than_its_base(cli, base):
+    run = cli.train("run", f"{LORA} +ema=auto")
+    assert sum(f.stat().st_size for f in run.path.rglob("*") if f.is_file()) < base.stat().st_size
+    rebuilt = ema.posthoc.reconstruct("run/snapshots", 0.9)
+    assert rebuilt.references and all("lora_" in name for name in rebuilt.weights)
+    cli("export run --weights posthoc-power-0.05 -o rebuilt.pt")
+    cli("export run --weights power-0.05 -o live.pt")
+    assert_close(torch.load("rebuilt.pt"), torch.load("live.pt"), atol=1e-5, rtol=0)
+    scores = cli.json("evaluate run --weights auto")
+    assert scores["test"] == pytest.approx(run.summary()["metrics"]["auto"]["test"])
+
+
+def test_a_part_of_the_base_that_changes_later_is_rebuilt_too(cli, base):
+    cli.train("run", f"{LORA} +ema=auto task._target_=tests.user_code.Unfreezing")
+    with pytest.raises(ValueError, match=r"ln_f.bias has changed.*pass resolve"):
+        ema.posthoc.reconstruct("run/snapshots", 0.9)
+    cli("export run --weights posthoc-power-0.05 -o rebuilt.pt")
+    cli("export run --weights power-0.05 -o live.pt")
+    assert torch.load("live.pt")["base_model.model.transformer.ln_f.bias"].min() > 0.1
+    assert_close(torch.load("rebuilt.pt"), torch.load("live.pt"), atol=1e-5, rtol=0)

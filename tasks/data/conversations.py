@@ -1,0 +1,251 @@
+"""Chats in the forms that people write them, turned into one."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tasks.data.notes import Notes
+from tasks.data.records import Record
+from tasks.data.text import whole_characters
+
+Message = dict[str, Any]
+
+CHAT_KEYS = ("messages", "conversations", "conversation")
+PAIR_KEYS = ("prompt", "completion")
+FURTHER_KEYS = ("system", "tools", "functions", "chat_template_kwargs")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+INSTRUCTING = ("system", "developer")
+
+_ROLES = (*INSTRUCTING, "user", "assistant", "tool")
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "function_response", "ipython"), "tool"),
+}
+_KNOWN = {"role", "content", "weight", "tool_calls", "tool_call_id", "name", *REASONING_KEYS}
+_AS_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MOST_CHARACTERS = 10**6  # in one chat, which is tokenised at once
+
+
+@dataclass(frozen=True)
+class Chat:
+    where: str
+    messages: list[Message]
+    """A content is a string or a list of strings, and a call's arguments are a dict."""
+    learned: list[int]
+    """The indices of the replies that the loss is on."""
+    identity: bytes
+    """What decides its split. Under another system prompt it is still the same chat."""
+    tools: Any = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the template, such as `reasoning_effort`."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A prompt and its completion as plain text, which no template is put around."""
+
+    where: str
+    prompt: str
+    completion: str
+
+    @property
+    def identity(self) -> bytes:
+        return json.dumps([self.prompt, self.completion]).encode()
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_AS_A_STRING.match(value)))
+
+
+def keys_of(record: Record, given: str | None) -> tuple[str, ...]:
+    """Those that hold its chat, if it has one."""
+    values = record.values
+    if given:
+        return (
+            (given,) if given in values and (given in CHAT_KEYS or is_chat(values[given])) else ()
+        )
+    for key in CHAT_KEYS:
+        if values.get(key) not in (None, ""):
+            return (key,)
+    if all(key in values for key in PAIR_KEYS):
+        return PAIR_KEYS
+    return ("text",) if is_chat(values.get("text")) else ()
+
+
+def read(record: Record, keys: tuple[str, ...], notes: Notes) -> Chat | Completion:
+    where, values = record
+    written = json.dumps([values.get(key) for key in (*keys, *FURTHER_KEYS)], ensure_ascii=False)
+    if len(whole_characters(where, written)) > _MOST_CHARACTERS:
+        raise ValueError(f"{where} has over {_MOST_CHARACTERS:,} characters; shorten or remove it")
+    system, tools = values.get("system"), _tools(where, values)
+    if keys != PAIR_KEYS:
+        context, turns = [], _turns(where, values[keys[0]])
+    else:
+        prompt, completion = (_side(where, key, values[key]) for key in keys)
+        if isinstance(prompt, str) and isinstance(completion, str) and not (system or tools):
+            return Completion(where, prompt, completion)
+        context, turns = _as_turns(where, "user", prompt), _as_turns(where, "assistant", completion)
+    start = len(context)
+    turns = context + turns
+    learned = [n for n in range(start, len(turns)) if _is_learned(where, turns[n])]
+    if system and (first := {"role": "system", "content": system}) != turns[0]:
+        turns, learned = [first, *turns], [index + 1 for index in learned]
+    for key in sorted({key for turn in turns for key, v in turn.items() if v is not None} - _KNOWN):
+        notes.add(f"have {key!r} in a turn, which only the chat template gets", where)
+    messages = [_message(where, turn) for turn in turns]
+    _link_results(messages)
+    options = _decoded(where, "chat_template_kwargs", values.get("chat_template_kwargs") or {})
+    if not isinstance(options, dict):
+        raise ValueError(f"{where} has {json.dumps(options):.40} as options; give an object")
+    return Chat(where, messages, learned, _identity(turns), tools, options)
+
+
+def read_as_before(record: Record, key: str) -> Chat:
+    """For a run of format 3 or older, whose tokens must stay what they were."""
+    turns = _turns(record.where, record.values[key])
+    messages = list(map(_joined, turns))
+    learned = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
+    return Chat(record.where, messages, learned, _identity(turns), record.values.get("tools"))
+
+
+def _identity(turns: list[Message]) -> bytes:
+    """It must not change, or a run that starts from an older one could score what that learned."""
+    said = [_joined(turn) for turn in turns if turn["role"] not in INSTRUCTING]
+    return json.dumps(said, sort_keys=True).encode()
+
+
+def _joined(turn: Message) -> Message:
+    content = turn.get("content")
+    if isinstance(content, list) and all(map(_is_text, content)):
+        content = "".join(part["text"] for part in content)
+    return turn | {"content": content or ""}
+
+
+def _decoded(where: str, what: str, value: Any) -> Any:
+    """A table's cell holds a structure as JSON, or as Python or NumPy prints it."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return json.loads(json.dumps(ast.literal_eval(re.sub(r"}\s*\n\s*{", "},{", value.strip()))))
+    raise ValueError(f"{where} has {value!r:.40} for {what}, which is not JSON; write it as JSON")
+
+
+def _side(where: str, key: str, value: Any) -> Any:
+    if is_chat(value) or isinstance(value, str):
+        return _decoded(where, key, value) if is_chat(value) else value
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise ValueError(f"{where} has {json.dumps(value):.40} for {key!r}; give a string or turns")
+
+
+def _as_turns(where: str, role: str, side: Any) -> list[Message]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else _turns(where, side)
+
+
+def _turns(where: str, value: Any) -> list[Message]:
+    """With OpenAI's keys and roles, also for ShareGPT's."""
+    is_encoded = isinstance(value, str) and value.lstrip().startswith("[")
+    turns = _decoded(where, "its chat", value) if is_encoded else value
+    for turn in turns if isinstance(turns, list) and turns else [turns]:
+        if turn is turns or not isinstance(turn, dict) or not turn.keys() & {"role", "from"}:
+            example = '[{"role": "user", "content": "..."}, ...]'
+            raise ValueError(f"{where} has {json.dumps(turn):.60}; write a chat as {example}")
+    return [_turn(where, turn) for turn in turns]
+
+
+def _turn(where: str, given: Message) -> Message:
+    renamed = {} if given.get("role") else {"from": "role", "value": "content"}
+    turn = given | {new: given.get(old, given.get(new)) for old, new in renamed.items()}
+    turn = {key: value for key, value in turn.items() if key not in renamed}
+    name = str(turn["role"]).strip().lower()
+    if (role := _OTHER_ROLES.get(name, name)) not in _ROLES:  # which a template would pass over
+        raise ValueError(f"{where} has the role {turn['role']!r}; use {', '.join(_ROLES)}")
+    if name == "function_call":
+        turn["tool_calls"] = turn.pop("content", None)
+    if turn.get("function_call"):
+        turn["tool_calls"] = turn.pop("function_call")
+    return turn | {"role": role}
+
+
+def _is_learned(where: str, turn: Message) -> bool:
+    if turn["role"] != "assistant":
+        return False
+    if (weight := turn.get("weight")) not in (None, 0, 1):
+        raise ValueError(f"{where} has the weight {json.dumps(weight):.20}; give 0 or 1")
+    return weight != 0
+
+
+def _message(where: str, turn: Message) -> Message:
+    message = {key: value for key, value in turn.items() if value is not None and key != "weight"}
+    thoughts = [thought for key in REASONING_KEYS if (thought := message.pop(key, None))][:1]
+    if calls := _listed(where, "tool_calls", message.pop("tool_calls", None)):
+        message["tool_calls"] = [_call(where, call) for call in calls]
+    content = message.get("content", "" if calls or thoughts else None)
+    if isinstance(content, list) and content and all(map(_is_part, content)):
+        thoughts += [part["thinking"] for part in content if not _is_text(part)]
+        texts = [part["text"] for part in content if _is_text(part)]
+        content = texts if len(texts) > 1 else "".join(texts)
+    elif message["role"] == "tool" and not isinstance(content, str | None):
+        content = json.dumps(content, ensure_ascii=False)
+    elif not isinstance(content, str):
+        raise ValueError(f"{where} has the content {json.dumps(content):.40}; give a string")
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise ValueError(f"{where} has the reasoning {json.dumps(thoughts[0]):.40}; give a string")
+    if (reasoning := "\n".join(thoughts)).strip():
+        message["reasoning_content"] = reasoning
+    return message | {"content": content}
+
+
+def _is_text(part: Any) -> bool:
+    return _is_part(part) and part["type"] == "text"
+
+
+def _is_part(part: Any) -> bool:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return kind in ("text", "thinking") and isinstance(part.get(kind), str)
+
+
+def _listed(where: str, what: str, value: Any) -> list[Any]:
+    value = _decoded(where, what, value or [])
+    return value if isinstance(value, list) else [value]
+
+
+def _call(where: str, call: Any) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        example = '{"function": {"name": "...", "arguments": {...}}}'
+        raise ValueError(f"{where} has the tool call {json.dumps(call):.40}; write it as {example}")
+    given = function.get("arguments") or function.get("parameters") or {}
+    if not isinstance(arguments := _decoded(where, "a call's arguments", given), dict):
+        raise ValueError(f"{where} has the arguments {json.dumps(arguments):.40}; give an object")
+    named = {"id": call["id"]} if call.get("id") else {}
+    return named | {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Some templates print the name of the tool that a result is from, which OpenAI leaves out."""
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            waiting = list(message.get("tool_calls", ()))
+        elif waiting:
+            same = (call for call in waiting if call.get("id") == message.get("tool_call_id"))
+            waiting.remove(call := next(same, waiting[0]))
+            message.setdefault("name", call["function"]["name"])
+
+
+def _tools(where: str, values: dict[str, Any]) -> list[Any] | None:
+    tools = _listed(where, "tools", values.get("tools") or values.get("functions"))
+    tools = [_decoded(where, "a tool", tool) for tool in tools]
+    for tool in (tool for tool in tools if not isinstance(tool, dict)):
+        raise ValueError(f"{where} has the tool {json.dumps(tool):.40}; give its JSON schema")
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

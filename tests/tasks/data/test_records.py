@@ -1,0 +1,130 @@
+"""The same data in each format, as the library that people use for it writes it."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pytest
+
+from tasks.data import records, split_files
+from tasks.language import Language
+from tests.helpers import chat
+from tests.tasks.data.chatting import calling, user
+
+CHATS = [{"messages": chat(f"{n}, twice", f'é "{2 * n}"')} for n in range(40)]
+PAIRS = [{"prompt": f"{n}, twice: ", "completion": f"{2 * n}\nor so"} for n in range(40)]
+TEXTS = [{"text": f"{n} and one;\nthat is {n + 1}."} for n in range(40)]
+
+
+def lines(rows, path):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+WRITERS = {
+    "lines.txt": lines,
+    "lines.json": lines,
+    "array.json": lambda rows, path: path.write_text(json.dumps(rows)),
+    "pretty.txt": lambda rows, path: path.write_text(json.dumps(rows, indent=2)),
+    "pandas.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path),
+    "pandas.tsv": lambda rows, path: pd.DataFrame(rows).to_csv(path, sep="\t", index=False),
+    "pandas.parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
+    "datasets.csv": lambda rows, path: datasets.Dataset.from_list(rows).to_csv(path),
+    "datasets.parquet": lambda rows, path: datasets.Dataset.from_list(rows).to_parquet(path),
+    "saved": lambda rows, path: datasets.Dataset.from_list(rows).save_to_disk(path),
+}
+
+
+@pytest.mark.parametrize("rows", [CHATS, PAIRS, TEXTS], ids=["chats", "pairs", "texts"])
+def test_each_format_gives_the_same_tokens_and_splits(tiny_lm, tmp_path, rows):
+    lines(rows, tmp_path / "clean.jsonl")
+    clean = Language(str(tiny_lm), tmp_path / "clean.jsonl")
+    for name, write in WRITERS.items():
+        write(rows, tmp_path / name)
+        task = Language(str(tiny_lm), tmp_path / name)
+        assert task.digest == clean.digest, name
+        assert task.splits["test"].tensors[0].equal(clean.splits["test"].tensors[0]), name
+
+
+@pytest.mark.parametrize("rows", [CHATS, PAIRS], ids=["chats", "pairs"])
+def test_a_table_is_recognised_under_any_name(tiny_lm, tmp_path, rows):
+    pd.DataFrame(rows).to_csv(tmp_path / "table.txt", sep="\t", encoding="utf-16")
+    assert "the loss is on" in Language(str(tiny_lm), tmp_path / "table.txt").data_summary()
+
+
+def test_other_keys_are_named(tiny_lm, tmp_path):
+    lines([row | {"weight": 2} for row in CHATS], file := tmp_path / "chats.jsonl")
+    assert "not read: 'weight'" in Language(str(tiny_lm), file).data_summary()
+    lines([{"instruction": "a", "output": "b"}], file)
+    with pytest.raises(ValueError, match="name them prompt and completion"):
+        Language(str(tiny_lm), file)
+    lines([*TEXTS, *CHATS], file)
+    with pytest.raises(ValueError, match="line 41 has the keys"):
+        Language(str(tiny_lm), file)
+
+
+def test_a_call_does_not_get_the_other_calls_arguments_from_arrow(tmp_path):
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "ab"]
+    rows = [
+        {"messages": [user("a"), calling() | {"content": "", "tool_calls": [c]}]} for c in calls
+    ]
+    datasets.Dataset.from_list(rows).to_parquet(file := tmp_path / "calls.parquet")
+    assert [record.values for record in records.read([file], ["messages"])] == rows
+
+
+@pytest.mark.parametrize("rows", [CHATS, TEXTS], ids=["chats", "texts"])
+def test_given_splits_are_used_whole(tiny_lm, tmp_path, rows):
+    parts = {"train": rows[:30], "validation": rows[30:36], "test": rows[36:]}
+    split = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in parts.items()})
+    split.save_to_disk(tmp_path / "saved")
+    (hub := tmp_path / "hub" / "data").mkdir(parents=True)
+    for name, part in split.items():
+        for n in (0, 1):
+            part.shard(2, n).to_parquet(hub / f"{name}-0000{n}-of-00002.parquet")
+    tasks = [Language(str(tiny_lm), tmp_path / name, eval_blocks=1) for name in ("saved", "hub")]
+    sizes = [len(dataset) for dataset in tasks[0].splits.values()]
+    assert tasks[0].digest == tasks[1].digest
+    assert sizes == ([30, 6, 4] if rows is CHATS else [10, 2, 1])
+
+
+def test_a_missing_split_comes_from_the_training_text(tiny_lm, tmp_path):
+    (tmp_path / "train.txt").write_text("".join(f"{n:07}\n" for n in range(160)))
+    (tmp_path / "Test.txt").write_text("".join(f"{n:07}\n" for n in range(200, 240)))
+    (tmp_path / "more.txt").write_text("a")
+    with pytest.warns(UserWarning, match="also has more.txt, which is not read"):
+        task = Language(str(tiny_lm), tmp_path)
+    assert task.data_summary() == "18 train, 2 val, 5 test samples"
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["reviews.csv"], "no file called train.*reviews.csv"),
+        (["train.csv", "train.jsonl"], "train.csv and train.jsonl for the train split"),
+        (["train.csv", "val.csv", "validation.csv"], "for the val split; keep one"),
+    ],
+)
+def test_a_folder_whose_splits_cannot_be_told(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=message):
+        split_files.find(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.parquet", "not at all", "is damaged"),
+        ("a.xlsx", "", "save its sheet as CSV"),
+        ("a.csv", "text,id\na,1\nb, c,2\n", "row 3 has 3 cells for 2 columns"),
+        ("a.tsv", 'text\tid\na\t1\n"b" c\t2\n', "line 3 or one before it has a stray quote"),
+        ("a.csv", 'text,id\n"a,1\nb,2\n', "stray quote"),
+        ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
+        ("a.csv", "text\n", "is empty"),
+        ("a.json", '[\n{"text": "a"},\n{"text": }\n]', "line 3 is not JSON"),
+    ],
+)
+def test_a_bad_file(tiny_lm, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        Language(str(tiny_lm), tmp_path / name)
