@@ -22,7 +22,6 @@ test-lowest: | $(BIN)/python
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip install --python .venv/lowest --resolution lowest-direct -e ".[$(EXTRAS)]"
 	$(BIN)/uv pip install --python .venv/lowest pytest pytest-xdist hypothesis ema-pytorch torch-ema
-	$(BIN)/uv pip install --python .venv/lowest --no-deps trl  # for its chat templates
 	.venv/lowest/bin/python -m pytest -n 2 -m "not slow" -k "not ($(NEWER))" $(ARGS)
 
 lint: .venv/.dev

@@ -4,10 +4,12 @@ import json
 import re
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -20,7 +22,8 @@ from tasks.data.holdout import Rule, divide
 from tasks.data.notes import Notes
 from tasks.data.splits import Splits, by_position
 
-_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,](\d+))?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]\d\d?)?", re.ASCII)
+_NO_NUMBER = re.compile(r"n/?a|nan|null|-?inf|#.*", re.IGNORECASE)  # as R or a spreadsheet has it
 _FEW_CLASSES = 12
 _CHUNK = 256  # texts that are tokenised at once
 _CHARACTERS_PER_TOKEN = 100  # more than any text has, so that a huge one is cut before it costs
@@ -106,36 +109,40 @@ def _name(where: str, label: Any) -> str:
     """A number has one name, however it is written."""
     if isinstance(label, list | dict):
         raise ValueError(f"{where} has the label {json.dumps(label):.40}; give each text one label")
-    is_missing = label is None or label != label  # the second is NaN
-    name = "" if is_missing else " ".join(text.whole_characters(where, str(label)).split())
-    if not (number := _NUMBER.fullmatch(name)):
+    if label is None or label != label:  # the second is NaN
+        return ""
+    name = " ".join(normalize("NFKC", text.whole_characters(where, str(label))).split())
+    if not _NUMBER.fullmatch(name):
         return name
-    if (number[2] or "").strip("0"):
+    if not (number := float(name.replace(",", "."))).is_integer():
         problem = f"{where} has the label {name}, which is an amount or several classes"
         raise ValueError(f"{problem}; give each text one whole number or name")
-    return str(int(number[1]))
+    return str(int(number))
 
 
 def _classes(given: Mapping[str, Pairs], label: str) -> list[str]:
     names = sorted({name for pairs in given.values() for _, name in pairs})
-    if all(map(_NUMBER.fullmatch, names)):
-        names.sort(key=int)
-    spellings: dict[str, str] = {}
-    for name in names:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise ValueError(f"the labels {other!r} and {name!r} differ only in case; use one")
-    trained = {name for _, name in given["train"]}
+    _check_spellings(names)
+    trained, rows = Counter(name for _, name in given["train"]), len(given["train"])
     if len(trained) < 2:
         raise ValueError(f"every text to train on has the label {min(trained)!r}; give 2 or more")
-    if len(trained) > max(len(given["train"]) / 2, _FEW_CLASSES):
-        problem = (
-            f"the column {label!r} has {len(trained):,} values in {len(given['train']):,} rows"
-        )
+    if len(trained) > max(rows / 2, _FEW_CLASSES):
+        problem = f"the column {label!r} has {len(trained):,} values in {rows:,} rows"
         raise ValueError(f"{problem}; set task.label to the column of classes")
-    if unseen := [repr(name) for name in names if name not in trained]:
-        problem = f"no text to train on has the label {', '.join(unseen[:4])}"
-        warnings.warn(f"{problem}, so those that are scored will be wrong", stacklevel=1)
-    return names
+    if rare := [repr(name) for name in names if trained[name] < 3]:
+        problem = f"under 3 texts to train on have the label {' or '.join(rare[:4])}"
+        warnings.warn(f"{problem}; look for a slip or a row of totals, or add texts", stacklevel=1)
+    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names
+
+
+def _check_spellings(names: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            raise ValueError(f"the labels {other!r} and {name!r} are nearly the same; use one")
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if words and len(words) < len(names) and all(map(_NO_NUMBER.fullmatch, words)):
+        raise ValueError(f"the labels are numbers but for {words[0]!r}; fill or empty those cells")
 
 
 def _tokenise(texts: list[str], tokenizer: Any, max_length: int) -> tuple[Tensor, Tensor]:

@@ -144,13 +144,23 @@ def test_a_datasets_class_names_and_its_test_split_without_labels(encoder, table
 
 def test_a_text_or_a_label_that_reads_as_missing_is_kept(encoder, tmp_path):
     (file := tmp_path / "a.csv").write_text("text,label\nNA,None\nb,None\nc,None\nnull,NA\n")
-    assert read(encoder, file)[0] == ["NA", "None"]
+    with pytest.warns(UserWarning, match="under 3 texts to train on have the label 'NA';"):
+        assert read(encoder, file)[0] == ["NA", "None"]
+
+
+def test_a_label_is_the_same_in_any_form_of_unicode(encoder, tmp_path):
+    labels = ["caf\u00e9", "cafe\u0301", "1", "\uff11", "1.0E+00"] * 3
+    rows = "".join(f"{n},{label}\n" for n, label in enumerate(labels))
+    (file := tmp_path / "a.csv").write_text(f"text,label\n{rows}", encoding="utf-8")
+    assert read(encoder, file)[0] == ["1", "caf\u00e9"]
 
 
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (["a", "b", "A"], "'A' and 'a' differ only in case"),
+        (["a", "b", "A"], "'A' and 'a' are nearly the same"),
+        (["a", "b", "a."], "'a' and 'a.' are nearly the same"),
+        ([0, 1, "NA"], "numbers but for 'NA'"),
         (["a", "a", "a"], "every text to train on has the label 'a'"),
         ([1, 2, 2.5], "line 3 has the label 2.5"),
         ([["a"], ["b"], ["a"]], "give each text one label"),
