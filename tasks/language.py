@@ -15,12 +15,13 @@ from tasks import history
 from tasks.data import text
 from tasks.data.chats import IGNORED, ChatReader, Chats
 from tasks.data.corpus import Corpus
+from tasks.data.older_runs import OlderChatReader, OlderCorpus
 from tasks.data.splits import Splits
 from tasks.data.templates import Templates
 from tasks.data.text_splits import split_chats, split_text
 from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
-from tasks.models.language import load_pretrained
+from tasks.models.language import check_length, load_pretrained
 
 _BLOCK = 64
 
@@ -72,21 +73,24 @@ class Language(DatasetTask):
             raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self.__tokenizer_name = block, str(tokenizer)
-        as_before = history.current().older_language
+        past = history.current()
+        read, reader_of = (
+            (OlderCorpus, OlderChatReader) if past.older_language else (Corpus, ChatReader)
+        )
         field = None if field is None else str(field)
-        corpus = None if root is None else Corpus(root, field, as_before)
-        if corpus and corpus.chat_keys:
+        corpus = None if root is None else read(root, field)
+        if corpus and corpus.has_chats:
             if block != _BLOCK:
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
                 max_length = block
-            templates = Templates(loaded, history.current().templates)
+            templates = Templates(loaded, past.templates)
             most = min(max_length, loaded.model_max_length)
-            reader = ChatReader(templates, field, most, as_before)
+            reader = reader_of(templates, field, most)
             splits, content = self.__read_chats(corpus, reader, eval_blocks)
             self.__twins = templates.twins
         else:
             splits, content = self.__read_text(corpus, loaded, eval_blocks)
-        self.__unread = corpus.unread if corpus else ()
+        self.__unread = sorted(corpus.unread) if corpus else ()
         digest = hashlib.sha256()
         for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
@@ -120,12 +124,10 @@ class Language(DatasetTask):
         return split_text(given, block, eval_blocks), content
 
     def setup(self, model: nn.Module, context: Any) -> None:
-        limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
-        if not self.__chats and self.block > limit:
-            raise ValueError(f"block is {self.block}; this model reads at most {limit} tokens")
-        if (longest := max((int(c.spans.diff().max()) for c in self.__chats), default=0)) > limit:
-            problem = f"a chat has {longest} tokens, and this model reads at most {limit}"
-            raise ValueError(f"{problem}; set task.max_length={limit}")
+        if self.__chats:
+            check_length(model, max(int(c.spans.diff().max()) for c in self.__chats), "max_length")
+        else:
+            check_length(model, self.block, "block")
         super().setup(model, context)
 
     def data_summary(self) -> str:

@@ -1,6 +1,5 @@
 """Fine-tuning a Hugging Face encoder to classify texts."""
 
-import math
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from tasks.base import Context
 from tasks.data import split_files
 from tasks.data.labelled_texts import read_texts
 from tasks.dataset import DatasetTask
-from tasks.models.language import load_pretrained, padding_id
+from tasks.models.language import check_length, load_pretrained, padding_id
 
 _MOST_NAMES = 12
 
@@ -62,10 +61,7 @@ class TextClassification(DatasetTask):
         return {"num_classes": len(self.classes), "label_names": self.classes}
 
     def setup(self, model: nn.Module, context: Context) -> None:
-        limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or math.inf
-        if (longest := max(int(split.lengths.max()) for split in self.splits.values())) > limit > 0:
-            problem = f"a text has {longest} tokens, and this model reads at most {limit}"
-            raise ValueError(f"{problem}; set task.max_length={limit}")
+        check_length(model, max(int(s.lengths.max()) for s in self.splits.values()), "max_length")
         super().setup(model, context)
 
     def data_summary(self) -> str:

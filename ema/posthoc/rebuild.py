@@ -78,13 +78,13 @@ def reconstruct(
         >>> rebuilt.reliable, round(rebuilt.weights["bias"].item()), round(rebuilt.mean_age)
         (True, 91, 9)
     """
-    recording = Recording(Path(folder))
+    recording = Recording(Path(folder), resolve)
     step = recording.last if step is None else check_count(step, "step", least=1)
     if step > recording.last:
         raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
     target, (sizes, noise) = profiles.shares(as_schedule(schedule), step), recording.measure()
     coefficients = profiles.fit(recording.bases, target, sizes[-1], noise)
-    weights = recording.combine(coefficients.tolist(), step, resolve)
+    weights = recording.combine(coefficients.tolist(), step)
     held, rounding = profiles.combined(recording.bases, coefficients), noise @ coefficients**2
     to_raw = recording.distance_to_raw(weights, step)
     error = predicted_error(sizes, target, held, float(rounding), to_raw)

@@ -20,11 +20,13 @@ FORMAT, VERSION = "ema-posthoc", 2
 RECORDED = {"power-0.05": Power(0.05), "power-0.1": Power(0.10)}
 INITIAL, RAW, SNAPSHOTS = "initial.safetensors", "raw.safetensors", "step-*.safetensors"
 
+Resolve = Callable[[str], Tensor]
+
 
 class Recording:
     """A folder of snapshots, read one tensor at a time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, resolve: Resolve | None = None) -> None:
         self.folder = folder
         self.snapshots = {
             read_header(path)["step"]: path for path in sorted(folder.glob(SNAPSHOTS))
@@ -44,12 +46,20 @@ class Recording:
             self.sources[profiles.Basis(self.raw_step, profiles.RAW)] = (self.newest, "")
         self.bases = list(self.sources)
         self.references: dict[str, str] = _references(self.newest)
+        changed = _averaged_names(self.snapshots[self.last]) & {*_references(folder / INITIAL)}
+        if changed and resolve is None:
+            problem = (
+                f"{min(changed)} has changed, and the recording only refers to its first value"
+            )
+            raise ValueError(f"{problem}; pass resolve")
+        self._resolve = resolve if changed else None
 
     def measure(self) -> tuple[Tensor, Tensor]:
         """Each step's squared change, as `step_sizes` gives it, and each basis's rounding."""
         snapshots = [self.snapshots[step] for step in sorted(self.snapshots)]
         files = [self.folder / INITIAL, *snapshots, *[self.newest] * (self.raw_step >= self.last)]
-        sizes, rounding = _measure(tuple((path, path.stat().st_mtime_ns) for path in files))
+        stamped = tuple((path, path.stat().st_mtime_ns) for path in files)
+        sizes, rounding = _measure(stamped, self._resolve)
         noise = [rounding * (basis.exponent != profiles.RAW) for basis in self.bases]
         return sizes, sizes.new_tensor(noise)
 
@@ -60,18 +70,11 @@ class Recording:
         averaged, raw = _averaged_names(self.snapshots[self.last]), _read(self.newest)
         return sum(_square(_wide(value) - weights[name]) for name, value in raw if name in averaged)
 
-    def combine(
-        self, coefficients: list[float], step: int, resolve: Callable[[str], Tensor] | None
-    ) -> dict[str, Tensor]:
+    def combine(self, coefficients: list[float], step: int) -> dict[str, Tensor]:
         nearest = self.snapshots[min(self.snapshots, key=lambda other: abs(other - step))]
         last = self.snapshots[self.last]
-        initial = dict(_read(self.folder / INITIAL))
-        names, references = _averaged_names(last), _references(self.folder / INITIAL)
-        for name in sorted(names & references.keys()):
-            if resolve is None:
-                problem = f"{name} has changed, and the recording only refers to its first value"
-                raise ValueError(f"{problem}; pass resolve")
-            initial[name] = resolve(references[name])
+        names = _averaged_names(last)
+        initial = _initial(self.folder / INITIAL, names, self._resolve)
         if late := sorted(names - initial.keys()):
             raise ValueError(
                 f"{some(late)} did not exist when the recording began; it has no profile"
@@ -99,7 +102,7 @@ class Recording:
 
 
 @lru_cache(maxsize=1)  # a search rebuilds many averages from one recording
-def _measure(files: tuple[tuple[Path, int], ...]) -> tuple[Tensor, float]:
+def _measure(files: tuple[tuple[Path, int], ...], resolve: Resolve | None) -> tuple[Tensor, float]:
     """Each step's squared change, and a snapshot's squared rounding error.
 
     `files` has the initial weights, the snapshots and perhaps the raw weights, with their times.
@@ -108,7 +111,7 @@ def _measure(files: tuple[tuple[Path, int], ...]) -> tuple[Tensor, float]:
     label, schedule = next(iter(RECORDED.items()))
     exponent, snapshots = schedule.gamma + 1, [path for path, _ in later if path.name != RAW]
     names = _averaged_names(snapshots[-1])
-    initial = {name: value for name, value in _read(first) if name in names}
+    initial = _initial(first, names, resolve)
     averages, means = dict(initial), dict(initial)
     points, moved, gains = [movement.Point(0)], [], [1.0]
     for path in snapshots:
@@ -140,6 +143,13 @@ def _averaged_names(snapshot: Path) -> set[str]:
     with _open(snapshot) as file:
         keys = file.keys()
     return {key.partition("/")[2] for key in keys if not key.startswith("live/")}
+
+
+def _initial(file: Path, names: set[str], resolve: Resolve | None) -> dict[str, Tensor]:
+    stored = {name: value for name, value in _read(file) if name in names}
+    if resolve is None:
+        return stored
+    return stored | {name: resolve(to) for name, to in _references(file).items() if name in names}
 
 
 def _references(file: Path) -> dict[str, str]:

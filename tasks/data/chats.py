@@ -1,7 +1,7 @@
 """Chats, and prompts with completions, as a dataset of tokens of which the replies are learned."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tasks.data.batches import InMemory
 from tasks.data.conversations import Chat, Completion
 from tasks.data.notes import Notes
 from tasks.data.records import Record
+from tasks.data.replies import Encoded
 from tasks.data.templates import Templates
 
 IGNORED = -100  # by cross-entropy
@@ -47,28 +48,25 @@ class ChatReader:
 
     Args:
         field: the key of each record's chat, or None for the usual ones.
-        as_before: whether to read them as a run of format 3 or older did.
     """
 
-    def __init__(
-        self, templates: Templates, field: str | None, max_length: int, as_before: bool = False
-    ) -> None:
-        self._templates, self._field = templates, field
-        self._max_length, self._as_before = max_length, as_before
+    def __init__(self, templates: Templates, field: str | None, max_length: int) -> None:
+        self._templates, self._field, self._max_length = templates, field, max_length
         self._notes = Notes("chats")
+        self._first: dict[type, str] = {}
 
     def read(self, records: Iterable[Record], fewest: int) -> tuple[Chats, np.ndarray]:
         """The chats, and each one's row for the run's record."""
         tokens, learned, spans = array("i"), array("b"), array("q")
         contents, places, count = [], [], 0
         for record in tqdm(records, "Tokenising", unit=" chats", delay=3, disable=None):
-            chat = self._chat(record)
-            sequences = self._cut(list(self._sequences(chat)), record.where)
+            identity, whole = self._encoded(record)
+            sequences = self._cut(whole, record.where)
             for ids, marks in sequences:
                 spans.extend([len(tokens), len(tokens) + len(ids)])
                 tokens.extend(ids)
                 learned.extend(marks)
-                contents.append(fingerprints.of_bytes([chat.identity, repr((ids, marks)).encode()]))
+                contents.append(fingerprints.of_bytes([identity, repr((ids, marks)).encode()]))
                 places.append(count)
             count += bool(sequences)
         if count < fewest:
@@ -85,24 +83,24 @@ class ChatReader:
         """Of all that was left out or cut."""
         self._notes.warn()
 
-    def _chat(self, record: Record) -> Chat | Completion:
+    def _encoded(self, record: Record) -> tuple[bytes, list[Encoded]]:
+        """What decides its split, and its sequences."""
         if not (keys := conversations.keys_of(record, self._field)):
             raise record.lacks(self._field or "messages", "task.field")
-        if self._as_before:
-            return conversations.read_as_before(record, keys[0])
-        return conversations.read(record, keys, self._notes)
-
-    def _sequences(self, chat: Chat | Completion) -> Iterator[replies.Sequence]:
+        chat = conversations.read(record, keys, self._notes)
+        self._first.setdefault(type(chat), record.where)
+        if len(self._first) > 1:
+            raise ValueError(
+                f"{self._first[Chat]} would get the chat template, and {self._first[Completion]} "
+                "would not; give every prompt and completion a system, which may be empty"
+            )
         if isinstance(chat, Completion):
-            yield replies.of_completion(chat, self._templates.tokenizer)
-        elif self._as_before:
-            yield replies.of_chat_as_before(chat, self._templates.as_before(chat))
-        else:
-            yield from replies.of_chat(chat, self._templates.marked(chat), self._notes)
+            return chat.identity, [replies.of_completion(chat, self._templates.tokenizer)]
+        return chat.identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
 
-    def _cut(self, sequences: list[replies.Sequence], where: str) -> list[replies.Sequence]:
+    def _cut(self, sequences: list[Encoded], where: str) -> list[Encoded]:
         most, limit = self._max_length, f"task.max_length={self._max_length}"
-        cut = [replies.Sequence(ids[:most], marks[:most]) for ids, marks in sequences]
+        cut = [Encoded(ids[:most], marks[:most]) for ids, marks in sequences]
         kept = [sequence for sequence in cut if any(sequence.learned[1:])]
         if not any(any(marks[1:]) for _, marks in sequences):
             self._notes.add("have no reply to learn, and are left out", where)

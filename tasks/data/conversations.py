@@ -26,7 +26,12 @@ _OTHER_ROLES = {
     **dict.fromkeys(("function", "observation", "function_response", "ipython"), "tool"),
 }
 _KNOWN = {"role", "content", "weight", "tool_calls", "tool_call_id", "name", *REASONING_KEYS}
-_AS_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_AS_A_STRING = re.compile(
+    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join([*_ROLES, *_OTHER_ROLES])})["']""",
+    re.DOTALL,
+)
+# NumPy prints no commas between the items of an array.
+_STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=})\s+(?={)""")
 _MOST_CHARACTERS = 10**6  # in one chat, which is tokenised at once
 
 
@@ -37,11 +42,21 @@ class Chat:
     """A content is a string or a list of strings, and a call's arguments are a dict."""
     learned: list[int]
     """The indices of the replies that the loss is on."""
-    identity: bytes
-    """What decides its split. Under another system prompt it is still the same chat."""
     tools: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     """For the template, such as `reasoning_effort`."""
+
+    @property
+    def identity(self) -> bytes:
+        """What decides its split. With another system prompt, thought or weight it is the same."""
+        said = []
+        for message in self.messages:
+            turn = {"role": message["role"], "content": "".join(message["content"])}
+            if calls := message.get("tool_calls"):
+                turn["calls"] = [call["function"] for call in calls]
+            if message["role"] not in INSTRUCTING:
+                said.append(turn)
+        return json.dumps(said, sort_keys=True).encode()
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,7 @@ def keys_of(record: Record, given: str | None) -> tuple[str, ...]:
     for key in CHAT_KEYS:
         if values.get(key) not in (None, ""):
             return (key,)
-    if all(key in values for key in PAIR_KEYS):
+    if all(values.get(key) is not None for key in PAIR_KEYS):
         return PAIR_KEYS
     return ("text",) if is_chat(values.get("text")) else ()
 
@@ -86,7 +101,8 @@ def read(record: Record, keys: tuple[str, ...], notes: Notes) -> Chat | Completi
         context, turns = [], _turns(where, values[keys[0]])
     else:
         prompt, completion = (_side(where, key, values[key]) for key in keys)
-        if isinstance(prompt, str) and isinstance(completion, str) and not (system or tools):
+        is_plain = isinstance(prompt, str) and isinstance(completion, str)
+        if is_plain and "system" not in values and not tools:
             return Completion(where, prompt, completion)
         context, turns = _as_turns(where, "user", prompt), _as_turns(where, "assistant", completion)
     start = len(context)
@@ -101,28 +117,7 @@ def read(record: Record, keys: tuple[str, ...], notes: Notes) -> Chat | Completi
     options = _decoded(where, "chat_template_kwargs", values.get("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise ValueError(f"{where} has {json.dumps(options):.40} as options; give an object")
-    return Chat(where, messages, learned, _identity(turns), tools, options)
-
-
-def read_as_before(record: Record, key: str) -> Chat:
-    """For a run of format 3 or older, whose tokens must stay what they were."""
-    turns = _turns(record.where, record.values[key])
-    messages = list(map(_joined, turns))
-    learned = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
-    return Chat(record.where, messages, learned, _identity(turns), record.values.get("tools"))
-
-
-def _identity(turns: list[Message]) -> bytes:
-    """It must not change, or a run that starts from an older one could score what that learned."""
-    said = [_joined(turn) for turn in turns if turn["role"] not in INSTRUCTING]
-    return json.dumps(said, sort_keys=True).encode()
-
-
-def _joined(turn: Message) -> Message:
-    content = turn.get("content")
-    if isinstance(content, list) and all(map(_is_text, content)):
-        content = "".join(part["text"] for part in content)
-    return turn | {"content": content or ""}
+    return Chat(where, messages, learned, tools, options)
 
 
 def _decoded(where: str, what: str, value: Any) -> Any:
@@ -132,7 +127,8 @@ def _decoded(where: str, what: str, value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return json.loads(json.dumps(ast.literal_eval(re.sub(r"}\s*\n\s*{", "},{", value.strip()))))
+        listed = _STRING_OR_GAP.sub(lambda found: found[1] or ",", value.strip())
+        return json.loads(json.dumps(ast.literal_eval(listed)))
     raise ValueError(f"{where} has {value!r:.40} for {what}, which is not JSON; write it as JSON")
 
 
@@ -246,6 +242,6 @@ def _link_results(messages: list[Message]) -> None:
 def _tools(where: str, values: dict[str, Any]) -> list[Any] | None:
     tools = _listed(where, "tools", values.get("tools") or values.get("functions"))
     tools = [_decoded(where, "a tool", tool) for tool in tools]
-    for tool in (tool for tool in tools if not isinstance(tool, dict)):
-        raise ValueError(f"{where} has the tool {json.dumps(tool):.40}; give its JSON schema")
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"{where} has the tools {json.dumps(tools):.40}; give their JSON schemas")
     return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None

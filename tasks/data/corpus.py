@@ -8,32 +8,25 @@ from tasks.data import conversations, records, split_files, text
 from tasks.data.conversations import CHAT_KEYS, FURTHER_KEYS, PAIR_KEYS
 from tasks.data.records import Record
 
-_HEADERS = (PAIR_KEYS, *([key] for key in CHAT_KEYS))
+_HEADERS = (PAIR_KEYS, *([key] for key in (*CHAT_KEYS, "text")))
 
 
 class Corpus:
-    """Its first record tells its form.
+    """Its first record tells whether it has chats.
 
     Args:
         field: the key of the text or chat in each record, or None for the usual ones.
-        as_before: whether to read it as a run of format 3 or older did, which knew only JSON Lines.
 
     Attributes:
         files: by split.
-        chat_keys: the keys that hold the first chat, or none if it has no chats.
-        unread: the first record's other keys.
+        unread: the other keys of the records so far.
     """
 
-    def __init__(self, root: str, field: str | None, as_before: bool = False) -> None:
-        self.files, self._field, self._as_before = split_files.find(root), field, as_before
-        self.chat_keys: tuple[str, ...] = ()
-        self.unread: list[str] = []
-        if self._has_records(self.files["train"][0]):
-            first = next(self.records("train"))
-            if not as_before or isinstance(first.values.get(str(field)), list):
-                self.chat_keys = conversations.keys_of(first, field)
-            used = (*self.chat_keys, *FURTHER_KEYS) if self.chat_keys else (field or "text",)
-            self.unread = [key for key in first.values if key not in used and key.strip()]
+    def __init__(self, root: str, field: str | None) -> None:
+        self.files, self._field = split_files.find(root), field
+        self.unread: set[str] = set()
+        has_records = self._has_records(self.files["train"][0])
+        self.has_chats = has_records and bool(self._chat_keys(next(self.records("train"))))
 
     def records(self, split: str) -> Iterator[Record]:
         return self._records(self.files[split])
@@ -54,17 +47,24 @@ class Corpus:
 
     def _records(self, paths: list[Path]) -> Iterator[Record]:
         keys = [self._field] if self._field else [*CHAT_KEYS, *PAIR_KEYS, "text"]
-        return records.read(paths, [*keys, *FURTHER_KEYS])
+        for record in records.read(paths, [*keys, *FURTHER_KEYS]):
+            chat = self._chat_keys(record)
+            used = (*chat, *FURTHER_KEYS) if chat else (self._field or "text",)
+            self.unread.update(key for key in record.values if key not in used and key.strip())
+            yield record
 
     def _has_records(self, path: Path) -> bool:
-        if not self._as_before:
-            return records.has_records(path, [[self._field]] if self._field else _HEADERS)
-        _, line = next(text.lines(path), (0, ""))
-        is_record = line.lstrip().startswith("{") and json.dumps(self._field) in line
-        return is_record or path.suffix.lower() in records.JSON_SUFFIXES
+        return records.has_records(path, [[self._field]] if self._field else _HEADERS)
+
+    def _chat_keys(self, record: Record) -> tuple[str, ...]:
+        return conversations.keys_of(record, self._field)
 
     def _text(self, record: Record) -> str:
         where, key = record.where, self._field or "text"
+        if self._chat_keys(record):
+            raise ValueError(
+                f"{where} is a chat, among plain texts; give only one of the two kinds"
+            )
         if key not in record.values and self._field:
             raise record.lacks(key, "task.field")
         if key not in record.values:
@@ -72,10 +72,6 @@ class Corpus:
                 f"{where} has the keys {[*record.values]}; name them prompt and completion to "
                 "learn answers, or messages for a chat, or set task.field to a plain text's key"
             )
-        if not self._as_before and conversations.keys_of(record, self._field):
-            raise ValueError(
-                f"{where} is a chat, among plain texts; give only one of the two kinds"
-            )
-        if not isinstance(written := record.values[key], str):
+        if not isinstance(written := record.values[key], str | None):
             raise ValueError(f"{where} has {json.dumps(written):.40} for {key!r}; give a string")
-        return text.whole_characters(where, written)
+        return text.whole_characters(where, written or "")

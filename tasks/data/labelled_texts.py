@@ -22,7 +22,7 @@ from tasks.data.holdout import Rule, divide
 from tasks.data.notes import Notes
 from tasks.data.splits import Splits, by_position
 
-_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d+)?([eE][+-]\d\d?)?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,14})(\.\d+|,\d\d?)?([eE][+-]\d\d?)?", re.ASCII)
 _NO_NUMBER = re.compile(r"n/?a|nan|null|-?inf|#.*", re.IGNORECASE)  # as R or a spreadsheet has it
 _FEW_CLASSES = 12
 _CHUNK = 256  # texts that are tokenised at once
@@ -138,7 +138,7 @@ def _classes(given: Mapping[str, Pairs], label: str) -> list[str]:
 def _check_spellings(names: list[str]) -> None:
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+        if (other := spellings.setdefault(name.casefold().rstrip(".").lstrip("0"), name)) != name:
             raise ValueError(f"the labels {other!r} and {name!r} are nearly the same; use one")
     words = [name for name in names if not _NUMBER.fullmatch(name)]
     if words and len(words) < len(names) and all(map(_NO_NUMBER.fullmatch, words)):

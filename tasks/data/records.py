@@ -15,6 +15,7 @@ from tasks.extras import require
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
+_QUOTED = re.compile('"([^"]|"")*"')
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _CHUNK = 1000  # records
@@ -45,13 +46,19 @@ def read(paths: Iterable[Path], keys: Collection[str]) -> Iterator[Record]:
             yield Record(where, named | {key: values[key] for key in keys if key in values})
 
 
-def has_records(path: Path, headers: Iterable[Collection[str]]) -> bool:
+def has_records(path: Path, headers: Collection[Collection[str]]) -> bool:
     """Whatever its name, a file does if it is JSON, or begins with one of these sets of columns."""
     if path.is_dir() or path.suffix.lower() in (".parquet", ".csv", ".tsv") or is_json(path):
         return True
-    _, line = next(text.lines(path), (0, ""))
-    rows = [{_folded(cell) for cell in _cells(line, separator)} for separator in _SEPARATORS]
-    return any(row >= set(header) for row in rows for header in headers)
+    start = [line[:10_000] for _, line in islice(text.lines(path), _MOST_TITLE_LINES)]
+    for separator in _SEPARATORS:
+        rows = csv.reader(start, delimiter=separator)
+        names, first = next(rows, []), next(rows, [])
+        # A line of prose may be such a word too.
+        is_table = len(names) == len(first) > 1 or "".join(first).startswith("[{")
+        if is_table and any({*map(_folded, names)} >= {*header} for header in headers):
+            return True
+    return False
 
 
 def is_json(path: Path) -> bool:
@@ -104,10 +111,13 @@ def _of_table(path: Path, keys: Collection[str]) -> Iterator[Record]:
         return
     start, separator, names = header
     lines = _Lines(path, start)
-    # Only this engine refuses a stray quote, where the others would join rows.
+    quoting = csv.QUOTE_NONE if _is_unquoted(path, start, separator) else csv.QUOTE_MINIMAL
+    # Only this engine refuses a quote that ends inside a cell.
     options = {"engine": "python", "dtype": object, "na_filter": False, "skip_blank_lines": False}
     try:
-        chunks = pandas.read_csv(lines, sep=separator, header=None, chunksize=_CHUNK, **options)
+        chunks = pandas.read_csv(
+            lines, sep=separator, quoting=quoting, header=None, chunksize=_CHUNK, **options
+        )
         rows = (row for chunk in chunks for row in chunk.itertuples(index=False, name=None))
         for number, row in enumerate(rows, start):
             cells = [cell if isinstance(cell, str) else "" for cell in row]
@@ -139,9 +149,22 @@ def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | N
         return len({*map(_folded, cells)} & {*keys}), -number, len(cells)
 
     header = max(candidates, key=rank)
-    for key in (key for key in keys if [*map(_folded, header[2])].count(key) > 1):
-        raise ValueError(f"{path} has two columns called {key!r}; rename one")
+    if twice := [key for key in keys if [*map(_folded, header[2])].count(key) > 1]:
+        raise ValueError(f"{path} has two columns called {twice[0]!r}; rename one")
     return header
+
+
+def _is_unquoted(path: Path, start: int, separator: str) -> bool:
+    """A TSV often is. Then each line is a row, and some would be no row if quotes counted."""
+    if separator != "\t":
+        return False
+    tabs, stray = set(), False
+    for number, line in text.lines(path):
+        if number >= start:
+            tabs.add(line.count("\t"))
+            quoted = (cell for cell in line.split("\t") if cell.startswith('"'))
+            stray |= not all(map(_QUOTED.fullmatch, quoted))
+    return stray and len(tabs) == 1
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -194,7 +217,7 @@ def _rows(dataset: Any, keys: Collection[str]) -> Iterator[dict[str, Any]]:
     others = dict.fromkeys(name for name in dataset.column_names if name not in wanted)
     features = dataset.features
     for row in dataset.with_format(None, columns=wanted):
-        yield others | _as_written(row, features)
+        yield others | {name: _as_written(value, features[name]) for name, value in row.items()}
 
 
 def _as_written(value: Any, feature: Any) -> Any:

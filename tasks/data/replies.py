@@ -18,12 +18,12 @@ from tasks.data.tokens import special_tokens
 _FIX = "change the chat, or use a model whose template can express it"
 
 
-class Sequence(NamedTuple):
+class Encoded(NamedTuple):
     tokens: list[int]
-    learned: list[Any]
+    learned: list[bool]
 
 
-def of_chat(chat: Chat, template: Template, notes: Notes) -> Iterator[Sequence]:
+def of_chat(chat: Chat, template: Template, notes: Notes) -> Iterator[Encoded]:
     """One sequence, unless the template rewrites a reply once others follow, as by dropping its
     reasoning. Such a reply is learned from the chat as far as that reply.
     """
@@ -32,30 +32,22 @@ def of_chat(chat: Chat, template: Template, notes: Notes) -> Iterator[Sequence]:
     remaining, inline = chat.learned, False
     while remaining:
         rendering, turns = _first_right(chat, template, remaining)
-        yield rendering.sequence(turns)
+        yield rendering.encoded(turns)
         remaining = remaining[: -len(turns)]
-        inline |= rendering.spelling.inline
+        inline |= rendering.spelling.thought != "key"
     if inline and any("reasoning_content" in message for message in chat.messages):
         note = "have reasoning that the chat template has no key for, so it is put in <think> tags"
         notes.add(note, chat.where)
 
 
-def of_chat_as_before(chat: Chat, template: Template) -> Sequence:
-    """Unchecked, for a run of format 3 or older."""
-    marked = template.mark(chat.messages, chat.learned)
-    tokens, learned = _sequence(marked.tokens, marked.spans)
-    # Their record hashes a template's own marks as the numbers that transformers gives.
-    return Sequence(tokens, learned if marked.turns is not None else list(map(int, learned)))
-
-
-def of_completion(pair: Completion, tokenizer: Any) -> Sequence:
+def of_completion(pair: Completion, tokenizer: Any) -> Encoded:
     """The prompt has the tokens that it has when the model is used, which is without the rest."""
     texts = [pair.prompt, pair.prompt + pair.completion, pair.completion]
     prompt, whole, alone = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     reply = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
     start = special_tokens(tokenizer)[0] + prompt
     tokens = start + reply + _end_of_text(tokenizer)
-    return _sequence(tokens, [range(len(start), len(tokens))] if reply else [])
+    return _encoded(tokens, [range(len(start), len(tokens))] if reply else [])
 
 
 def _first_right(
@@ -69,7 +61,7 @@ def _first_right(
         except FAILURES as error:
             errors.append(f"{error!s:.200}; {_FIX}")
             continue
-        for first in range(len(turns)):
+        for first in range(len(turns) - rendering.most_turns, len(turns)):
             if not (found := rendering.faults(turns[first:])):
                 return rendering, turns[first:]
         faults.append(found)
@@ -84,22 +76,23 @@ class _Rendering:
     ) -> None:
         self._messages, self._tags, self._tokenizer = messages, Tags(), template.tokenizer
         self.spelling = spelling
-        if any(reasoning_and_texts(messages[turn])[0] for turn in turns):
+        if reasoning_and_texts(messages[-1])[0]:
             template = template.thinking()
         self._real = template.mark(spelling.of(messages), turns)
         self._probe = template.mark(spelling.of(messages, self._tags), turns)
-        self._owners = self._probe.turns or self._find_owners()
+        if DUMPED.search(self._probe.text):
+            raise TypeError("it prints a call's arguments or a text's parts in Python's syntax")
+        self._owners = self._find_owners() if self._probe.turns is None else self._probe.turns
+        self.most_turns = len(turns) if self._probe.turns is None else max(1, len(self._owners))
 
-    def sequence(self, turns: list[int]) -> Sequence:
+    def encoded(self, turns: list[int]) -> Encoded:
         tokens, spans = self._real.tokens, self._spans(self._real, turns)
         if any(span.stop > len(tokens) for span in spans):  # the template does not end it
             tokens = tokens + _end_of_text(self._tokenizer)
-        return _sequence(tokens, spans)
+        return _encoded(tokens, spans)
 
     def faults(self, turns: list[int]) -> list[str]:
         """What would be wrong if the spans of these turns were learned."""
-        if DUMPED.search(self._probe.text):
-            return [f"it prints a structure as it is; {_FIX}"] * (len(self._tags) + 1)
         if len(self._real.spans) != len(self._probe.spans):
             return [f"its marks change with the length of a turn; {_FIX}"]
         shown = {int(number) for number in TAG.findall(self._probe.text)}
@@ -117,7 +110,7 @@ class _Rendering:
                 found.append(f"its marks do not set apart {what}; {_FIX}")
             elif kind == "reasoning" and turn in turns and self._is_late(number, learned):
                 found.append(f"it puts {what} after the rest of it; {_FIX}")
-        return found or self._altered(turns)
+        return found or self._altered(turns) or self._unbalanced(turns)
 
     def _is_late(self, number: int, learned: list[int]) -> bool:
         earlier = learned[: learned.index(number)]
@@ -132,6 +125,21 @@ class _Rendering:
             pieces = re.split("</?think>", "<think>".join([reasoning, *texts, *names]))
             if not all(_squeezed(piece) in learned for piece in pieces):
                 found.append(f"it leaves out a part of turn {turn + 1} (assistant); {_FIX}")
+        return found
+
+    def _unbalanced(self, turns: list[int]) -> list[str]:
+        """A template may open or close a thought by itself, where the content does that too."""
+        text, found = self._probe.text, []
+        tags = [(self._tags[int(tag[1])][0], tag.end()) for tag in TAG.finditer(text)]
+        for turn in turns:
+            reasoning, texts = reasoning_and_texts(self._messages[turn])
+            if "think>" in "".join([reasoning, *texts]):  # then they are its own words
+                continue
+            own = [end for owner, end in tags if owner == turn]
+            start = max((end for _, end in tags if end < own[0]), default=own[0])
+            marks = "".join(re.findall("</?think>", text[start : own[-1]]))
+            if marks not in ("", "<think></think>", "" if reasoning else "</think>"):
+                found.append(f"it gives turn {turn + 1} (assistant) the tags {marks}; {_FIX}")
         return found
 
     def _find_owners(self) -> list[int]:
@@ -153,9 +161,9 @@ class _Rendering:
         return "\n".join(marked.text[marked.characters(s)] for s in self._spans(marked, turns))
 
 
-def _sequence(tokens: list[int], spans: list[range]) -> Sequence:
+def _encoded(tokens: list[int], spans: list[range]) -> Encoded:
     learned = set().union(*spans)
-    return Sequence(tokens, [position in learned for position in range(len(tokens))])
+    return Encoded(tokens, [position in learned for position in range(len(tokens))])
 
 
 def _end_of_text(tokenizer: Any) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from tasks.data.conversations import REASONING_KEYS, Message
 
 Kind = Literal["words", "reasoning", "tool calls"]
+Thought = Literal["key", "tags", "closing tag"]
 Parts = Literal["as given", "joined", "listed"]
 
 TAG = re.compile(r"qzx(\d+)xzq")
@@ -17,7 +18,7 @@ TAG = re.compile(r"qzx(\d+)xzq")
 DUMPED = re.compile(rf"""'{TAG.pattern}':|\\"{TAG.pattern}\\"|qzxpartxzq""")
 """In a probe's text: arguments as Python prints them or escaped twice, or a part's own syntax."""
 
-_THOUGHT = re.compile(r"\s*<think>(.*?\S.*?)</think>(.*)", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 class Tags(list[tuple[int, Kind]]):
@@ -30,8 +31,8 @@ class Tags(list[tuple[int, Kind]]):
 
 @dataclass(frozen=True)
 class Spelling:
-    inline: bool
-    """Whether reasoning stands in the content, between <think> tags, and not under its own key."""
+    thought: Thought
+    """Under its own key, or in the content: between <think> tags, or before the closing one."""
     string_arguments: bool
     parts: Parts
 
@@ -48,12 +49,14 @@ class Spelling:
         if any(map(str.strip, texts)) or "tool_calls" not in message:
             texts = [tagged(text, "words") for text in texts]
         reasoning = reasoning and tagged(reasoning, "reasoning")
-        if reasoning and not self.inline:
-            spelled |= dict.fromkeys(REASONING_KEYS, reasoning)
-        elif reasoning and tags is None and "reasoning_content" not in message:
-            texts = _listed(message["content"])  # as it was written
-        elif reasoning:
+        if self.thought == "key":
+            spelled |= dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
+        elif self.thought == "tags" and tags is None and "reasoning_content" not in message:
+            texts = _texts(message)  # as it was written
+        elif self.thought == "tags" and has_thought(message):
             texts[0] = f"<think>\n{reasoning.strip()}\n</think>\n\n{texts[0]}"
+        elif has_thought(message):
+            texts[0] = f"{reasoning.strip()}</think>{texts[0]}"
         if self.parts == "listed" or (self.parts == "as given" and len(texts) > 1):
             sign = {} if tags is None else {"qzxpartxzq": ""}
             spelled["content"] = [{"type": "text", "text": text} | sign for text in texts]
@@ -74,25 +77,32 @@ class Spelling:
 
 def spellings(messages: list[Message], template: str) -> Iterator[Spelling]:
     """Those that differ for this chat, the most usual first."""
-    inline = [False]
-    if any(reasoning_and_texts(message)[0] for message in messages):
-        inline = [False, True] if re.search("|".join(REASONING_KEYS), template) else [True]
+    thoughts: list[Thought] = ["key"]
+    if any(map(has_thought, messages)):
+        thoughts = ["tags", "closing tag"]
+        if re.search("|".join(REASONING_KEYS), template):
+            thoughts.insert(0, "key")
     strings = [False, True] if any("tool_calls" in message for message in messages) else [False]
     parts: list[Parts] = ["as given", "listed"]
     if any(isinstance(message["content"], list) for message in messages):
         parts.insert(1, "joined")
-    for part, is_inline, is_string in product(parts, inline, strings):
-        yield Spelling(is_inline, is_string, part)
+    for part, thought, is_string in product(parts, thoughts, strings):
+        yield Spelling(thought, is_string, part)
 
 
 def reasoning_and_texts(message: Message) -> tuple[str, list[str]]:
-    texts = _listed(message["content"])
+    texts = _texts(message)
     if message["role"] != "assistant" or "reasoning_content" in message:
         return message.get("reasoning_content", ""), texts
-    if "</think>" in texts[0] and (found := _THOUGHT.fullmatch(texts[0])):
+    if found := _THOUGHT.fullmatch(texts[0]):
         return found[1].strip(), [found[2].lstrip(), *texts[1:]]
     return "", texts
 
 
-def _listed(content: str | list[str]) -> list[str]:
-    return [content] if isinstance(content, str) else [*content]
+def has_thought(message: Message) -> bool:
+    """An empty one in the content counts too."""
+    return reasoning_and_texts(message) != ("", _texts(message))
+
+
+def _texts(message: Message) -> list[str]:
+    return [content] if isinstance(content := message["content"], str) else [*content]

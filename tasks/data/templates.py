@@ -49,10 +49,6 @@ class Templates:
     def __init__(self, tokenizer: Any, twins: Mapping[str, str | None]) -> None:
         self.tokenizer, self.twins = tokenizer, dict(twins)
 
-    def as_before(self, chat: Chat) -> "Template":
-        """For a run of format 3 or older."""
-        return Template(self.tokenizer, self._source(chat), chat, stops_calls=False)
-
     def marked(self, chat: Chat) -> "Template":
         source = self._source(chat)
         if (key := hashlib.sha256(source.encode()).hexdigest()[:16]) not in self.twins:
@@ -69,18 +65,14 @@ class Templates:
 
 
 class Template:
-    """A template, with the tools and options of one chat.
+    """A template, with the tools and options of one chat."""
 
-    With `stops_calls`, the token that follows a tool call is learned like that after a reply.
-    """
-
-    def __init__(self, tokenizer: Any, source: str, chat: Chat, stops_calls: bool = True) -> None:
-        self._stops_calls = stops_calls
-        self.tokenizer, self.source = tokenizer, _undated(source)
+    def __init__(self, tokenizer: Any, source: str, chat: Chat) -> None:
+        self.tokenizer, self.source = tokenizer, undated(source)
         self.options = {"tools": chat.tools, "chat_template": self.source} | chat.options
-        taken = inspect.signature(tokenizer.apply_chat_template).parameters if chat.options else ()
-        for name in (name for name in chat.options if name in taken):
-            raise ValueError(f"{chat.where} has {name!r} in chat_template_kwargs; remove it")
+        own = inspect.signature(tokenizer.apply_chat_template).parameters
+        if taken := chat.options.keys() & own.keys():
+            raise ValueError(f"{chat.where} has {min(taken)!r} in chat_template_kwargs; remove it")
 
     @property
     def has_tools(self) -> bool:
@@ -97,7 +89,7 @@ class Template:
         return self.tokenizer.apply_chat_template(messages, **options)
 
     def mark(self, messages: list[Message], turns: list[int]) -> Marked:
-        """With the template's own marks, or else with those that `_reply` finds for `turns`."""
+        """With the template's own marks, or else with those of as many last `turns` as it keeps."""
         text, offsets = self.render(messages), {"return_offsets_mapping": True, "verbose": False}
         if re.search(r"{%-?\s*generation\s*-?%}", self.source):
             masked = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
@@ -106,50 +98,30 @@ class Template:
         else:
             encoded = self.tokenizer(text, add_special_tokens=False, **offsets)
             ends = [end for _, end in encoded["offset_mapping"]]
-            spans, owners = [self._reply(messages, turn, text, ends) for turn in turns], turns
+            found = (self._reply(messages[: turn + 1], text, ends) for turn in reversed(turns))
+            spans = list(takewhile(bool, found))[::-1]
+            owners = turns[len(turns) - len(spans) :]
         return Marked(text, encoded["input_ids"], encoded["offset_mapping"], spans, owners)
 
-    def _reply(self, messages: list[Message], index: int, text: str, ends: list[int]) -> range:
-        """A turn's tokens, which reach past the text's if none of those ends it."""
-        try:
-            start, said, end = self._places(messages, index, text)
-        except FAILURES:  # the check refuses a reply that has none
-            return range(0)
-        # At least one token after what it says, or the model would never learn to stop.
-        last = max(bisect_right(ends, end), bisect_right(ends, max(start, said)) + 1)
-        return range(bisect_right(ends, start), last)
+    def _reply(self, messages: list[Message], text: str, ends: list[int]) -> range:
+        """The tokens that the last message adds to its prompt, if the whole text still has them.
 
-    def _places(self, messages: list[Message], index: int, text: str) -> tuple[int, int, int]:
-        """In the whole chat's text: where a turn starts, where its words end, and where it ends.
-
-        Some templates write the last turn in a way of their own, or drop earlier turns' thoughts,
-        so the chat up to a turn need not be the start of the whole.
+        They reach one past the text's own if none of those ends the reply.
         """
-        asked = self.render(messages[:index], add_generation_prompt=True) if index else ""
-        answered, message = self.render(messages[: index + 1]), messages[index]
-        start, calls = _shared(text, asked), message.get("tool_calls")
-        if calls and self._stops_calls:
-            closing = self.render([*messages[:index], {"role": "assistant", "content": _MARK}])
-            said = answered.removesuffix(closing.rpartition(_MARK)[2])
-            if text.startswith(said):
-                has_own_end = said == answered and not closing.endswith(_MARK)
-                return start, len(said) - has_own_end, _shared(text, answered)
-        marked = [*messages]
-        marked[index] = message | {"content": _ending_in_the_mark(message["content"])}
-
-        def after_the_words(real: str, turns: list[Message]) -> str:
-            return real[len(real) - _shared(real[::-1], self.render(turns)[::-1]) :]
-
-        rest = after_the_words(text, marked)
-        words_end = len(text) - len(rest)  # 0 if the template leaves the words out
-        if not index and isinstance(message["content"], str):
-            start = max(words_end - len(message["content"].strip()), 0)
-        if text.startswith(answered) and (words_end or calls):
-            return start, words_end, len(answered)
-        if not words_end:
-            raise TemplateError("it leaves out a reply")
-        closing = after_the_words(answered, marked[: index + 1])
-        return start, words_end, words_end + _shared(rest, closing)
+        context, answered = messages[:-1], self.render(messages)
+        content: Any = _MARK
+        if isinstance(messages[-1]["content"], list):
+            content = [{"type": "text", "text": _MARK}]
+        empty = self.render([*context, {"role": "assistant", "content": content}])
+        opening, _, closing = empty.rpartition(_MARK)
+        asked = self.render(context, add_generation_prompt=True) if context else opening
+        # A reply may end in another way once it is not the last.
+        if not text.startswith(said := answered.removesuffix(closing)):
+            return range(0)
+        last = bisect_right(ends, _shared(text, answered))
+        if answered.endswith(closing):  # one token more, or the model would never learn to stop
+            last = max(last, bisect_right(ends, len(said)) + 1)
+        return range(bisect_right(ends, _shared(answered, asked)), last)
 
 
 def _twin(tokenizer: Any, source: str) -> str | None:
@@ -166,19 +138,18 @@ def _stretches(mask: list[int]) -> list[range]:
     return [range(group[0], group[-1] + 1) for group in groups]
 
 
-def _ending_in_the_mark(content: Any) -> Any:
-    if isinstance(content, str):
-        return content.rstrip() + _MARK
-    return [*content[:-1], content[-1] | {"text": _ending_in_the_mark(content[-1]["text"])}]
-
-
 @cache
-def _undated(template: str) -> str:
+def undated(template: str) -> str:
     """A template that prints the date would give other tokens when a run resumes tomorrow."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(call, lambda found: json.dumps(date(2025, 1, 1).strftime(found[2])), template)
 
 
-def _shared(first: str, second: str) -> int:
-    """The length of their common start."""
-    return sum(takewhile(bool, map(eq, first, second)))
+def common_start(first: str, second: str) -> str:
+    return first[: sum(takewhile(bool, map(eq, first, second)))]
+
+
+def _shared(text: str, other: str) -> int:
+    """The length of their common start, less a tag in which they differ, such as <t of <think>."""
+    common = common_start(text, other)
+    return len(common if common == other else re.sub(r"<[^<>\s]*\Z", "", common))

@@ -154,6 +154,13 @@ def _without_weights(kind: str, name: str, dtype: str, config: Any) -> nn.Module
     return model
 
 
+def check_length(model: nn.Module, tokens: int, setting: str) -> None:
+    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or -1
+    if tokens > limit > 0:
+        problem = f"a sample has {tokens} tokens, and this model reads at most {limit}"
+        raise ValueError(f"{problem}; set task.{setting}={limit}")
+
+
 def padding_id(tokenizer: Any) -> int:
     """A decoder's tokenizer has no token for it, and then pads with the end of a text."""
     return next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)

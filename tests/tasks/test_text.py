@@ -47,7 +47,7 @@ def assert_pipeline_agrees(cli, run, base):
     ]
     scores = run.summary()["delivered"]["test"]
     assert -torch.tensor(chances).log().mean().item() == pytest.approx(scores["loss"], abs=1e-4)
-    assert pipeline("very " * 99)
+    assert len(pipeline(["very " * 99, "odd"], batch_size=2)) == 2
     return scores
 
 

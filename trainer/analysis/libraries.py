@@ -82,6 +82,8 @@ def _save_processor(metadata: Metadata, folder: Path) -> None:
         source = str(Path(metadata["tokenizer"]).expanduser())
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         tokenizer.model_max_length = metadata.get("max_length", tokenizer.model_max_length)
+        if "label_names" in metadata and tokenizer.pad_token is None:  # as it was padded in the run
+            tokenizer.pad_token = tokenizer.eos_token
         tokenizer.save_pretrained(folder)
     if "crop_mode" in metadata:
         _, height, width = metadata["input_size"]

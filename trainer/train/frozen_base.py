@@ -68,17 +68,19 @@ def filled_in(state: Any, fresh_model: Callable[[], nn.Module]) -> Any:
     parameters = dict(fresh_model().named_parameters(remove_duplicate=False))
 
     def fill(_: tuple[Any, ...], leaf: Any) -> Any:
-        if not is_reference(leaf):
-            return leaf
-        dtype, checksum, name = leaf.removeprefix(_PREFIX).split("/", 2)
-        if name not in parameters or _checksum(whole(parameters[name])) != int(checksum):
-            raise UserError(
-                f"the frozen base has changed since this run was saved, at {name}; put it back, "
-                "or set model.name to a folder that has it as it was"
-            )
-        return parameters[name].detach().to(getattr(torch, dtype))
+        return resolved(leaf, parameters) if is_reference(leaf) else leaf
 
     return _mapped(fill, state)
+
+
+def resolved(reference: str, parameters: Mapping[str, Tensor]) -> Tensor:
+    dtype, checksum, name = reference.removeprefix(_PREFIX).split("/", 2)
+    if name not in parameters or _checksum(whole(parameters[name])) != int(checksum):
+        raise UserError(
+            f"the frozen base has changed since this run was saved, at {name}; put it back, "
+            "or set model.name to a folder that has it as it was"
+        )
+    return parameters[name].detach().to(getattr(torch, dtype))
 
 
 def _mapped(function: Callable[..., Any], state: Mapping[str, Any]) -> Any:

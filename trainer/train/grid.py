@@ -15,7 +15,7 @@ from trainer.errors import blaming
 from trainer.store import plots, search_plot
 from trainer.store.run import Run
 from trainer.train.averaging import decay_schedule
-from trainer.train.frozen_base import filled_in
+from trainer.train.frozen_base import resolved
 
 Row = dict[str, Any]
 NAME = re.compile(r"posthoc-(ema|power)-(.+)")
@@ -50,7 +50,7 @@ def rebuild(
     """Without the frozen base. The model is only asked for if a part of that has changed."""
 
     def resolve(reference: str) -> Tensor:
-        return filled_in({"tensor": reference}, fresh_model)["tensor"].cpu()
+        return resolved(reference, dict(fresh_model().named_parameters(remove_duplicate=False)))
 
     with blaming("posthoc"), warnings.catch_warnings(action="ignore"):  # `reliable` tells
         return ema.posthoc.reconstruct(run.path / "snapshots", schedule, step, resolve=resolve)

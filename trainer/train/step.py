@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from trainer import torch_private
+from trainer import ranks, torch_private
 from trainer.errors import UserError, describe, last_line, users_line
 from trainer.train.guard import BufferGuard
 from trainer.train.phases import Phase
@@ -71,14 +71,13 @@ def _backward(
     if phase.name:  # its loss may pass through other phases, which must get no gradients from it
         state.task.phase, only = phase.name, [p for p in parameters if p.requires_grad]
     means: dict[str, Tensor] = {}
-    for index, (batch, divisor) in enumerate(_weighed(state, batches), start=1):
+    for index, (batch, share) in enumerate(_with_shares(state, batches), start=1):
         phase.called = False
         with nullcontext() if index == count else phase.without_sync():
             try:
                 with runtime.autocast():
                     figures = _by_name(state.task.loss(forward, batch), runtime.device)
-                if divisor is not None:
-                    figures = {name: value / divisor for name, value in figures.items()}
+                figures = {name: value * share for name, value in figures.items()}
                 runtime.scaler.scale(figures["loss"]).backward(inputs=only)
             except Exception as error:
                 _explain_mismatch(state, error)
@@ -92,20 +91,18 @@ def _backward(
     return means
 
 
-def _weighed(state: TrainState, batches: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
-    """A step's batches, each with what its loss is divided by, if by anything."""
+def _with_shares(state: TrainState, batches: Iterator[Any]) -> Iterator[tuple[Any, float | Tensor]]:
+    """A step's batches, each with the share that it has in this rank's loss."""
     count, task, runtime = state.config.train.accumulate, state.task, state.runtime
     first = next(batches)
     drawn = chain([first], islice(batches, count - 1))
-    if count == 1 and not runtime.parallel:
-        return zip(drawn, [None], strict=True)
-    if task.batch_weight(first) is None:
-        return zip(drawn, [count if count > 1 else None] * count, strict=True)
+    if count * ranks.WORLD_SIZE == 1 or task.batch_weight(first) is None:
+        return zip(drawn, repeat(1 / count))
     step = list(drawn)
     given = (_on(runtime.device, torch.as_tensor(task.batch_weight(batch))) for batch in step)
     weights = torch.stack([weight.detach().float().reshape(()) for weight in given])
     total = runtime.mean(weights.sum())  # since the ranks' gradients are averaged, not summed
-    return zip(step, (total / weights).where(weights != 0, math.inf), strict=True)
+    return zip(step, weights / total.where(total > 0, 1), strict=True)
 
 
 def _by_name(loss: Any, device: torch.device) -> dict[str, Tensor]:

@@ -175,3 +175,25 @@ def test_the_mean_age_of_a_constant_decay(tmp_path):
     for _ in range(100):
         recorder.update()
     assert reconstruct(tmp_path, 0.95).mean_age == pytest.approx(0.95 * (1 - 0.95**100) / 0.05)
+
+
+def test_a_tensor_that_is_referred_to_and_changes_later_counts_in_the_fit(tmp_path):
+    model = torch.nn.Linear(8, 8)
+    first = model.weight.detach().clone()
+
+    def refer(name, tensor):
+        return "first" if name == "weight" and tensor.equal(first) else None
+
+    recorders = [
+        ema.posthoc.Recorder(model, tmp_path / name, 20, refer=given)
+        for name, given in (("whole", None), ("referred", refer))
+    ]
+    for step in range(200):
+        moving = model.bias if step < 100 else model.weight
+        moving.data.add_(torch.randn_like(moving))
+        for recorder in recorders:
+            recorder.update()
+    whole = reconstruct(tmp_path / "whole", 0.98)
+    referred = reconstruct(tmp_path / "referred", 0.98, resolve={"first": first}.__getitem__)
+    assert referred.error == pytest.approx(whole.error) and not referred.references
+    torch.testing.assert_close(referred.weights, whole.weights)

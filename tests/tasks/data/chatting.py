@@ -121,6 +121,16 @@ CHATS = {
     },
     "thought": [user("CTX1"), reply("SAY2", reasoning_content="SAY1")],
     "inline": [user("CTX1"), reply("<think>SAY1</think>SAY2")],
+    "empty thought": [user("CTX1"), reply("<think>\n\n</think>\n\nSAY1")],
+    "some thought": [
+        *(
+            user("CTX1"),
+            reply("<b>SAY1</b>"),
+            user("CTX2"),
+            reply("SAY3", reasoning_content="SAY2"),
+        ),
+        *(user("CTX3"), reply("<answer>SAY4</answer>")),
+    ],
     "thoughts": [
         *(user("CTX1"), reply("SAY2", reasoning_content="SAY1")),
         *(user("CTX2"), reply("SAY4", reasoning_content="SAY3")),

@@ -101,6 +101,7 @@ SHAREGPT = [{"from": f, "value": v} for f, v in (("system", "s"), ("human", "a")
         {"messages": chat("a", "b"), "system": "s", "text": "Q:s?Q:a?A:b", "prompt": "a"},
         {"messages": json.dumps([SYSTEM, *chat("a", "b")])},
         {"messages": repr([SYSTEM, *chat("a", "b")]).replace("}, {", "}\n {")},
+        {"messages": repr([SYSTEM, *chat("a", "b")]).replace("}, {", "} {")},
         {"text": json.dumps(SHAREGPT)},
         {"conversations": SHAREGPT},
         {"prompt": [SYSTEM, user("a")], "completion": [reply("b")]},
@@ -140,6 +141,8 @@ def test_the_tools_of_sharegpt_and_of_openais_older_form():
 
 def test_only_the_completion_is_learned():
     assert sequences("", {"prompt": "2+2=", "completion": 4}) == ["2+2=⟦4</s>⟧"]
+    route = '[{"from": "Oslo"}]'
+    assert learned("", {"prompt": "Route:", "completion": route}) == [f"{route}</s>"]
     turns = {"prompt": chat("a", "b", "c"), "completion": [reply("d")]}
     assert sequences(CHAT_TEMPLATE, turns) == ["Q:a?A:b<end>Q:c?A:⟦d<end>⟧"]
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tasks.data import records, split_files
+from tasks.data.corpus import Corpus
 from tasks.language import Language
 from tests.helpers import chat
 from tests.tasks.data.chatting import calling, user
@@ -28,6 +29,7 @@ WRITERS = {
     "pretty.txt": lambda rows, path: path.write_text(json.dumps(rows, indent=2)),
     "pandas.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path),
     "pandas.tsv": lambda rows, path: pd.DataFrame(rows).to_csv(path, sep="\t", index=False),
+    "table.txt": lambda rows, path: pd.DataFrame(rows).to_csv(path, sep="\t", encoding="utf-16"),
     "pandas.parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
     "datasets.csv": lambda rows, path: datasets.Dataset.from_list(rows).to_csv(path),
     "datasets.parquet": lambda rows, path: datasets.Dataset.from_list(rows).to_parquet(path),
@@ -46,20 +48,53 @@ def test_each_format_gives_the_same_tokens_and_splits(tiny_lm, tmp_path, rows):
         assert task.splits["test"].tensors[0].equal(clean.splits["test"].tensors[0]), name
 
 
-@pytest.mark.parametrize("rows", [CHATS, PAIRS], ids=["chats", "pairs"])
-def test_a_table_is_recognised_under_any_name(tiny_lm, tmp_path, rows):
-    pd.DataFrame(rows).to_csv(tmp_path / "table.txt", sep="\t", encoding="utf-16")
-    assert "the loss is on" in Language(str(tiny_lm), tmp_path / "table.txt").data_summary()
+def test_prose_that_begins_like_a_header_is_text(tmp_path):
+    (file := tmp_path / "a.txt").write_text("Conversation\nText, he said, is all.")
+    assert ["".join(each) for each in Corpus(file, None).documents("train")] == [file.read_text()]
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes_and_its_rows(tmp_path):
+    texts = ['"Best ever, she said', '"Jaws" is good', 'a screen of 15"', '"so"']
+    (file := tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{t}\t1\n" for t in texts))
+    assert [record.values["text"] for record in records.read([file], ["text"])] == texts
+    pd.DataFrame({"text": texts}).to_csv(file, sep="\t")
+    assert [record.values["text"] for record in records.read([file], ["text"])] == texts
+
+
+def test_a_null_in_parquet_is_an_empty_cell(tmp_path):
+    pd.DataFrame({"text": [None, "a"]}).to_parquet(file := tmp_path / "a.parquet")
+    assert list(Corpus(file, None).documents("train")) == [["a"]]
+
+
+def test_chats_that_differ_only_in_their_weights_share_a_split(tiny_lm, tmp_path):
+    twice = [chat(str(n), "a", "b", "c") for n in range(60) for _ in range(2)]
+    for messages in twice[::2]:
+        messages[1]["weight"] = 0
+    lines(twice, file := tmp_path / "chats.jsonl")
+    train, _, test = (
+        {tuple(split[n][0][0].tolist()) for n in range(len(split))}
+        for split in Language(str(tiny_lm), file).splits.values()
+    )
+    assert test and not train & test
+
+
+def test_prompts_get_the_template_all_or_none(tiny_lm, tmp_path):
+    rows = [PAIRS[0] | {"system": "s"}, *PAIRS[1:]]
+    lines(rows, file := tmp_path / "pairs.jsonl")
+    with pytest.raises(ValueError, match=r"line 1 would get the chat template.*line 2 would not"):
+        Language(str(tiny_lm), file)
+    pd.DataFrame(rows).to_csv(file := tmp_path / "pairs.csv")
+    assert "chats" in Language(str(tiny_lm), file).data_summary()
 
 
 def test_other_keys_are_named(tiny_lm, tmp_path):
-    lines([row | {"weight": 2} for row in CHATS], file := tmp_path / "chats.jsonl")
+    lines([*CHATS, CHATS[0] | {"weight": 2}], file := tmp_path / "chats.jsonl")
     assert "not read: 'weight'" in Language(str(tiny_lm), file).data_summary()
     lines([{"instruction": "a", "output": "b"}], file)
     with pytest.raises(ValueError, match="name them prompt and completion"):
         Language(str(tiny_lm), file)
     lines([*TEXTS, *CHATS], file)
-    with pytest.raises(ValueError, match="line 41 has the keys"):
+    with pytest.raises(ValueError, match="line 41 is a chat, among plain texts"):
         Language(str(tiny_lm), file)
 
 
@@ -101,11 +136,16 @@ def test_a_missing_split_comes_from_the_training_text(tiny_lm, tmp_path):
     [
         (["reviews.csv"], "no file called train.*reviews.csv"),
         (["train.csv", "train.jsonl"], "train.csv and train.jsonl for the train split"),
+        (["train.csv", "test.csv.gz"], "test.csv.gz cannot be read as it is; unpack it"),
+        (["train.csv", "data/train.csv"], "for the train split; keep one"),
+        (["train/a.csv", "train.csv"], "for the train split; keep one"),
+        (["train-00000-of-00003.csv"], "has 1 of the 3 shards"),
         (["train.csv", "val.csv", "validation.csv"], "for the val split; keep one"),
     ],
 )
 def test_a_folder_whose_splits_cannot_be_told(tmp_path, names, message):
     for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     with pytest.raises(ValueError, match=message):
         split_files.find(tmp_path)
@@ -117,7 +157,7 @@ def test_a_folder_whose_splits_cannot_be_told(tmp_path, names, message):
         ("a.parquet", "not at all", "is damaged"),
         ("a.xlsx", "", "save its sheet as CSV"),
         ("a.csv", "text,id\na,1\nb, c,2\n", "row 3 has 3 cells for 2 columns"),
-        ("a.tsv", 'text\tid\na\t1\n"b" c\t2\n', "line 3 or one before it has a stray quote"),
+        ("a.csv", 'text,id\na,1\n"b" c,2\n', "line 3 or one before it has a stray quote"),
         ("a.csv", 'text,id\n"a,1\nb,2\n', "stray quote"),
         ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
         ("a.csv", "text\n", "is empty"),

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.tasks.data.chatting import CHATS, NAMES, learned, trls
+from tests.tasks.data.chatting import CHATS, NAMES, learned, sequences, trls
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* of the chats")
 
@@ -17,6 +17,7 @@ LIMITS = {
     r"mistral(_v2)?|qwen2(_5_vl|_base)?": TOOLS,
     r"gemma|mistral_v3": TOOLS | {"system"},
     r"gemma4(_v[2-46-9])?": {"agent"},  # they keep a thought only beside a call
+    r"deepseekv3_v[56]": {"agent"},  # they close the thought before each call
     r"gptoss": {"parallel"},
     r"llama3_[12]": {"parallel", "agent"},
 }
@@ -28,6 +29,8 @@ def assert_right(template, chat):
     written, stretches = json.dumps(chat), learned(template, chat)
     assert re.findall(r"SAY\d|CTX", "".join(stretches)) == sorted(re.findall(r"SAY\d", written))
     assert not any(re.search(r"SAY\d$|\\\"|'type'", stretch) for stretch in stretches[-1:])
+    for text in sequences(template, chat):  # no thought is opened or closed twice
+        assert not re.search(r"<think>[⟦\s]*<think>|</think>[⟦\s]*<think>|<think>⟦SAY\d<[^/]", text)
     longer = json.loads(re.sub(r"(SAY|CTX)\d", r"\g<0> and more", written))
     assert learned(template, longer) == [re.sub(r"SAY\d", r"\g<0> and more", s) for s in stretches]
 
