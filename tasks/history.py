@@ -60,8 +60,8 @@ class History:
     """The run's own class names."""
     older_format: bool = False
     """Whether the run began when splits went by position, and so must go on that way."""
-    older_language: bool = False
-    """Whether it began when only text and JSON Lines were read, and chats were marked unchecked."""
+    unchecked: bool = False
+    """Whether it began before chats and language models were checked, and must go on with them."""
     templates: Mapping[str, str | None] = field(default_factory=dict)
     """The marked chat templates that the run began with."""
     source: Source = Source()

@@ -53,7 +53,7 @@ class Language(DatasetTask):
     """
 
     __chats: Sequence[Chats] = ()
-    __unread: Sequence[str] = ()
+    __remarks: Sequence[str] = ()
     __twins: Mapping[str, str | None] = MappingProxyType({})
     __tokenizer_name: str | None = None
 
@@ -74,11 +74,10 @@ class Language(DatasetTask):
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self.__tokenizer_name = block, str(tokenizer)
         past = history.current()
-        read, reader_of = (
-            (OlderCorpus, OlderChatReader) if past.older_language else (Corpus, ChatReader)
-        )
+        read, reader_of = (OlderCorpus, OlderChatReader) if past.unchecked else (Corpus, ChatReader)
         field = None if field is None else str(field)
         corpus = None if root is None else read(root, field)
+        remarks = [] if corpus else ["The text is the Python reference, since task.root is not set"]
         if corpus and corpus.has_chats:
             if block != _BLOCK:
                 warnings.warn("task.block is for text; it is taken as max_length", stacklevel=1)
@@ -88,9 +87,13 @@ class Language(DatasetTask):
             reader = reader_of(templates, field, most)
             splits, content = self.__read_chats(corpus, reader, eval_blocks)
             self.__twins = templates.twins
+            reply = splits["train"].first_reply(loaded)
+            remarks.append(f"Learned of the first: {reply[:150]!r}{'...' if reply[150:] else ''}")
         else:
             splits, content = self.__read_text(corpus, loaded, eval_blocks)
-        self.__unread = sorted(corpus.unread) if corpus else ()
+        if corpus and corpus.unread:
+            remarks.append(f"Keys that are not read: {str(sorted(corpus.unread)[:12])[1:-1]}")
+        self.__remarks = remarks
         digest = hashlib.sha256()
         for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
@@ -137,9 +140,7 @@ class Language(DatasetTask):
             learned = sum(int(chats.learned.count_nonzero()) for chats in self.__chats)
             summary = summary.replace("samples", f"chats of {count:,} tokens")
             summary += f"; the loss is on the assistant's {learned:,}"
-        if self.__unread:
-            summary += f"\nKeys that are not read: {', '.join(map(repr, self.__unread[:12]))}"
-        return summary
+        return "\n".join([summary, *self.__remarks])
 
     def export_metadata(self) -> dict[str, Any]:
         metadata = {"tokenizer": self.__tokenizer_name, "training_templates": dict(self.__twins)}

@@ -90,7 +90,10 @@ class Preprocessing:
 
 def first_inputs(pairs: Any, count: int, size: Size | None = None) -> Tensor:
     batch = fetch(pairs, torch.arange(min(count, len(pairs))), seed=0)
-    return images.to_float(as_pair(batch)[0], size)
+    if not isinstance(inputs := as_pair(batch)[0], Tensor):
+        problem = f"this task needs its inputs as one tensor, and gets a {type(inputs).__name__}"
+        raise ValueError(f"{problem}; for other batches, subclass tasks.DatasetTask")
+    return images.to_float(inputs, size)
 
 
 def published_with(model: Any, sized: bool) -> dict[str, Any]:

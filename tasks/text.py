@@ -53,7 +53,7 @@ class TextClassification(DatasetTask):
             raise ValueError(f"max_length is {max_length}; use more than {special}")
         self.max_length = min(max_length, loaded.model_max_length)
         self._tokenizer_name = str(tokenizer)
-        splits = read_texts(files, str(field), str(label), loaded, self.max_length)
+        splits, self._unread = read_texts(files, str(field), str(label), loaded, self.max_length)
         super().__init__(splits, workers, eval_batch_size)
         self.classes: list[str] = splits["train"].classes
 
@@ -70,7 +70,9 @@ class TextClassification(DatasetTask):
         texts = super().data_summary().replace("samples", "texts")
         summary = f"{texts} of {len(self.classes)} classes: {names}"
         if cut := sum(int((s.lengths == self.max_length).sum()) for s in self.splits.values()):
-            summary += f"\n{cut:,} of them reach task.max_length={self.max_length}, and end there"
+            summary += f"\n{cut:,} of them are cut at {self.max_length} tokens"
+        if self._unread:
+            summary += f"\nColumns that are not read: {str(self._unread[:_MOST_NAMES])[1:-1]}"
         return summary
 
     def export_metadata(self) -> dict[str, Any]:

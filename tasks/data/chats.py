@@ -39,6 +39,10 @@ class Chats(InMemory):
         )
         return tokens, tokens.where(learned, IGNORED)
 
+    def first_reply(self, tokenizer: Any) -> str:
+        tokens, labels = self[0]
+        return str(tokenizer.decode(tokens[labels != IGNORED].tolist()))
+
     def subset(self, indices: Tensor) -> "Chats":
         return Chats(self.tokens, self.learned, self.spans[indices])
 
@@ -86,7 +90,8 @@ class ChatReader:
     def _encoded(self, record: Record) -> tuple[bytes, list[Encoded]]:
         """What decides its split, and its sequences."""
         if not (keys := conversations.keys_of(record, self._field)):
-            raise record.lacks(self._field or "messages", "task.field")
+            problem = f"{record.where} has the keys {[*record.values]}, and no chat like the first"
+            raise ValueError(f"{problem}; mend it or remove it")
         chat = conversations.read(record, keys, self._notes)
         self._first.setdefault(type(chat), record.where)
         if len(self._first) > 1:

@@ -30,8 +30,10 @@ _AS_A_STRING = re.compile(
     rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join([*_ROLES, *_OTHER_ROLES])})["']""",
     re.DOTALL,
 )
-# NumPy prints no commas between the items of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=})\s+(?={)""")
+# Outside strings, NumPy leaves out an array's commas, and wraps one that is inside another.
+_STRING_OR_NUMPYS = re.compile(
+    r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=})(\s+)(?={)|array\(|,\s*dtype=\w+\)"""
+)
 _MOST_CHARACTERS = 10**6  # in one chat, which is tokenised at once
 
 
@@ -86,7 +88,7 @@ def keys_of(record: Record, given: str | None) -> tuple[str, ...]:
     for key in CHAT_KEYS:
         if values.get(key) not in (None, ""):
             return (key,)
-    if all(values.get(key) is not None for key in PAIR_KEYS):
+    if values.keys() >= {*PAIR_KEYS} and any(values[key] is not None for key in PAIR_KEYS):
         return PAIR_KEYS
     return ("text",) if is_chat(values.get("text")) else ()
 
@@ -105,6 +107,10 @@ def read(record: Record, keys: tuple[str, ...], notes: Notes) -> Chat | Completi
         if is_plain and "system" not in values and not tools:
             return Completion(where, prompt, completion)
         context, turns = _as_turns(where, "user", prompt), _as_turns(where, "assistant", completion)
+    if any(
+        turn.get("tool_calls", ()) is None for turn in context + turns if turn["role"] == "user"
+    ):
+        context, turns, tools = map(_without_nulls, (context, turns, tools))
     start = len(context)
     turns = context + turns
     learned = [n for n in range(start, len(turns)) if _is_learned(where, turns[n])]
@@ -120,6 +126,13 @@ def read(record: Record, keys: tuple[str, ...], notes: Notes) -> Chat | Completi
     return Chat(where, messages, learned, tools, options)
 
 
+def _without_nulls(value: Any) -> Any:
+    """For a chat that was once in Arrow, and got the keys of all other turns, calls and tools."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _decoded(where: str, what: str, value: Any) -> Any:
     """A table's cell holds a structure as JSON, or as Python or NumPy prints it."""
     if not isinstance(value, str):
@@ -127,7 +140,9 @@ def _decoded(where: str, what: str, value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        listed = _STRING_OR_GAP.sub(lambda found: found[1] or ",", value.strip())
+        listed = _STRING_OR_NUMPYS.sub(
+            lambda found: "," if found[2] else found[1] or "", value.strip()
+        )
         return json.loads(json.dumps(ast.literal_eval(listed)))
     raise ValueError(f"{where} has {value!r:.40} for {what}, which is not JSON; write it as JSON")
 
@@ -135,6 +150,8 @@ def _decoded(where: str, what: str, value: Any) -> Any:
 def _side(where: str, key: str, value: Any) -> Any:
     if is_chat(value) or isinstance(value, str):
         return _decoded(where, key, value) if is_chat(value) else value
+    if value is None:
+        return ""
     if isinstance(value, int | float):
         return json.dumps(value)
     raise ValueError(f"{where} has {json.dumps(value):.40} for {key!r}; give a string or turns")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tasks import randomness
+from tasks import history, randomness
 from tasks.data.batches import InMemory, subset
 from tasks.data.image_folder import DEFAULT_SIZE, read_image_folder
 from tasks.data.pictures import Size, sides
@@ -38,6 +38,9 @@ def load(
         return complete_splits(data, pairs=True)
     if data not in NAMES:
         raise ValueError(f"data is {data!r}; use one of {', '.join(NAMES)}, or a _target_")
+    if root is not None and Path(str(root)).is_file() and not history.current().unchecked:
+        fix = "for texts, add task=text or task=language"
+        raise ValueError(f"root is the file {root}, and this task is for pictures; {fix}")
     if data == "digits":
         return complete_splits(_digits(), pairs=True, built_in=True)
     if root is None:

@@ -24,6 +24,7 @@ from tasks.data.splits import Splits, by_position
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,14})(\.\d+|,\d\d?)?([eE][+-]\d\d?)?", re.ASCII)
 _NO_NUMBER = re.compile(r"n/?a|nan|null|-?inf|#.*", re.IGNORECASE)  # as R or a spreadsheet has it
+_LIST = re.compile(r"""\[['"\d].*\]""", re.DOTALL)  # as a table's cell holds one
 _FEW_CLASSES = 12
 _CHUNK = 256  # texts that are tokenised at once
 _CHARACTERS_PER_TOKEN = 100  # more than any text has, so that a huge one is cut before it costs
@@ -62,10 +63,11 @@ class Texts(InMemory):
 
 def read_texts(
     files: Mapping[str, Sequence[Path]], field: str, label: str, tokenizer: Any, max_length: int
-) -> Splits:
-    """Their `classes` are the labels' names, in the order of numbers or of the alphabet."""
+) -> tuple[Splits, list[str]]:
+    """The splits, whose `classes` are the labels' names in order, and the columns left unread."""
+    columns = next(records.read(files["train"], (field, label))).values
     notes = Notes("rows")
-    given = {split: list(_pairs(paths, field, label, notes)) for split, paths in files.items()}
+    given = {split: list(_pairs(split, files[split], field, label, notes)) for split in files}
     if len(given["train"]) < 3:
         raise notes.error("give 3 or more texts with a label")
     given = {split: pairs for split, pairs in given.items() if pairs}  # as a benchmark's test set
@@ -83,16 +85,17 @@ def read_texts(
         tokens, spans, targets = encoded.get(split, encoded["train"])
         splits[split] = Texts(tokens, spans[indices], targets[indices], classes, tokenizer)
     notes.warn()
-    return splits
+    return splits, [name for name in columns if name.strip() and name not in (field, label)]
 
 
 def _pairs(
-    paths: Sequence[Path], field: str, label: str, notes: Notes
+    split: str, paths: Sequence[Path], field: str, label: str, notes: Notes
 ) -> Iterator[tuple[str, str]]:
     for number, record in enumerate(records.read(paths, (field, label))):
-        for key, setting in ((field, "task.field"), (label, "task.label")):
-            if not number and key not in record.values:
-                raise record.lacks(key, setting)
+        if not number and field not in record.values:
+            raise record.lacks(field, "task.field")
+        if not number and label not in record.values and split != "test":
+            raise record.lacks(label, "task.label")
         where, written = record.where, record.values.get(field)
         if isinstance(written, list | dict):
             raise ValueError(f"{where} has {json.dumps(written):.40} for {field!r}; give a string")
@@ -107,7 +110,7 @@ def _pairs(
 
 def _name(where: str, label: Any) -> str:
     """A number has one name, however it is written."""
-    if isinstance(label, list | dict):
+    if isinstance(label, list | dict) or _LIST.fullmatch(str(label)):
         raise ValueError(f"{where} has the label {json.dumps(label):.40}; give each text one label")
     if label is None or label != label:  # the second is NaN
         return ""

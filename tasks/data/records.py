@@ -79,6 +79,8 @@ def _of_json(path: Path) -> Iterator[Record]:
             value = {"messages": value}
         if not isinstance(value, dict):
             raise ValueError(f'{where} is no object; write each record as {{"text": "..."}}')
+        if value and all(isinstance(cell, dict) and "0" in cell for cell in value.values()):
+            raise ValueError(f"{path} has columns, and no records; save it with orient='records'")
         yield Record(where, value)
 
 
@@ -146,7 +148,7 @@ def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | N
 
     def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
         number, _, cells = candidate
-        return len({*map(_folded, cells)} & {*keys}), -number, len(cells)
+        return len({*map(_folded, cells)} & {*keys}), sum(map(bool, cells)) > 1, -number, len(cells)
 
     header = max(candidates, key=rank)
     if twice := [key for key in keys if [*map(_folded, header[2])].count(key) > 1]:

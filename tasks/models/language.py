@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tasks import history
 from tasks.extras import require
 
 Marker = Callable[[Iterable[nn.Parameter]], None]
@@ -33,7 +34,15 @@ def causal_lm(
 
         python -m trainer task=language model.name=distilbert/distilgpt2
     """
-    return _load("AutoModelForCausalLM", name, dtype, mark_reloadable)[0]
+    model, _ = _load("AutoModelForCausalLM", name, dtype, mark_reloadable)
+    encoders = require("transformers", extra="language").MODEL_FOR_MASKED_LM_MAPPING
+    looks_ahead = type(model.config) in encoders and not getattr(model.config, "is_decoder", True)
+    if looks_ahead and not history.current().unchecked:
+        raise ValueError(
+            f"{name} is an encoder, which sees the token that it should predict; "
+            "use a causal model, or task=text to classify"
+        )
+    return model
 
 
 def encoder(
@@ -112,13 +121,28 @@ def _classifier(
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the tensors that it was not published with."""
     config = load_pretrained("AutoConfig", name)
+    published = [config.id2label[row] for row in range(config.num_labels)]
     config.id2label = dict(enumerate(label_names))
     config.label2id = {label: row for row, label in enumerate(label_names)}
     config.problem_type = "single_label_classification"
     if getattr(config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
         config.pad_token_id = padding_id(load_pretrained("AutoTokenizer", name))
     kind = "AutoModelForSequenceClassification"
-    return _load(kind, name, dtype, mark_reloadable, config=config, ignore_mismatched_sizes=True)
+    options = {"config": config, "ignore_mismatched_sizes": True}
+    model, new = _load(kind, name, dtype, mark_reloadable, **options)
+    if len(published) == len(label_names) and published[0] != "LABEL_0":
+        _relabel(model, published, label_names)
+    return model, new
+
+
+@torch.no_grad()
+def _relabel(model: nn.Module, published: list[str], label_names: Sequence[str]) -> None:
+    """In a head that fits by chance, a class keeps its row only if it has the same name."""
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    for tensor in head.parameters():
+        rows = dict(zip(published, tensor.clone(), strict=True))
+        for row, name in zip(tensor, label_names, strict=True):
+            row.copy_(rows.get(name, torch.zeros_like(row)))
 
 
 def _head_and(new: set[str], model: Any) -> list[str]:
@@ -138,6 +162,10 @@ def _load(
     if torch.empty(0).is_meta:  # a rank that will be sent its shards
         return _without_weights(kind, name, dtype, options.get("config")), set()
     model, report = load_pretrained(kind, name, dtype=dtype, output_loading_info=True, **options)
+    if (adapters := getattr(model, "peft_config", None)) and not history.current().unchecked:
+        base = next(iter(adapters.values())).base_model_name_or_path
+        fix = f"use model=lora model.name={base} train.init_from={name}"
+        raise ValueError(f"{name} is an adapter, and no whole model; to go on from it, {fix}")
     resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
     new = {*report["missing_keys"], *resized}
     if mark_reloadable:
@@ -177,5 +205,5 @@ def load_pretrained(kind: str, name: str, **options: Any) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         cause = cause if folder.is_dir() else f"it is no folder here, and as a Hub name: {cause}"
-        fix = "set model.name to a Hub name or a folder"
+        fix = "set model.name to the Hub name or the folder of a model that suits this task"
         raise OSError(f"cannot load {name!r} ({cause}); {fix}") from None

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from tasks.models import language as models
 from tasks.text import TextClassification
 from tests.cli import SHORT, finish, start
 from tests.helpers import assert_same, save_tiny_encoder
@@ -142,6 +143,31 @@ def test_a_datasets_class_names_and_its_test_split_without_labels(encoder, table
         assert_same(read(encoder, tmp_path), read(encoder, encoder / "reviews.csv"))
 
 
+def test_a_competitions_folder(encoder, table, tmp_path):
+    table.assign(reply="b").to_csv(tmp_path / "train.csv", index=False)
+    table[["text"]].to_csv(tmp_path / "test.csv", index=False)
+    with pytest.warns(UserWarning, match="150 of the rows have no label"):
+        assert "not read: 'reply'" in TextClassification(str(encoder), tmp_path).data_summary()
+
+
+def test_a_classifiers_rows_follow_their_names(encoder, tmp_path):
+    (first := models.encoder(str(encoder), ["a", "b"])).save_pretrained(tmp_path)
+    head = models.encoder(str(tmp_path), ["b", "c"]).classifier
+    assert head.weight[0].equal(first.classifier.weight[1]) and not head.weight[1].any()
+
+
+def test_a_model_or_a_task_that_does_not_suit(cli, tiny_lm):
+    save_tiny_encoder(Path("encoder"))
+    assert "add task=text" in cli.fails(f"task.root={REVIEWS}")
+    language = f"task=language task.root={tiny_lm}/text.txt task.block=8 train.steps=1"
+    assert "is an encoder" in cli.fails(f"{language} model.name=encoder")
+    cli.train("run", f"{language} model=lora model.name={tiny_lm}")
+    cli("export run -o adapter")
+    message = cli.fails(f"{language} model=lora model.name=adapter")
+    assert f"model.name={tiny_lm} train.init_from=adapter" in message
+    assert "use model.name=encoder" in cli.fails(f"{TEXT} model=lora train.init_from=encoder")
+
+
 def test_a_text_or_a_label_that_reads_as_missing_is_kept(encoder, tmp_path):
     (file := tmp_path / "a.csv").write_text("text,label\nNA,None\nb,None\nc,None\nnull,NA\n")
     with pytest.warns(UserWarning, match="under 3 texts to train on have the label 'NA';"):
@@ -164,6 +190,7 @@ def test_a_label_is_the_same_in_any_form_of_unicode(encoder, tmp_path):
         (["a", "a", "a"], "every text to train on has the label 'a'"),
         ([1, 2, 2.5], "line 3 has the label 2.5"),
         ([["a"], ["b"], ["a"]], "give each text one label"),
+        (["['a']", "['a', 'b']"], "give each text one label"),
         (range(40), "has 40 values in 40 rows; set task.label"),
         (["a", "b", None], "1 of the rows have no label.*give 3 or more"),
     ],

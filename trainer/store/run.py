@@ -74,6 +74,11 @@ class Run:
         """Whether it began before runs split by content, and recorded their splits."""
         return self.version < 3
 
+    @property
+    def unchecked(self) -> bool:
+        """Whether it began before chats and language models were checked."""
+        return self.version < 4
+
     def launch_folder(self) -> Path:
         """Where its relative paths start, which is here if that folder is gone."""
         folder = Path(next(iter(self.origin()["folders"]), os.curdir))

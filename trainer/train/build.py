@@ -75,7 +75,8 @@ def facts_of(task: Task) -> dict[str, Any]:
 def build_model(config: Config, run: Run, facts: dict[str, Any]) -> Built:
     """The model on the CPU, alike on every rank, with the groups of its parameters and its base."""
     base = FrozenBase()
-    model = instantiate("model", config.model, facts=facts | {"mark_reloadable": base.mark})
+    with following(History(unchecked=run.unchecked)):
+        model = instantiate("model", config.model, facts=facts | {"mark_reloadable": base.mark})
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_ is {config.model['_target_']}; it must give an nn.Module")
     found = groups.find(model, config.train.groups)

@@ -21,17 +21,18 @@ class FrozenBase:
 
     def __init__(self) -> None:
         self._marked: dict[Tensor, tuple[torch.dtype, int]] = {}
-        self._known: dict[str, tuple[torch.dtype, int]] = {}
+        self._known: dict[str, tuple[torch.dtype, int, int]] = {}
 
     def mark(self, parameters: Iterable[Tensor]) -> None:
         """The builder calls this. What it then computes from them may differ on another machine."""
-        self._marked |= {p: (p.dtype, _checksum(p)) for p in parameters if not p.is_meta}
+        self._marked |= {p: (p.dtype, _of_values(p)) for p in parameters if not p.is_meta}
 
     def find_in(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             marked = None if parameter.requires_grad else self._marked.get(parameter)
             if marked and _still_is(parameter, *marked):
-                self._known[name] = parameter.dtype, _checksum(parameter)  # it may have been cast
+                # Anew, since it may have been cast.
+                self._known[name] = parameter.dtype, _of_values(parameter), _checksum(parameter)
         self._marked = {}
 
     def follow_main(self) -> None:
@@ -46,8 +47,8 @@ class FrozenBase:
         """What stands for a tensor, an average too, that still equals the base."""
         if name not in self._known:
             return None
-        dtype, checksum = self._known[name]
-        if not _still_is(whole(tensor), dtype, checksum):
+        dtype, values, checksum = self._known[name]
+        if not _still_is(whole(tensor), dtype, values):
             return None
         return f"{_PREFIX}{str(tensor.dtype).removeprefix('torch.')}/{checksum}/{name}"
 
@@ -97,7 +98,13 @@ def is_reference(leaf: Any) -> bool:
 def _still_is(tensor: Tensor, dtype: torch.dtype, checksum: int) -> bool:
     """Whether it has exactly the values of the tensor of that type and checksum."""
     cast = tensor.detach().to(dtype)
-    return _checksum(cast) == checksum and cast.to(tensor.dtype).equal(tensor)
+    return _of_values(cast) == checksum and cast.to(tensor.dtype).equal(tensor)
+
+
+def _of_values(tensor: Tensor) -> int:
+    """A checksum that takes -0.0 for 0.0, which is what an average makes of it."""
+    bits = tensor.detach().view(kind := _BITS[tensor.element_size()])
+    return _checksum(bits.masked_fill(bits == torch.iinfo(kind).min, 0))
 
 
 def _checksum(tensor: Tensor) -> int:

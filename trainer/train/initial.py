@@ -97,7 +97,11 @@ def _from_file(
     with blaming("train.init_from"):
         try:
             part, found = read_file(path, task, model, settings.init_format, classes)
-        except ValueError as error:  # its advice names the library's keyword
+        except ValueError as error:
+            if hasattr(model, "peft_config") and (path / "config.json").is_file():
+                fix = f"to put new adapters on it, use model.name={path}"
+                raise ValueError(f"{path} is a whole model, which has no adapters; {fix}") from None
+            # Its advice names the library's keyword.
             error.args = (re.sub(r" format='(\w+)'", r" train.init_format=\1", str(error)),)
             raise
     wants_raw = settings.init_weights == "raw" or found.weights is None

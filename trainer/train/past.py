@@ -18,7 +18,7 @@ def for_training(run: Run, config: Config) -> History:
     """Without a checkpoint a run starts over, on the data as it is now."""
     if Checkpoints(run).exist():
         return of_run(run)
-    new = History(older_format=run.older_format, older_language=run.version < 4)
+    new = History(older_format=run.older_format, unchecked=run.unchecked)
     if run.older_format or not config.train.init_from:
         return new
     path = Path(config.train.init_from).expanduser()
@@ -45,7 +45,7 @@ def of_run(run: Run) -> History:
         records=splits.load(run),
         classes=kept.get("label_names", ()),
         older_format=run.older_format,
-        older_language=run.version < 4,
+        unchecked=run.unchecked,
         templates=kept.get("training_templates", {}),
         preprocessing=kept,
     )

@@ -99,7 +99,9 @@ def _with_shares(state: TrainState, batches: Iterator[Any]) -> Iterator[tuple[An
     if count * ranks.WORLD_SIZE == 1 or task.batch_weight(first) is None:
         return zip(drawn, repeat(1 / count))
     step = list(drawn)
-    given = (_on(runtime.device, torch.as_tensor(task.batch_weight(batch))) for batch in step)
+    given = [_on(runtime.device, torch.as_tensor(task.batch_weight(batch))) for batch in step]
+    if any(weight.numel() != 1 for weight in given):
+        raise UserError("the task's batch_weight() gave several numbers; give their sum")
     weights = torch.stack([weight.detach().float().reshape(()) for weight in given])
     total = runtime.mean(weights.sum())  # since the ranks' gradients are averaged, not summed
     return zip(step, weights / total.where(total > 0, 1), strict=True)

@@ -11,7 +11,7 @@ from tasks.data import records, split_files
 from tasks.data.corpus import Corpus
 from tasks.language import Language
 from tests.helpers import chat
-from tests.tasks.data.chatting import calling, user
+from tests.tasks.data.chatting import calling, learned, trls, user
 
 CHATS = [{"messages": chat(f"{n}, twice", f'é "{2 * n}"')} for n in range(40)]
 PAIRS = [{"prompt": f"{n}, twice: ", "completion": f"{2 * n}\nor so"} for n in range(40)]
@@ -66,6 +66,12 @@ def test_a_null_in_parquet_is_an_empty_cell(tmp_path):
     assert list(Corpus(file, None).documents("train")) == [["a"]]
 
 
+def test_a_missing_completion_is_counted(tiny_lm, tmp_path):
+    lines([*PAIRS, {"prompt": "a", "completion": None}], file := tmp_path / "pairs.jsonl")
+    with pytest.warns(UserWarning, match="1 of the chats have no reply.*line 41"):
+        assert "Learned of the first: '" in Language(str(tiny_lm), file).data_summary()
+
+
 def test_chats_that_differ_only_in_their_weights_share_a_split(tiny_lm, tmp_path):
     twice = [chat(str(n), "a", "b", "c") for n in range(60) for _ in range(2)]
     for messages in twice[::2]:
@@ -105,6 +111,11 @@ def test_a_call_does_not_get_the_other_calls_arguments_from_arrow(tmp_path):
     ]
     datasets.Dataset.from_list(rows).to_parquet(file := tmp_path / "calls.parquet")
     assert [record.values for record in records.read([file], ["messages"])] == rows
+    datasets.Dataset.from_list(rows).to_json(tmp_path / "calls.jsonl")
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "calls.csv")
+    for name in ("calls.jsonl", "calls.csv"):
+        first = next(records.read([tmp_path / name], ["messages"]))
+        assert '"arguments": {"a": 1}}' in learned(trls("qwen2_5"), first.values)[0]
 
 
 @pytest.mark.parametrize("rows", [CHATS, TEXTS], ids=["chats", "texts"])
@@ -161,6 +172,8 @@ def test_a_folder_whose_splits_cannot_be_told(tmp_path, names, message):
         ("a.csv", 'text,id\n"a,1\nb,2\n', "stray quote"),
         ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
         ("a.csv", "text\n", "is empty"),
+        ("a.csv", "Reviews,\nbody,id\na,1", r"has the keys \['body', 'id'\]"),
+        ("a.json", '{"text": {"0": "a"}}', "orient='records'"),
         ("a.json", '[\n{"text": "a"},\n{"text": }\n]', "line 3 is not JSON"),
     ],
 )

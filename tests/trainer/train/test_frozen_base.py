@@ -91,6 +91,9 @@ def test_what_a_builder_changes_after_loading_is_stored(cli, base):
 
 
 def test_a_run_with_snapshots_is_smaller_than_its_base(cli, base):
+    weights = load_file(base)
+    weights["transformer.h.0.mlp.c_fc.weight"][0, 0] = -0.0  # which an average turns into 0.0
+    save_file(weights, base, {"format": "pt"})
     run = cli.train("run", f"{LORA} +ema=auto")
     assert sum(f.stat().st_size for f in run.path.rglob("*") if f.is_file()) < base.stat().st_size
     rebuilt = ema.posthoc.reconstruct("run/snapshots", 0.9)
