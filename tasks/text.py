@@ -39,13 +39,15 @@ class TextClassification(DatasetTask):
     def __init__(
         self,
         tokenizer: str,
-        root: str,
+        root: str | None,
         field: str = "text",
         label: str = "label",
         max_length: int = 512,
         workers: int = 0,
         eval_batch_size: int = 32,
     ) -> None:
+        if root is None:
+            raise ValueError("give a table of texts and labels, as in task.root=reviews.csv")
         files = split_files.find(root)
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         loaded.pad_token_id = padding_id(loaded)

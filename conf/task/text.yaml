@@ -7,7 +7,7 @@ defaults:
 task:
   _target_: tasks.text.TextClassification
   tokenizer: ${model.name}
-  root: ???  # your table
+  root: null  # your table
   field: text
   label: label
   max_length: 512
