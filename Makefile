@@ -14,9 +14,10 @@ test-slow: .venv/.dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # The tests again, with the lowest version that pyproject.toml allows of each dependency.
-# Left out are those that need TRL's trainer, or transformers 5's tokenizers, functions or exact resume.
+# Left out are those that need TRL's trainer, datasets 5, or transformers 5.
 NEWER := sft_trainers or older_checkpoints_go or costs_only_its_adapters or another_runs_averages
-NEWER += or (released and (language or lora or chats or documents))
+NEWER += or without_a_padding_token or arguments_from_arrow
+NEWER += or (released and (language or lora or chats or documents or weights or text))
 test-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest

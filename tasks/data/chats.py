@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from tasks import history
 from tasks.data import conversations, fingerprints, replies
 from tasks.data.batches import InMemory
-from tasks.data.conversations import Chat, Completion
+from tasks.data.conversations import Chat, Completion, older_identity
 from tasks.data.notes import Notes
 from tasks.data.records import Record
 from tasks.data.replies import Encoded
@@ -58,6 +60,13 @@ class ChatReader:
         self._templates, self._field, self._max_length = templates, field, max_length
         self._notes = Notes("chats")
         self._first: dict[type, str] = {}
+        past = history.current()
+        self._recorded = {
+            int(content)
+            for record in (*past.records, *past.source.records)
+            for contents in (record.inherited, *(rows[:, 0] for rows in record.samples.values()))
+            for content in contents
+        }
 
     def read(self, records: Iterable[Record], fewest: int) -> tuple[Chats, np.ndarray]:
         """The chats, and each one's row for the run's record."""
@@ -101,7 +110,14 @@ class ChatReader:
             )
         if isinstance(chat, Completion):
             return chat.identity, [replies.of_completion(chat, self._templates.tokenizer)]
-        return chat.identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
+        identity = chat.identity
+        if self._recorded:  # weights that an older run trained know a chat by its older identity
+            with suppress(TypeError, KeyError, AttributeError):  # none could read this one
+                older = older_identity(record.values[keys[0]])
+                identity = (
+                    older if fingerprints.of_bytes([older])[0] in self._recorded else identity
+                )
+        return identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
 
     def _cut(self, sequences: list[Encoded], where: str) -> list[Encoded]:
         most, limit = self._max_length, f"task.max_length={self._max_length}"

@@ -25,9 +25,12 @@ _OTHER_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response", "ipython"), "tool"),
 }
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KNOWN = {"role", "content", "weight", "tool_calls", "tool_call_id", "name", *REASONING_KEYS}
+_ANY_ROLE = "|".join([*_ROLES, *_OTHER_ROLES])
 _AS_A_STRING = re.compile(
-    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join([*_ROLES, *_OTHER_ROLES])})["']""",
+    rf"""\s*(\{{\s*["']messages["']\s*:\s*)?\[\s*\{{"""
+    rf""".*?["'](role|from)["']\s*:\s*["']({_ANY_ROLE})["']""",
     re.DOTALL,
 )
 # Outside strings, NumPy leaves out an array's commas, and wraps one that is inside another.
@@ -72,6 +75,19 @@ class Completion:
     @property
     def identity(self) -> bytes:
         return json.dumps([self.prompt, self.completion]).encode()
+
+
+def older_identity(turns: list[Message]) -> bytes:
+    """A chat's identity in a run of format 3, which had every key of its turns in it."""
+    said = [joined(turn) for turn in turns if turn["role"] not in INSTRUCTING]
+    return json.dumps(said, sort_keys=True).encode()
+
+
+def joined(turn: Message) -> Message:
+    """With its content as one string, as such a run had it."""
+    if isinstance(content := turn.get("content") or "", list):
+        content = "".join(part["text"] for part in content)
+    return turn | {"content": content}
 
 
 def is_chat(value: Any) -> bool:
@@ -234,7 +250,10 @@ def _call(where: str, call: Any) -> Message:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         example = '{"function": {"name": "...", "arguments": {...}}}'
         raise ValueError(f"{where} has the tool call {json.dumps(call):.40}; write it as {example}")
-    given = function.get("arguments") or function.get("parameters") or {}
+    given: Any = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
+    others = function.keys() - {*_ARGUMENT_KEYS, "name", "id", "type", "index"}
+    if others and not function.keys() & {*_ARGUMENT_KEYS}:
+        raise ValueError(f"{where} has a tool call with {min(others)!r}; call that key arguments")
     if not isinstance(arguments := _decoded(where, "a call's arguments", given), dict):
         raise ValueError(f"{where} has the arguments {json.dumps(arguments):.40}; give an object")
     named = {"id": call["id"]} if call.get("id") else {}

@@ -76,7 +76,8 @@ def read_texts(
     rows, encoded = {}, {}
     for split, pairs in given.items():
         texts, labels = [each for each, _ in pairs], [numbers[name] for _, name in pairs]
-        contents = fingerprints.of_bytes(each.encode() for each in texts)
+        # Copies share a split, and many tokenizers see no difference in case or in spaces.
+        contents = fingerprints.of_bytes(_plain(each).casefold().encode() for each in texts)
         rows[split] = fingerprints.labelled(contents, labels)
         encoded[split] = (*_tokenise(texts, tokenizer, max_length), torch.tensor(labels))
     rule = Rule(lambda: by_position(given), each_class=True)
@@ -114,13 +115,17 @@ def _name(where: str, label: Any) -> str:
         raise ValueError(f"{where} has the label {json.dumps(label):.40}; give each text one label")
     if label is None or label != label:  # the second is NaN
         return ""
-    name = " ".join(normalize("NFKC", text.whole_characters(where, str(label))).split())
+    name = _plain(text.whole_characters(where, str(label)))
     if not _NUMBER.fullmatch(name):
         return name
     if not (number := float(name.replace(",", "."))).is_integer():
         problem = f"{where} has the label {name}, which is an amount or several classes"
         raise ValueError(f"{problem}; give each text one whole number or name")
     return str(int(number))
+
+
+def _plain(written: str) -> str:
+    return " ".join(normalize("NFKC", written).split())
 
 
 def _classes(given: Mapping[str, Pairs], label: str) -> list[str]:

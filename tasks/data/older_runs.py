@@ -13,7 +13,7 @@ from typing import Any
 
 from tasks.data import records, text
 from tasks.data.chats import ChatReader
-from tasks.data.conversations import Message
+from tasks.data.conversations import Message, joined, older_identity
 from tasks.data.corpus import Corpus
 from tasks.data.records import Record
 from tasks.data.replies import Encoded
@@ -43,16 +43,9 @@ class OlderChatReader(ChatReader):
     def _encoded(self, record: Record) -> tuple[bytes, list[Encoded]]:
         if (key := str(self._field)) not in record.values:
             raise record.lacks(key, "task.field")
-        messages = list(map(_joined, record.values[key]))
-        said = [turn for turn in messages if turn["role"] not in ("system", "developer")]
-        encoded = _encode(messages, record.values.get("tools"), self._templates.tokenizer)
-        return json.dumps(said, sort_keys=True).encode(), [encoded]
-
-
-def _joined(turn: Message) -> Message:
-    if isinstance(content := turn.get("content") or "", list):
-        content = "".join(part["text"] for part in content)
-    return turn | {"content": content}
+        turns, tools = record.values[key], record.values.get("tools")
+        encoded = _encode(list(map(joined, turns)), tools, self._templates.tokenizer)
+        return older_identity(turns), [encoded]
 
 
 def _encode(messages: list[Message], tools: Any, tokenizer: Any) -> Encoded:

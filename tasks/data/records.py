@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from tasks.extras import require
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
+_STARTS_AS_A_RECORD = re.compile(r"""\{["']\w+["']\s*:""")
 _QUOTED = re.compile('"([^"]|"")*"')
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
@@ -50,22 +51,24 @@ def has_records(path: Path, headers: Collection[Collection[str]]) -> bool:
     """Whatever its name, a file does if it is JSON, or begins with one of these sets of columns."""
     if path.is_dir() or path.suffix.lower() in (".parquet", ".csv", ".tsv") or is_json(path):
         return True
-    start = [line[:10_000] for _, line in islice(text.lines(path), _MOST_TITLE_LINES)]
-    for separator in _SEPARATORS:
-        rows = csv.reader(start, delimiter=separator)
-        names, first = next(rows, []), next(rows, [])
-        # A line of prose may be such a word too.
-        is_table = len(names) == len(first) > 1 or "".join(first).startswith("[{")
-        if is_table and any({*map(_folded, names)} >= {*header} for header in headers):
-            return True
-    return False
+    if (found := _header(path, {_folded(key) for keys in headers for key in keys})) is None:
+        return False
+    start, separator, names = found
+    if not any({*map(_folded, names)} >= {*map(_folded, header)} for header in headers):
+        return False
+    # A line of prose may have such words too, but the next one then has another shape.
+    below = (line for number, line in text.lines(path) if number > start)
+    first = next(csv.reader(below, delimiter=separator), [])
+    return len(names) == len(first) > 1 or "".join(first).startswith("[{")
 
 
 def is_json(path: Path) -> bool:
+    """Also if it is only meant to be, so that it is refused and not learned as a text."""
     if path.suffix.lower() in JSON_SUFFIXES:
         return True
-    start = "".join(line[:100] for _, line in islice(text.lines(path), 4))
-    return bool(_STARTS_AS_JSON.match(start))
+    start = [line[:100] for _, line in islice(text.lines(path), 4)]
+    records = [line for line in start if _STARTS_AS_A_RECORD.match(line)]
+    return bool(_STARTS_AS_JSON.match("".join(start))) or len(records) > 1
 
 
 def _folded(key: str) -> str:
@@ -108,7 +111,6 @@ def _parsed(path: Path, written: str, line: int) -> Any:
 
 def _of_table(path: Path, keys: Collection[str]) -> Iterator[Record]:
     pandas = require("pandas", extra="language")
-    csv.field_size_limit(split_files.MAX_BYTES)
     if (header := _header(path, keys)) is None:
         return
     start, separator, names = header
@@ -138,6 +140,7 @@ def _of_table(path: Path, keys: Collection[str]) -> Iterator[Record]:
 
 def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | None:
     """The number, separator and cells of the first line that names the most keys."""
+    csv.field_size_limit(split_files.MAX_BYTES)
     candidates = [
         (number, separator, _cells(line, separator))
         for number, line in islice(text.lines(path), _MOST_TITLE_LINES)
@@ -157,16 +160,16 @@ def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | N
 
 
 def _is_unquoted(path: Path, start: int, separator: str) -> bool:
-    """A TSV often is. Then each line is a row, and some would be no row if quotes counted."""
+    """A TSV often is. It shows by a whole row with a stray quote, which another row follows."""
     if separator != "\t":
         return False
-    tabs, stray = set(), False
-    for number, line in text.lines(path):
-        if number >= start:
-            tabs.add(line.count("\t"))
-            quoted = (cell for cell in line.split("\t") if cell.startswith('"'))
-            stray |= not all(map(_QUOTED.fullmatch, quoted))
-    return stray and len(tabs) == 1
+    rows = (line.split("\t") for number, line in text.lines(path) if number >= start)
+    header = next(rows)
+    for row, following in pairwise(chain(rows, [header])):
+        is_stray = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in row)
+        if is_stray and len(row) == len(following) == len(header):
+            return True
+    return False
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -4,6 +4,7 @@ Each chat is rendered a second time as a probe, with a tag added to every text. 
 must then hold the tag of each reply, thought and call exactly once, and no other.
 """
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -123,7 +124,7 @@ class _Rendering:
             reasoning, texts = reasoning_and_texts(message := self._messages[turn])
             names = [call["function"]["name"] for call in message.get("tool_calls", ())]
             pieces = re.split("</?think>", "<think>".join([reasoning, *texts, *names]))
-            if not all(_squeezed(piece) in learned for piece in pieces):
+            if not all(_is_in(piece, learned) for piece in pieces):
                 found.append(f"it leaves out a part of turn {turn + 1} (assistant); {_FIX}")
         return found
 
@@ -168,6 +169,11 @@ def _encoded(tokens: list[int], spans: list[range]) -> Encoded:
 
 def _end_of_text(tokenizer: Any) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+
+def _is_in(piece: str, squeezed: str) -> bool:
+    escaped = json.dumps(piece.strip(), ensure_ascii=False)[1:-1]  # as a template may write it
+    return _squeezed(piece) in squeezed or _squeezed(escaped) in squeezed
 
 
 def _squeezed(text: str) -> str:

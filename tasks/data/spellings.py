@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal
 
-from tasks.data.conversations import REASONING_KEYS, Message
+from tasks.data.conversations import INSTRUCTING, REASONING_KEYS, Message
 
 Kind = Literal["words", "reasoning", "tool calls"]
 Thought = Literal["key", "tags", "closing tag"]
@@ -46,7 +46,8 @@ class Spelling:
 
         spelled = {key: value for key, value in message.items() if key != "reasoning_content"}
         reasoning, texts = reasoning_and_texts(message)
-        if any(map(str.strip, texts)) or "tool_calls" not in message:
+        may_be_empty = "tool_calls" in message or message["role"] in INSTRUCTING
+        if any(map(str.strip, texts)) or not may_be_empty:
             texts = [tagged(text, "words") for text in texts]
         reasoning = reasoning and tagged(reasoning, "reasoning")
         if self.thought == "key":

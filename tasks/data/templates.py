@@ -98,19 +98,19 @@ class Template:
         else:
             encoded = self.tokenizer(text, add_special_tokens=False, **offsets)
             ends = [end for _, end in encoded["offset_mapping"]]
-            found = (self._reply(messages[: turn + 1], text, ends) for turn in reversed(turns))
+            found = (self._reply(messages, turn, text, ends) for turn in reversed(turns))
             spans = list(takewhile(bool, found))[::-1]
             owners = turns[len(turns) - len(spans) :]
         return Marked(text, encoded["input_ids"], encoded["offset_mapping"], spans, owners)
 
-    def _reply(self, messages: list[Message], text: str, ends: list[int]) -> range:
-        """The tokens that the last message adds to its prompt, if the whole text still has them.
+    def _reply(self, messages: list[Message], turn: int, text: str, ends: list[int]) -> range:
+        """The tokens that a turn adds to its prompt, if the whole text still has them.
 
         They reach one past the text's own if none of those ends the reply.
         """
-        context, answered = messages[:-1], self.render(messages)
+        context, answered = messages[:turn], self.render(messages[: turn + 1])
         content: Any = _MARK
-        if isinstance(messages[-1]["content"], list):
+        if isinstance(messages[turn]["content"], list):
             content = [{"type": "text", "text": _MARK}]
         empty = self.render([*context, {"role": "assistant", "content": content}])
         opening, _, closing = empty.rpartition(_MARK)
@@ -121,6 +121,9 @@ class Template:
         last = bisect_right(ends, _shared(text, answered))
         if answered.endswith(closing):  # one token more, or the model would never learn to stop
             last = max(last, bisect_right(ends, len(said)) + 1)
+        stop = text[len(said) : ends[min(last, len(ends)) - 1]].strip()
+        if stop and any(_words(each).startswith(stop) for each in messages[turn + 1 : turn + 2]):
+            return range(0)  # nothing but the next turn's own words would end it
         return range(bisect_right(ends, _shared(answered, asked)), last)
 
 
@@ -131,6 +134,11 @@ def _twin(tokenizer: Any, source: str) -> str | None:
         return trl.get_training_chat_template(asked, require_prefix_preservation=False)
     except ValueError:  # it does not know this template
         return None
+
+
+def _words(message: Message) -> str:
+    content = message["content"]
+    return str(content if isinstance(content, str) else content[0]["text"]).lstrip()
 
 
 def _stretches(mask: list[int]) -> list[range]:

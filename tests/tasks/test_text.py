@@ -143,6 +143,13 @@ def test_a_datasets_class_names_and_its_test_split_without_labels(encoder, table
         assert_same(read(encoder, tmp_path), read(encoder, encoder / "reviews.csv"))
 
 
+def test_copies_in_another_letter_case_share_a_split(encoder, table, tmp_path):
+    copies = table.assign(text=table["text"].str.upper())
+    pd.concat([table, copies]).to_csv(tmp_path / "a.csv")
+    twice, once = (read(encoder, file)[1] for file in (tmp_path / "a.csv", encoder / "reviews.csv"))
+    assert_same([labels for _, labels in twice], [labels.repeat(2) for _, labels in once])
+
+
 def test_a_competitions_folder(encoder, table, tmp_path):
     table.assign(reply="b").to_csv(tmp_path / "train.csv", index=False)
     table[["text"]].to_csv(tmp_path / "test.csv", index=False)

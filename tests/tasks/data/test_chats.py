@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tasks import Context
 from tasks.data import templates
 from tasks.language import Language
 from tasks.models.language import causal_lm
+from tests.cli import ROOT
 from tests.helpers import CHAT_TEMPLATE, chat, save_tiny_lm
 from tests.tasks.data.chatting import (
     CHATS,
@@ -25,6 +27,8 @@ from tests.tasks.data.chatting import (
     trls,
     user,
 )
+from trainer.store import splits
+from trainer.store.run import Run
 
 TWO_TURNS = chat("Say hi", "hi", "Say hi again", "hi there")  # "hi" is in "<think>" too
 COPY = "{# which TRL does not know #}"
@@ -159,6 +163,35 @@ def test_an_unknown_key_of_a_turn_is_named():
         learned(CHAT_TEMPLATE, [user("a"), reply("b", loss=False)])
 
 
+@pytest.mark.filterwarnings("ignore:.*count as several")
+def test_a_template_that_puts_nothing_between_turns():
+    joining = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert sequences(joining, chat("a", "b", "c", "d")) == ["a⟦b</s>⟧", "abc⟦d</s>⟧"]
+
+
+def test_a_template_that_escapes_replies_and_has_no_system():
+    escaping = CHAT_TEMPLATE.replace("A:{{ m.content }}", "A:{{ m.content | tojson }}")
+    escaping = escaping.replace("{% else %}", "{% elif m.role == 'user' %}")
+    messages = [SYSTEM | {"content": ""}, *chat("a", '"b"\nc')]
+    assert learned(escaping, messages) == [json.dumps('"b"\nc') + "<end>"]
+
+
+def test_langchains_arguments():
+    messages = [user("a"), reply("", tool_calls=[{"name": "f", "args": {"x": 1}, "id": "1"}])]
+    assert '"arguments": {"x": 1}' in learned(trls("qwen2_5"), messages)[0]
+
+
+def test_a_run_that_starts_from_an_older_one_knows_its_chats(cli):
+    shutil.copytree(ROOT / "tests/fixtures/0.4.0/runs", ".", dirs_exist_ok=True)
+    older, file = splits.load(Run(Path("weights")))[0], Path("weights.jsonl")
+    new = (json.dumps({"messages": chat(f"{n}?", "no")}) + "\n" for n in range(9))
+    file.write_text("".join(new) + file.read_text())
+    line = "task=language model.name=lm task.root=weights.jsonl train.steps=1"
+    record = splits.load(cli.train("run", f"{line} train.init_from=weights"))[0]
+    assert set(older.trained) <= set(record.samples["train"][:, 0])
+    assert "warning" not in cli("resume run train.steps=2")
+
+
 def test_a_chat_that_the_assistant_opens():
     assert learned(CHAT_TEMPLATE, [reply("Hello"), *chat("Hi", "Yes?")]) == [
         "Hello<end>",
@@ -189,6 +222,7 @@ def test_a_long_chat_is_cut_with_a_warning():
         ([user("a"), calling("Oslo")], "leaves out the tool calls of turn 2"),
         ([user("a"), reply(None, tool_calls=[{}])], "has the tool call {}"),
         ([user("a"), reply(None, tool_calls=[{"name": "f", "arguments": "{a"}])], "not JSON"),
+        ([user("a"), reply(None, tool_calls=[{"name": "f", "with": 1}])], "call that key"),
         ([user("a"), reply("b", weight=0.5)], "the weight 0.5; give 0 or 1"),
         ([], "write a chat as"),
         ([{"role": "narrator", "content": "a"}], "the role 'narrator'"),

@@ -57,8 +57,16 @@ def test_a_tsv_without_quoting_keeps_its_quotes_and_its_rows(tmp_path):
     texts = ['"Best ever, she said', '"Jaws" is good', 'a screen of 15"', '"so"']
     (file := tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{t}\t1\n" for t in texts))
     assert [record.values["text"] for record in records.read([file], ["text"])] == texts
-    pd.DataFrame({"text": texts}).to_csv(file, sep="\t")
-    assert [record.values["text"] for record in records.read([file], ["text"])] == texts
+    file.write_text(file.read_text() + "Total")
+    assert [record.values["text"] for record in records.read([file], ["text"])][:-1] == texts
+    pd.DataFrame({"text": [*texts, "two\nlines"]}).to_csv(file, sep="\t")
+    assert [record.values["text"] for record in records.read([file], ["text"])][:-1] == texts
+
+
+def test_a_table_in_a_txt_file_with_a_title_and_a_long_first_cell(tmp_path):
+    table = pd.DataFrame({"prompt": ["a\n" * 99_999], "completion": ["b"]})
+    (file := tmp_path / "a.txt").write_text("My pairs\n" + table.to_csv(index=False))
+    assert Corpus(file, None).has_chats
 
 
 def test_a_null_in_parquet_is_an_empty_cell(tmp_path):
@@ -171,6 +179,9 @@ def test_a_folder_whose_splits_cannot_be_told(tmp_path, names, message):
         ("a.csv", 'text,id\na,1\n"b" c,2\n', "line 3 or one before it has a stray quote"),
         ("a.csv", 'text,id\n"a,1\nb,2\n', "stray quote"),
         ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
+        ("a.txt", f"# chats\n{json.dumps(CHATS[0])}\n{json.dumps(CHATS[1])}", "line 1 is not JSON"),
+        ("a.txt", f"{CHATS[0]}\n{CHATS[1]}", "line 1 is not JSON"),
+        ("a.jsonl", json.dumps({"text": json.dumps(CHATS[0])}), "write a chat as"),
         ("a.csv", "text\n", "is empty"),
         ("a.csv", "Reviews,\nbody,id\na,1", r"has the keys \['body', 'id'\]"),
         ("a.json", '{"text": {"0": "a"}}', "orient='records'"),

@@ -54,6 +54,7 @@ def test_commands_read_overrides_as_a_launch_does(cli):
     assert "cannot change" in cli.fails("resume run ~train.clip")
 
 
+@pytest.mark.slow
 def test_a_jobs_folder_is_named_by_what_varies(cli):
     def sweep(line):
         before = set(Path("sweep").glob("*/"))

@@ -30,6 +30,7 @@ def test_a_job_that_submitit_requeues_resumes(cli):
     assert_same_run(clean, *Run.find(Path("outputs")))
 
 
+@pytest.mark.slow
 def test_optuna_searches_on_the_returned_metric(cli):
     cli(
         f"-m sweep=optuna hydra.sweeper.n_trials=3 {LINE} "
@@ -45,6 +46,7 @@ def test_optuna_searches_on_the_returned_metric(cli):
 SEARCH = f"-m sweep=optuna {LINE} optimizer=sgd"
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_past_diverging_trials_and_is_stored(cli):
     stored = "hydra.sweeper.storage=sqlite:///study.db hydra.sweeper.study_name=rates"
     output = cli(f"{SEARCH} hydra.sweeper.n_trials=4 {stored} 'optimizer.lr=choice(1e30,0.01)'")

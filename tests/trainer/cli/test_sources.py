@@ -84,6 +84,7 @@ def test_a_file_that_hydra_cannot_see(cli, file, line, message):
     ],
     ids=["experiment", "preset"],
 )
+@pytest.mark.slow
 def test_a_decay_in_a_file_warns_as_on_the_command_line(cli, name, content):
     def warnings(folder, line):
         cli.train(folder, f"model=mlp train.steps=100 checkpoint.every=100 {line}")

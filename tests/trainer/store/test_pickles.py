@@ -34,6 +34,7 @@ def mend_checksum(path):
 
 
 @pytest.mark.parametrize("name", ["state.pt", "rank-0.pt", ".metadata", "best-*.pt"])
+@pytest.mark.slow
 def test_no_command_runs_it(cli, name):
     run = cli.train("run", f"{TIMM} train.steps=2 checkpoint.every=1")
     for path in list(run.path.rglob(name)):

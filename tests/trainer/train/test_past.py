@@ -203,6 +203,7 @@ PUBLISHED = "40 x 40, normalised with mean [0.2, 0.4, 0.6] and std [0.3, 0.2, 0.
 STATISTICS = {"mean": [0.2, 0.4, 0.6], "std": [0.3, 0.2, 0.1]}
 
 
+@pytest.mark.slow
 def test_preprocessing_follows_the_weights(cli, photos):
     model = timm.create_model("test_resnet", num_classes=5)
     model.pretrained_cfg |= STATISTICS | {"input_size": (3, 40, 40)}
