@@ -27,7 +27,8 @@ _IGNORED = -100  # by cross-entropy
 class Classification(DatasetTask):
     """Classifies (input, label) pairs by cross-entropy, and reports `loss` and `accuracy`.
 
-    The model maps inputs to logits. Inputs that are bytes reach it as floats from 0 to 1.
+    The model maps inputs to logits. Inputs that are bytes reach it as floats from 0 to 1. A sample
+    with the label -100 counts in neither the loss nor the metrics.
 
     Args:
         data: a built-in set's name, a dataset, or a mapping of splits to datasets.
@@ -59,6 +60,7 @@ class Classification(DatasetTask):
     __files: Sequence[ImageFiles] = ()
     __older_format = False
     __shape: Any = None
+    __partly_labelled = False
 
     def __init__(
         self,
@@ -138,6 +140,7 @@ class Classification(DatasetTask):
     @cached_property
     def _class_count(self) -> int:
         labels = {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
+        self.__partly_labelled = _IGNORED in labels
         count, samples = 1 + max(labels), sum(map(len, self.splits.values()))
         if 2 * len(labels) < count or len(labels) > max(samples / 3, _MOST_NAMES):
             warnings.warn(
@@ -201,13 +204,30 @@ class Classification(DatasetTask):
         return inputs, labels
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        logits = supervised.predict(model, batch[0])
-        return F.cross_entropy(logits, batch[1], label_smoothing=self.__smoothing)
+        logits, labels = supervised.predict(model, batch[0]), batch[1]
+        if not self.__partly_labelled:
+            return F.cross_entropy(logits, labels, label_smoothing=self.__smoothing)
+        total = F.cross_entropy(logits, labels, label_smoothing=self.__smoothing, reduction="sum")
+        return total / (labels != _IGNORED).sum().clamp(min=1)  # a batch may have no label
+
+    def batch_weight(self, batch: Any) -> Tensor | None:
+        return (batch[1] != _IGNORED).sum() if self.__partly_labelled else None
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, labels = supervised.predict(model, batch[0]), batch[1]
         loss = F.cross_entropy(logits, labels, reduction="none")
-        return {"loss": loss, "accuracy": logits.argmax(1) == labels}
+        measured = {"loss": loss, "accuracy": logits.argmax(1) == labels}
+        if self.__partly_labelled:
+            measured["labelled"] = labels != _IGNORED
+        return measured
+
+    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
+        means = super().evaluate(model, split)
+        if not self.__partly_labelled or "labelled" not in means:  # a subclass's own `measure`
+            return means
+        if not (share := means.pop("labelled")):
+            raise ValueError(f"every label of the {split} split is -100; give it some with a class")
+        return means | {name: means[name] / share for name in {"loss", "accuracy"} & {*means}}
 
 
 def labels_of(dataset: Any) -> list[int]:

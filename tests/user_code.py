@@ -306,6 +306,12 @@ class Ragged(torch.utils.data.Dataset):
         return nn.utils.rnn.pad_sequence(values, batch_first=True), torch.tensor(labels)
 
 
+def partly_labelled():
+    inputs = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
+    labels = (inputs.sum(1) > 0).long().where(torch.arange(300) % 3 == 0, -100)
+    return torch.utils.data.TensorDataset(inputs, labels)
+
+
 class Summing(nn.Linear):
     def __init__(self, num_classes):
         super().__init__(1, num_classes)

@@ -1,9 +1,11 @@
 import itertools
+import math
 
 import pytest
 import torch
 
 from tasks.augmentation import shift_and_flip
+from tasks.base import Context
 from tasks.classification import Classification
 
 
@@ -41,3 +43,20 @@ def test_whole_numbers_are_classes():
         labelled([120, 990]).model_arguments()
     with pytest.warns(UserWarning, match="use task=regression"):
         Classification([(torch.zeros(2), n // 2) for n in range(99)]).model_arguments()
+
+
+def test_a_sample_without_a_label_counts_in_no_metric():
+    logits = torch.tensor([[0.0, math.log(3)]] * 4)
+    given = {"train": [0, 1, 0, 1], "val": [1, -100, 1, 0], "test": [-100] * 4}
+    task = Classification(
+        {
+            split: torch.utils.data.TensorDataset(logits + shift, torch.tensor(labels))
+            for shift, (split, labels) in enumerate(given.items())
+        }
+    )
+    assert task.model_arguments()["num_classes"] == 2
+    task.setup(torch.nn.Identity(), Context(torch.device("cpu"), 0, batch_size=4))
+    loss = -(2 * math.log(3 / 4) + math.log(1 / 4)) / 3
+    assert task.evaluate(task.model, "val") == pytest.approx({"loss": loss, "accuracy": 2 / 3})
+    with pytest.raises(ValueError, match="every label of the test split is -100"):
+        task.evaluate(task.model, "test")

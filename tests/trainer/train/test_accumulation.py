@@ -16,6 +16,10 @@ OWN = (
     f"{STEPS} task=dataset task._target_=tests.user_code.Weighted '~task.data' "
     "model=custom model._target_=tests.user_code.Summing"
 )
+UNLABELLED = (
+    f"{STEPS} task=dataset task.data._target_=tests.user_code.partly_labelled "
+    "model=custom model._target_=tests.user_code.Summing"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +35,7 @@ def assert_same_steps(first, second):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
 
-@pytest.mark.parametrize("line", [CHATS, OWN], ids=["chats", "own"])
+@pytest.mark.parametrize("line", [CHATS, OWN, UNLABELLED], ids=["chats", "own", "unlabelled"])
 def test_accumulated_batches_give_the_gradient_of_one(cli, line):
     whole = cli.train("whole", f"{line} train.batch_size=8")
     assert_same_steps(whole, cli.train("cut", f"{line} train.batch_size=1 train.accumulate=8"))
