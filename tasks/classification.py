@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,21 +15,21 @@ from tasks import augmentation, history, randomness, supervised
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
 from tasks.data import image_folder, images
-from tasks.data.batches import InMemory, as_pair, collate_of
+from tasks.data.batches import InMemory, as_pair, collate_of, subset
 from tasks.data.image_folder import ImageFiles
 from tasks.data.pictures import Size
 from tasks.dataset import DatasetTask
 from tasks.preprocessing import Preprocessing, Statistics, first_inputs, published_with
 
+UNLABELLED = -100  # which cross-entropy ignores
+
 _MOST_NAMES = 12
-_IGNORED = -100  # by cross-entropy
 
 
 class Classification(DatasetTask):
     """Classifies (input, label) pairs by cross-entropy, and reports `loss` and `accuracy`.
 
-    The model maps inputs to logits. Inputs that are bytes reach it as floats from 0 to 1. A sample
-    with the label -100 counts in neither the loss nor the metrics.
+    The model maps inputs to logits. Inputs that are bytes reach it as floats from 0 to 1.
 
     Args:
         data: a built-in set's name, a dataset, or a mapping of splits to datasets.
@@ -60,7 +61,9 @@ class Classification(DatasetTask):
     __files: Sequence[ImageFiles] = ()
     __older_format = False
     __shape: Any = None
-    __partly_labelled = False
+    __unchecked = False
+    __labelled: Mapping[str, Tensor] = MappingProxyType({})
+    """For each split that has samples without a label, the indices of the others."""
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Classification(DatasetTask):
         self.__transform = augmentation.composed(transform) if transform else None
         self.__alphas, self.__smoothing = (mixup, cutmix), label_smoothing
         past = history.current()
-        self.__older_format = past.older_format
+        self.__older_format, self.__unchecked = past.older_format, past.unchecked
         published_crop = published_crop or not past.older_format
         splits = images.load(data, root, image_size, published_crop=published_crop)
         self.__files = [each for each in splits.values() if isinstance(each, ImageFiles)]
@@ -100,6 +103,8 @@ class Classification(DatasetTask):
         self.__follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
+        if UNLABELLED in self.__labels and not self.__unchecked:
+            self.__labelled = self.__find_labelled()
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
         inputs = first_inputs(self.splits["train"], 1, self.image_size)
@@ -110,6 +115,18 @@ class Classification(DatasetTask):
                 "need pictures of (channels, height, width); drop them"
             )
         return {"num_classes": classes, **supervised.input_sizes(inputs)}
+
+    def __find_labelled(self) -> dict[str, Tensor]:
+        found = {}
+        for split, dataset in self.splits.items():
+            has_label = torch.tensor(labels_of(dataset)) != UNLABELLED
+            if not has_label.any():
+                raise ValueError(f"every label of the {split} split is -100; give some a class")
+            if not has_label.all():
+                found[split] = has_label.nonzero()[:, 0]
+        if "train" in found and any(self.__alphas):
+            raise ValueError("mixup and cutmix need a class for every label of -100; drop them")
+        return found
 
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
@@ -138,9 +155,12 @@ class Classification(DatasetTask):
         return type(self).prepare is Classification.prepare
 
     @cached_property
+    def __labels(self) -> set[int]:
+        return {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
+
+    @cached_property
     def _class_count(self) -> int:
-        labels = {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
-        self.__partly_labelled = _IGNORED in labels
+        labels = self.__labels
         count, samples = 1 + max(labels), sum(map(len, self.splits.values()))
         if 2 * len(labels) < count or len(labels) > max(samples / 3, _MOST_NAMES):
             warnings.warn(
@@ -188,6 +208,10 @@ class Classification(DatasetTask):
         train = self.splits["train"]
         return augmentation.Transformed(train, self.__transform) if self.__transform else train
 
+    def _scored(self, split: str) -> Any:
+        dataset = self.splits[split]
+        return subset(dataset, self.__labelled[split]) if split in self.__labelled else dataset
+
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         inputs, labels = batch
         inputs = images.to_float(inputs, self.image_size, antialias=not self.__older_format)
@@ -205,29 +229,18 @@ class Classification(DatasetTask):
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         logits, labels = supervised.predict(model, batch[0]), batch[1]
-        if not self.__partly_labelled:
+        if "train" not in self.__labelled:
             return F.cross_entropy(logits, labels, label_smoothing=self.__smoothing)
         total = F.cross_entropy(logits, labels, label_smoothing=self.__smoothing, reduction="sum")
-        return total / (labels != _IGNORED).sum().clamp(min=1)  # a batch may have no label
+        return total / (labels != UNLABELLED).sum().clamp(min=1)  # a batch may have no label
 
     def batch_weight(self, batch: Any) -> Tensor | None:
-        return (batch[1] != _IGNORED).sum() if self.__partly_labelled else None
+        return (batch[1] != UNLABELLED).sum() if "train" in self.__labelled else None
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, labels = supervised.predict(model, batch[0]), batch[1]
         loss = F.cross_entropy(logits, labels, reduction="none")
-        measured = {"loss": loss, "accuracy": logits.argmax(1) == labels}
-        if self.__partly_labelled:
-            measured["labelled"] = labels != _IGNORED
-        return measured
-
-    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        means = super().evaluate(model, split)
-        if not self.__partly_labelled or "labelled" not in means:  # a subclass's own `measure`
-            return means
-        if not (share := means.pop("labelled")):
-            raise ValueError(f"every label of the {split} split is -100; give it some with a class")
-        return means | {name: means[name] / share for name in {"loss", "accuracy"} & {*means}}
+        return {"loss": loss, "accuracy": logits.argmax(1) == labels}
 
 
 def labels_of(dataset: Any) -> list[int]:
@@ -261,7 +274,9 @@ def _label(value: Any) -> int:
             f"a label has {len(value)} values; give the number of its class, or use task=regression"
         )
     try:
-        if (label := int(value[0] if isinstance(value, list) else value)) >= 0 or label == _IGNORED:
+        if (
+            label := int(value[0] if isinstance(value, list) else value)
+        ) >= 0 or label == UNLABELLED:
             return label
     except (TypeError, ValueError):
         pass

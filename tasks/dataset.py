@@ -108,7 +108,7 @@ class DatasetTask(Task):
         return (self.prepare(self._on_device(stream[n]), n) for n in range(count))
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        source = _Evaluated(dataset := self.splits[split], split)
+        source = _Evaluated(dataset := self._scored(split), split)
         shares = [s.tolist() for s, _ in _shares(len(dataset), self.eval_batch_size, self.context)]
         # Workers take a while to start, and have nothing to do for tensors or a single batch.
         workers = 0 if isinstance(dataset, InMemory) else min(self.workers, len(shares) - 1)
@@ -177,6 +177,9 @@ class DatasetTask(Task):
 
     def _source_of_batches(self) -> Any:
         return self.splits["train"]
+
+    def _scored(self, split: str) -> Any:
+        return self.splits[split]
 
     def _on_device(self, batch: Any) -> Any:
         if (device := self.context.device).type == "cpu":

@@ -61,7 +61,7 @@ class History:
     older_format: bool = False
     """Whether the run began when splits went by position, and so must go on that way."""
     unchecked: bool = False
-    """Whether it began before chats and language models were checked, and must go on with them."""
+    """Whether it began before chats, labels and models were checked, and must go on as it was."""
     templates: Mapping[str, str | None] = field(default_factory=dict)
     """The marked chat templates that the run began with."""
     source: Source = Source()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tasks import randomness
 from tasks.augmentation import shift_and_flip
-from tasks.classification import Classification, labels_of
+from tasks.classification import UNLABELLED, Classification, labels_of
 from tasks.data.batches import fetch, subset, to_device
 from tasks.needs import Needs
 from tasks.supervised import predict
@@ -100,9 +100,10 @@ class SemiSupervised(Classification):
 def _balanced(labels: list[int], count: int) -> Tensor:
     """The indices of one sample of each class, then of another of each, and so on."""
     order = torch.randperm(len(labels), generator=randomness.generator("labelled"))
+    order = order[torch.tensor(labels)[order] != UNLABELLED]
     shuffled, turn = torch.tensor(labels)[order], torch.empty_like(order)
-    if not len(classes := shuffled.unique()) <= count <= len(labels):
-        raise ValueError(f"labels is {count}; use {len(classes)} to {len(labels)}, for this data")
+    if not len(classes := shuffled.unique()) <= count <= len(order):
+        raise ValueError(f"labels is {count}; use {len(classes)} to {len(order)}, for this data")
     for label in classes:
         turn[shuffled == label] = torch.arange(int((shuffled == label).sum()))
     return order[turn.argsort(stable=True)[:count]]

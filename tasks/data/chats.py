@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,9 @@ from tqdm import tqdm
 from tasks import history
 from tasks.data import conversations, fingerprints, replies
 from tasks.data.batches import InMemory
-from tasks.data.conversations import Chat, Completion, older_identity
+from tasks.data.conversations import PAIR_KEYS, Chat, Completion
 from tasks.data.notes import Notes
+from tasks.data.older_identities import Aliases
 from tasks.data.records import Record
 from tasks.data.replies import Encoded
 from tasks.data.templates import Templates
@@ -61,12 +61,7 @@ class ChatReader:
         self._notes = Notes("chats")
         self._first: dict[type, str] = {}
         past = history.current()
-        self._recorded = {
-            int(content)
-            for record in (*past.records, *past.source.records)
-            for contents in (record.inherited, *(rows[:, 0] for rows in record.samples.values()))
-            for content in contents
-        }
+        self._aliases = Aliases([*past.records, *past.source.records])
 
     def read(self, records: Iterable[Record], fewest: int) -> tuple[Chats, np.ndarray]:
         """The chats, and each one's row for the run's record."""
@@ -90,7 +85,7 @@ class ChatReader:
             torch.frombuffer(spans, dtype=torch.int64).view(-1, 2),
         )
         identities, labels = np.stack(contents, 1)
-        return chats, fingerprints.labelled(identities, labels, places)
+        return chats, fingerprints.labelled(self._aliases.applied(identities), labels, places)
 
     def warn(self) -> None:
         """Of all that was left out or cut."""
@@ -111,12 +106,8 @@ class ChatReader:
         if isinstance(chat, Completion):
             return chat.identity, [replies.of_completion(chat, self._templates.tokenizer)]
         identity = chat.identity
-        if self._recorded:  # weights that an older run trained know a chat by its older identity
-            with suppress(TypeError, KeyError, AttributeError):  # none could read this one
-                older = older_identity(record.values[keys[0]])
-                identity = (
-                    older if fingerprints.of_bytes([older])[0] in self._recorded else identity
-                )
+        if keys != PAIR_KEYS:
+            self._aliases.add(identity, record.values[keys[0]])
         return identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
 
     def _cut(self, sequences: list[Encoded], where: str) -> list[Encoded]:

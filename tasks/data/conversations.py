@@ -77,19 +77,6 @@ class Completion:
         return json.dumps([self.prompt, self.completion]).encode()
 
 
-def older_identity(turns: list[Message]) -> bytes:
-    """A chat's identity in a run of format 3, which had every key of its turns in it."""
-    said = [joined(turn) for turn in turns if turn["role"] not in INSTRUCTING]
-    return json.dumps(said, sort_keys=True).encode()
-
-
-def joined(turn: Message) -> Message:
-    """With its content as one string, as such a run had it."""
-    if isinstance(content := turn.get("content") or "", list):
-        content = "".join(part["text"] for part in content)
-    return turn | {"content": content}
-
-
 def is_chat(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and bool(_AS_A_STRING.match(value)))
 
@@ -251,9 +238,10 @@ def _call(where: str, call: Any) -> Message:
         example = '{"function": {"name": "...", "arguments": {...}}}'
         raise ValueError(f"{where} has the tool call {json.dumps(call):.40}; write it as {example}")
     given: Any = next(filter(None, map(function.get, _ARGUMENT_KEYS)), {})
-    others = function.keys() - {*_ARGUMENT_KEYS, "name", "id", "type", "index"}
-    if others and not function.keys() & {*_ARGUMENT_KEYS}:
-        raise ValueError(f"{where} has a tool call with {min(others)!r}; call that key arguments")
+    unknown = function.keys() - {"name", "id", "type", "index"}
+    if unknown and unknown.isdisjoint(_ARGUMENT_KEYS):  # which may hold its arguments
+        problem = f"{where} has a tool call with {min(unknown)!r} and no arguments"
+        raise ValueError(f'{problem}; call that key arguments, or add "arguments": {{}}')
     if not isinstance(arguments := _decoded(where, "a call's arguments", given), dict):
         raise ValueError(f"{where} has the arguments {json.dumps(arguments):.40}; give an object")
     named = {"id": call["id"]} if call.get("id") else {}

@@ -13,8 +13,9 @@ from typing import Any
 
 from tasks.data import records, text
 from tasks.data.chats import ChatReader
-from tasks.data.conversations import Message, joined, older_identity
+from tasks.data.conversations import Message
 from tasks.data.corpus import Corpus
+from tasks.data.older_identities import joined, older_identity
 from tasks.data.records import Record
 from tasks.data.replies import Encoded
 from tasks.data.templates import common_start, undated

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ from tasks.extras import require
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
 _STARTS_AS_A_RECORD = re.compile(r"""\{["']\w+["']\s*:""")
-_QUOTED = re.compile('"([^"]|"")*"')
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _CHUNK = 1000  # records
@@ -48,18 +48,19 @@ def read(paths: Iterable[Path], keys: Collection[str]) -> Iterator[Record]:
 
 
 def has_records(path: Path, headers: Collection[Collection[str]]) -> bool:
-    """Whatever its name, a file does if it is JSON, or begins with one of these sets of columns."""
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".csv", ".tsv") or is_json(path):
+    """Under any name, a file does if it is JSON, or a table with one of these sets of columns."""
+    if path.is_dir() or path.suffix.lower() in (".parquet", *_TABLE_SUFFIXES) or is_json(path):
         return True
     if (found := _header(path, {_folded(key) for keys in headers for key in keys})) is None:
         return False
     start, separator, names = found
     if not any({*map(_folded, names)} >= {*map(_folded, header)} for header in headers):
         return False
-    # A line of prose may have such words too, but the next one then has another shape.
-    below = (line for number, line in text.lines(path) if number > start)
-    first = next(csv.reader(below, delimiter=separator), [])
-    return len(names) == len(first) > 1 or "".join(first).startswith("[{")
+    # A line of prose may have such words too, but the lines below it then have other shapes.
+    rows = list(islice(_split(path, start + 1, separator), _CHUNK))
+    if len(names) == 1:
+        return bool(rows) and "".join(rows[0]).startswith("[{")
+    return sum(len(row) == len(names) for row in rows) > 0.9 * len(rows)
 
 
 def is_json(path: Path) -> bool:
@@ -67,8 +68,10 @@ def is_json(path: Path) -> bool:
     if path.suffix.lower() in JSON_SUFFIXES:
         return True
     start = [line[:100] for _, line in islice(text.lines(path), 4)]
+    if _STARTS_AS_JSON.match("".join(start)):
+        return True
     records = [line for line in start if _STARTS_AS_A_RECORD.match(line)]
-    return bool(_STARTS_AS_JSON.match("".join(start))) or len(records) > 1
+    return len(records) > 1 and path.suffix.lower() not in _TABLE_SUFFIXES  # whose cells may be so
 
 
 def _folded(key: str) -> str:
@@ -114,6 +117,8 @@ def _of_table(path: Path, keys: Collection[str]) -> Iterator[Record]:
     if (header := _header(path, keys)) is None:
         return
     start, separator, names = header
+    if twice := [key for key in keys if [*map(_folded, names)].count(key) > 1]:
+        raise ValueError(f"{path} has two columns called {twice[0]!r}; rename one")
     lines = _Lines(path, start)
     quoting = csv.QUOTE_NONE if _is_unquoted(path, start, separator) else csv.QUOTE_MINIMAL
     # Only this engine refuses a quote that ends inside a cell.
@@ -140,7 +145,7 @@ def _of_table(path: Path, keys: Collection[str]) -> Iterator[Record]:
 
 def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | None:
     """The number, separator and cells of the first line that names the most keys."""
-    csv.field_size_limit(split_files.MAX_BYTES)
+    csv.field_size_limit(split_files.MAX_BYTES)  # for every reader from here on, pandas' too
     candidates = [
         (number, separator, _cells(line, separator))
         for number, line in islice(text.lines(path), _MOST_TITLE_LINES)
@@ -153,23 +158,32 @@ def _header(path: Path, keys: Collection[str]) -> tuple[int, str, list[str]] | N
         number, _, cells = candidate
         return len({*map(_folded, cells)} & {*keys}), sum(map(bool, cells)) > 1, -number, len(cells)
 
-    header = max(candidates, key=rank)
-    if twice := [key for key in keys if [*map(_folded, header[2])].count(key) > 1]:
-        raise ValueError(f"{path} has two columns called {twice[0]!r}; rename one")
-    return header
+    return max(candidates, key=rank)
 
 
 def _is_unquoted(path: Path, start: int, separator: str) -> bool:
-    """A TSV often is. It shows by a whole row with a stray quote, which another row follows."""
+    """A TSV often is. Read with quoting, it then fails, or its cells take in whole rows."""
     if separator != "\t":
         return False
-    rows = (line.split("\t") for number, line in text.lines(path) if number >= start)
-    header = next(rows)
-    for row, following in pairwise(chain(rows, [header])):
-        is_stray = any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in row)
-        if is_stray and len(row) == len(following) == len(header):
-            return True
-    return False
+    rows, takes_in_rows = _split(path, start, separator, strict=True), False
+    try:
+        tabs = len(next(rows)) - 1
+        for row in rows:
+            if len(lines := "\t".join(row).split("\n")) == 1:
+                continue
+            if any(line.count("\t") != tabs or line.startswith("\t") for line in lines):
+                return False  # a text of several lines, which only quoting allows
+            takes_in_rows = True
+    except csv.Error:
+        return True
+    # The shape fits both ways, so a doubled quote decides.
+    return takes_in_rows and not any('""' in line for _, line in text.lines(path))
+
+
+def _split(path: Path, start: int, separator: str, strict: bool = False) -> Iterator[list[str]]:
+    """The rows from this line on, to tell a file's kind by."""
+    lines = (line + "\n" for number, line in text.lines(path) if number >= start)
+    return csv.reader(lines, delimiter=separator, strict=strict)
 
 
 def _cells(line: str, separator: str) -> list[str]:

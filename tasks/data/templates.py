@@ -122,7 +122,7 @@ class Template:
         if answered.endswith(closing):  # one token more, or the model would never learn to stop
             last = max(last, bisect_right(ends, len(said)) + 1)
         stop = text[len(said) : ends[min(last, len(ends)) - 1]].strip()
-        if stop and any(_words(each).startswith(stop) for each in messages[turn + 1 : turn + 2]):
+        if stop and turn + 1 < len(messages) and _words(messages[turn + 1]).startswith(stop):
             return range(0)  # nothing but the next turn's own words would end it
         return range(bisect_right(ends, _shared(answered, asked)), last)
 

@@ -6,7 +6,8 @@ import torch
 
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
-from tasks.classification import Classification
+from tasks.classification import Classification, labels_of
+from tasks.semi_supervised import SemiSupervised
 
 
 def test_shifts_reach_every_neighbour():
@@ -45,18 +46,29 @@ def test_whole_numbers_are_classes():
         Classification([(torch.zeros(2), n // 2) for n in range(99)]).model_arguments()
 
 
-def test_a_sample_without_a_label_counts_in_no_metric():
+def partly_labelled(kind=Classification, test=(0, 1, 0, 1), **settings):
     logits = torch.tensor([[0.0, math.log(3)]] * 4)
-    given = {"train": [0, 1, 0, 1], "val": [1, -100, 1, 0], "test": [-100] * 4}
-    task = Classification(
-        {
-            split: torch.utils.data.TensorDataset(logits + shift, torch.tensor(labels))
-            for shift, (split, labels) in enumerate(given.items())
-        }
-    )
+    given = {"train": [0, 1, -100, 1], "val": [1, -100, 1, 0], "test": test}
+    splits = {
+        split: torch.utils.data.TensorDataset(logits + shift, torch.tensor(labels))
+        for shift, (split, labels) in enumerate(given.items())
+    }
+    task = kind(data=splits, **settings)
     assert task.model_arguments()["num_classes"] == 2
+    return task
+
+
+def test_a_sample_without_a_label_counts_in_no_metric():
+    task = partly_labelled()
     task.setup(torch.nn.Identity(), Context(torch.device("cpu"), 0, batch_size=4))
     loss = -(2 * math.log(3 / 4) + math.log(1 / 4)) / 3
     assert task.evaluate(task.model, "val") == pytest.approx({"loss": loss, "accuracy": 2 / 3})
+    few = partly_labelled(SemiSupervised, labels=3).splits["train"]
+    assert sorted(labels_of(few)) == [0, 1, 1]
+
+
+def test_what_needs_labels_is_refused_before_training():
     with pytest.raises(ValueError, match="every label of the test split is -100"):
-        task.evaluate(task.model, "test")
+        partly_labelled(test=[-100] * 4)
+    with pytest.raises(ValueError, match="mixup and cutmix need a class"):
+        partly_labelled(mixup=0.2)

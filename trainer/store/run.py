@@ -76,7 +76,7 @@ class Run:
 
     @property
     def unchecked(self) -> bool:
-        """Whether it began before chats and language models were checked."""
+        """Whether it began before chats, labels and models were checked."""
         return self.version < 4
 
     def launch_folder(self) -> Path:

@@ -185,10 +185,25 @@ def test_a_run_that_starts_from_an_older_one_knows_its_chats(cli):
     shutil.copytree(ROOT / "tests/fixtures/0.4.0/runs", ".", dirs_exist_ok=True)
     older, file = splits.load(Run(Path("weights")))[0], Path("weights.jsonl")
     new = (json.dumps({"messages": chat(f"{n}?", "no")}) + "\n" for n in range(9))
-    file.write_text("".join(new) + file.read_text())
+    chats = [json.loads(line) for line in file.read_text().splitlines()]
+    for turn in (turn for each in chats for turn in each["messages"]):
+        turn["weight"] = 1
+    copies = (json.dumps(each) + "\n" for each in chats)
+    file.write_text("".join([*new, *copies]) + file.read_text())
     line = "task=language model.name=lm task.root=weights.jsonl train.steps=1"
     record = splits.load(cli.train("run", f"{line} train.init_from=weights"))[0]
     assert set(older.trained) <= set(record.samples["train"][:, 0])
+    assert len({content for rows in record.samples.values() for content in rows[:, 0]}) == 9 + len(
+        chats
+    )
+    assert "warning" not in cli("resume run train.steps=2")
+
+
+def test_a_prompt_that_is_another_whole_chat_resumes(cli, tiny_lm):
+    chats = [chat(f"{n}?", "a", "more", "b") for n in range(15)]
+    pairs = [{"prompt": c[:n], "completion": c[n : 2 * n]} for c in chats for n in (1, 2)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    cli.train("run", f"task=language model.name={tiny_lm} task.root=pairs.jsonl train.steps=1")
     assert "warning" not in cli("resume run train.steps=2")
 
 

@@ -48,9 +48,33 @@ def test_each_format_gives_the_same_tokens_and_splits(tiny_lm, tmp_path, rows):
         assert task.splits["test"].tensors[0].equal(clean.splits["test"].tensors[0]), name
 
 
-def test_prose_that_begins_like_a_header_is_text(tmp_path):
-    (file := tmp_path / "a.txt").write_text("Conversation\nText, he said, is all.")
+@pytest.mark.parametrize(
+    "start",
+    [
+        "Conversation\nText, he said, is all.",
+        "Notes\nA page has images, text, and tables.\nIt was long, dull, and grey.",
+        "Story\nMessages, messages, messages!\nThen he ate, slept, and woke.",
+        "# Slang\n| Text | Meaning |\n|---|---|\n| brb | back soon |",
+    ],
+)
+def test_prose_that_begins_like_a_table_is_text(tmp_path, start):
+    (file := tmp_path / "a.txt").write_text(f"{start}\nSo it goes on, and on.\nThe end.")
     assert ["".join(each) for each in Corpus(file, None).documents("train")] == [file.read_text()]
+
+
+@pytest.mark.parametrize("columns", [["text", "id"], ["id", "text"], ["meta", "text", "id"]])
+@pytest.mark.parametrize("odd", ["Nice\n", 'He said\n"no"', "def f():\n\treturn 1", "a\n\nb\tc"])
+def test_a_tsv_from_pandas_reads_back(tmp_path, columns, odd):
+    texts = ['so "good"', odd, "plain"]
+    table = pd.DataFrame({"text": texts, "id": 1, "meta": [{"from": "web"}] * 3})
+    table[columns].to_csv(file := tmp_path / "a.tsv", sep="\t", index=False)
+    assert [record.values["text"] for record in records.read([file], ["text"])] == texts
+
+
+def test_two_stray_quotes_in_a_tsv_do_not_join_the_rows_between_them(tmp_path):
+    texts = ['"Best ever, she said', "fine", 'a screen of 15"']
+    (file := tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{t}\t1\n" for t in texts))
+    assert [record.values["text"] for record in records.read([file], ["text"])] == texts
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes_and_its_rows(tmp_path):
