@@ -15,13 +15,11 @@ from tasks import augmentation, history, randomness, supervised
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
 from tasks.data import image_folder, images
-from tasks.data.batches import InMemory, as_pair, collate_of, subset
+from tasks.data.batches import IGNORED, InMemory, as_pair, collate_of, subset
 from tasks.data.image_folder import ImageFiles
 from tasks.data.pictures import Size
 from tasks.dataset import DatasetTask
 from tasks.preprocessing import Preprocessing, Statistics, first_inputs, published_with
-
-UNLABELLED = -100  # which cross-entropy ignores
 
 _MOST_NAMES = 12
 
@@ -103,7 +101,7 @@ class Classification(DatasetTask):
         self.__follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
-        if UNLABELLED in self.__labels and not self.__unchecked:
+        if IGNORED in self.__labels and not self.__unchecked:
             self.__labelled = self.__find_labelled()
         if (classes := self._class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
@@ -119,7 +117,7 @@ class Classification(DatasetTask):
     def __find_labelled(self) -> dict[str, Tensor]:
         found = {}
         for split, dataset in self.splits.items():
-            has_label = torch.tensor(labels_of(dataset)) != UNLABELLED
+            has_label = torch.tensor(labels_of(dataset)) != IGNORED
             if not has_label.any():
                 raise ValueError(f"every label of the {split} split is -100; give some a class")
             if not has_label.all():
@@ -232,10 +230,10 @@ class Classification(DatasetTask):
         if "train" not in self.__labelled:
             return F.cross_entropy(logits, labels, label_smoothing=self.__smoothing)
         total = F.cross_entropy(logits, labels, label_smoothing=self.__smoothing, reduction="sum")
-        return total / (labels != UNLABELLED).sum().clamp(min=1)  # a batch may have no label
+        return total / (labels != IGNORED).sum().clamp(min=1)  # a batch may have no label
 
     def batch_weight(self, batch: Any) -> Tensor | None:
-        return (batch[1] != UNLABELLED).sum() if "train" in self.__labelled else None
+        return (batch[1] != IGNORED).sum() if "train" in self.__labelled else None
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, labels = supervised.predict(model, batch[0]), batch[1]
@@ -274,9 +272,8 @@ def _label(value: Any) -> int:
             f"a label has {len(value)} values; give the number of its class, or use task=regression"
         )
     try:
-        if (
-            label := int(value[0] if isinstance(value, list) else value)
-        ) >= 0 or label == UNLABELLED:
+        label = int(value[0] if isinstance(value, list) else value)
+        if label >= 0 or label == IGNORED:
             return label
     except (TypeError, ValueError):
         pass

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from tasks import history
 from tasks.data import text
-from tasks.data.chats import IGNORED, ChatReader, Chats
+from tasks.data.batches import IGNORED
+from tasks.data.chats import ChatReader, Chats
 from tasks.data.corpus import Corpus
 from tasks.data.older_runs import OlderChatReader, OlderCorpus
 from tasks.data.splits import Splits

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tasks import randomness
 from tasks.augmentation import shift_and_flip
-from tasks.classification import UNLABELLED, Classification, labels_of
-from tasks.data.batches import fetch, subset, to_device
+from tasks.classification import Classification, labels_of
+from tasks.data.batches import IGNORED, fetch, subset, to_device
 from tasks.needs import Needs
 from tasks.supervised import predict
 
@@ -53,7 +53,8 @@ class SemiSupervised(Classification):
         self.weight, self.ramp, self.confidence, self.noise = weight, ramp, confidence, noise
         # The loader, and with it any transform or mixing, has only the pictures with a label.
         self.pool, self.step = self.splits["train"], 0
-        self.splits["train"] = subset(self.pool, _balanced(labels_of(self.pool), labels))
+        chosen = _balanced(torch.tensor(labels_of(self.pool)), labels)
+        self.splits["train"] = subset(self.pool, chosen)
         source = getattr(self.pool, "dataset", self.pool)
         self.splits["train"].classes = getattr(source, "classes", None)
 
@@ -97,11 +98,11 @@ class SemiSupervised(Classification):
         self.step = state["step"]
 
 
-def _balanced(labels: list[int], count: int) -> Tensor:
+def _balanced(labels: Tensor, count: int) -> Tensor:
     """The indices of one sample of each class, then of another of each, and so on."""
     order = torch.randperm(len(labels), generator=randomness.generator("labelled"))
-    order = order[torch.tensor(labels)[order] != UNLABELLED]
-    shuffled, turn = torch.tensor(labels)[order], torch.empty_like(order)
+    order = order[labels[order] != IGNORED]
+    shuffled, turn = labels[order], torch.empty_like(order)
     if not len(classes := shuffled.unique()) <= count <= len(order):
         raise ValueError(f"labels is {count}; use {len(classes)} to {len(order)}, for this data")
     for label in classes:

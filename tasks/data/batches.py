@@ -10,6 +10,9 @@ from torch.utils.data import Dataset, Subset, default_collate
 
 from tasks import randomness
 
+IGNORED = -100
+"""The label of a sample or a token that is not learned, which cross-entropy ignores."""
+
 
 class InMemory(Dataset[Any]):
     """Tensors that give a whole batch for a tensor of indices, many times faster than collating."""

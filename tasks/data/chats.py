@@ -12,15 +12,13 @@ from tqdm import tqdm
 
 from tasks import history
 from tasks.data import conversations, fingerprints, replies
-from tasks.data.batches import InMemory
+from tasks.data.batches import IGNORED, InMemory
 from tasks.data.conversations import PAIR_KEYS, Chat, Completion
 from tasks.data.notes import Notes
 from tasks.data.older_identities import Aliases
 from tasks.data.records import Record
 from tasks.data.replies import Encoded
 from tasks.data.templates import Templates
-
-IGNORED = -100  # by cross-entropy
 
 
 class Chats(InMemory):
