@@ -57,6 +57,7 @@ class Language(DatasetTask):
     __remarks: Sequence[str] = ()
     __twins: Mapping[str, str | None] = MappingProxyType({})
     __tokenizer_name: str | None = None
+    __older_chat_hashes = False
 
     def __init__(
         self,
@@ -75,6 +76,7 @@ class Language(DatasetTask):
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self.__tokenizer_name = block, str(tokenizer)
         past = history.current()
+        self.__older_chat_hashes = past.older_chat_hashes or past.unchecked
         read, reader_of = (OlderCorpus, OlderChatReader) if past.unchecked else (Corpus, ChatReader)
         field = None if field is None else str(field)
         corpus = None if root is None else read(root, field)
@@ -145,7 +147,8 @@ class Language(DatasetTask):
 
     def export_metadata(self) -> dict[str, Any]:
         metadata = {"tokenizer": self.__tokenizer_name, "training_templates": dict(self.__twins)}
-        return {key: value for key, value in metadata.items() if value}
+        present = {key: value for key, value in metadata.items() if value}
+        return present | {"older_chat_hashes": self.__older_chat_hashes}
 
     def prepare(self, batch: Any, position: int | None) -> Any:
         stored = isinstance(batch, list | tuple) and getattr(batch[0], "dtype", None) == torch.int32

@@ -59,7 +59,8 @@ class ChatReader:
         self._notes = Notes("chats")
         self._first: dict[type, str] = {}
         past = history.current()
-        self._aliases = Aliases([*past.records, *past.source.records])
+        self._has_aliases = past.older_chat_hashes
+        self._aliases = Aliases([*past.records, *past.source.records] if self._has_aliases else [])
 
     def read(self, records: Iterable[Record], fewest: int) -> tuple[Chats, np.ndarray]:
         """The chats, and each one's row for the run's record."""
@@ -104,7 +105,7 @@ class ChatReader:
         if isinstance(chat, Completion):
             return chat.identity, [replies.of_completion(chat, self._templates.tokenizer)]
         identity = chat.identity
-        if keys != PAIR_KEYS:
+        if self._has_aliases and keys != PAIR_KEYS:
             self._aliases.add(identity, record.values[keys[0]])
         return identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
 

@@ -24,7 +24,7 @@ def joined(turn: Message) -> Message:
 
 
 class Aliases:
-    """Gives a chat and all of its copies the hash under which the records know one of them."""
+    """Gives a chat and all of its copies the older hash of one of them, and so its older split."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._trained: set[int] = set()
@@ -37,15 +37,15 @@ class Aliases:
         self._aliases: dict[int, int] = {}
 
     def add(self, identity: bytes, turns: list[Message]) -> None:
-        if not self._known:
-            return
         try:
             new, older = fingerprints.of_bytes([identity, older_identity(turns)]).tolist()
         except (TypeError, KeyError, AttributeError):  # a form that no older run could read
             return
-        if known := {new, older, self._aliases.get(new, new)} & self._known:
-            # If one copy was trained on, none may be scored.
-            self._aliases[new] = min(known & self._trained or known)
+        hashes = {older, self._aliases.get(new, older)} | ({new} & self._known)
+        # If one copy was trained on, none may be scored. Unless a record tells, the likeliest has
+        # the middle hash, since the lowest hashes test and the highest validate.
+        likely = hashes & self._trained or hashes & self._known or hashes
+        self._aliases[new] = min(likely, key=lambda each: abs(each - 2**63))
 
     def applied(self, hashes: np.ndarray) -> np.ndarray:
         return np.array([self._aliases.get(each, each) for each in hashes.tolist()], np.uint64)

@@ -199,6 +199,23 @@ def test_a_run_that_starts_from_an_older_one_knows_its_chats(cli):
     assert "warning" not in cli("resume run train.steps=2")
 
 
+@pytest.mark.parametrize("older", [True, False], ids=["older", "new"])
+def test_runs_that_start_from_exports_score_no_chat_that_was_trained_on(cli, older):
+    shutil.copytree(ROOT / "tests/fixtures/0.4.0/runs", ".", dirs_exist_ok=True)
+    line = "task=language model.name=lm task.root=weights.jsonl train.steps=1"
+    run = Run(Path("weights")) if older else cli.train("first", line)
+
+    def lines_by_split(run):
+        return {split: set(rows[:, 2]) for split, rows in splits.load(run)[0].samples.items()}
+
+    first = lines_by_split(run)
+    for name, export in [("second", "folder"), ("third", "file.safetensors")]:
+        cli(f"export {run} -o {export}")
+        run = cli.train(name, f"{line} train.init_from={export}")
+        assert "warning" not in cli(f"resume {name} train.steps=2")
+        assert lines_by_split(run) == first
+
+
 def test_a_prompt_that_is_another_whole_chat_resumes(cli, tiny_lm):
     chats = [chat(f"{n}?", "a", "more", "b") for n in range(15)]
     pairs = [{"prompt": c[:n], "completion": c[n : 2 * n]} for c in chats for n in (1, 2)]
