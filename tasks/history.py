@@ -63,7 +63,7 @@ class History:
     unchecked: bool = False
     """Whether it began before chats, labels and models were checked, and must go on as it was."""
     older_chat_hashes: bool = False
-    """Whether it, or a run that its weights come from, knew a chat by all the keys of its turns."""
+    """Whether a run that its initial weights come from knew a chat by all the keys of its turns."""
     templates: Mapping[str, str | None] = field(default_factory=dict)
     """The marked chat templates that the run began with."""
     source: Source = Source()

@@ -76,7 +76,7 @@ class Language(DatasetTask):
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self.__tokenizer_name = block, str(tokenizer)
         past = history.current()
-        self.__older_chat_hashes = past.older_chat_hashes or past.unchecked
+        self.__older_chat_hashes = past.older_chat_hashes
         read, reader_of = (OlderCorpus, OlderChatReader) if past.unchecked else (Corpus, ChatReader)
         field = None if field is None else str(field)
         corpus = None if root is None else read(root, field)
@@ -111,7 +111,7 @@ class Language(DatasetTask):
             for split in corpus.files
         }
         reader.warn()
-        self.__chats = [chats for chats, _ in given.values()]
+        self.__chats = [read.chats for read in given.values()]
         content = [part for c in self.__chats for part in (c.tokens, c.learned, c.spans)]
         return split_chats(given, eval_blocks), content
 
@@ -146,9 +146,12 @@ class Language(DatasetTask):
         return "\n".join([summary, *self.__remarks])
 
     def export_metadata(self) -> dict[str, Any]:
-        metadata = {"tokenizer": self.__tokenizer_name, "training_templates": dict(self.__twins)}
-        present = {key: value for key, value in metadata.items() if value}
-        return present | {"older_chat_hashes": self.__older_chat_hashes}
+        metadata = {
+            "tokenizer": self.__tokenizer_name,
+            "training_templates": dict(self.__twins),
+            "older_chat_hashes": self.__older_chat_hashes,
+        }
+        return {key: value for key, value in metadata.items() if value}
 
     def prepare(self, batch: Any, position: int | None) -> Any:
         stored = isinstance(batch, list | tuple) and getattr(batch[0], "dtype", None) == torch.int32

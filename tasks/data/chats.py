@@ -1,8 +1,10 @@
 """Chats, and prompts with completions, as a dataset of tokens of which the replies are learned."""
 
+import warnings
 from array import array
 from collections.abc import Iterable
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +49,14 @@ class Chats(InMemory):
         return Chats(self.tokens, self.learned, self.spans[indices])
 
 
+class Read(NamedTuple):
+    chats: Chats
+    rows: np.ndarray
+    """Each one's, for the run's record."""
+    groups: np.ndarray | None
+    """The hash of the longest chat that begins with each, which would give its replies away."""
+
+
 class ChatReader:
     """Tokenises the records of one split after another.
 
@@ -58,12 +68,13 @@ class ChatReader:
         self._templates, self._field, self._max_length = templates, field, max_length
         self._notes = Notes("chats")
         self._first: dict[type, str] = {}
+        self._longest: dict[int, tuple[int, int]] = {}
+        """For the hash of each beginning, the length and the hash of its longest chat."""
         past = history.current()
         self._has_aliases = past.older_chat_hashes
         self._aliases = Aliases([*past.records, *past.source.records] if self._has_aliases else [])
 
-    def read(self, records: Iterable[Record], fewest: int) -> tuple[Chats, np.ndarray]:
-        """The chats, and each one's row for the run's record."""
+    def read(self, records: Iterable[Record], fewest: int) -> Read:
         tokens, learned, spans = array("i"), array("b"), array("q")
         contents, places, count = [], [], 0
         for record in tqdm(records, "Tokenising", unit=" chats", delay=3, disable=None):
@@ -84,7 +95,8 @@ class ChatReader:
             torch.frombuffer(spans, dtype=torch.int64).view(-1, 2),
         )
         identities, labels = np.stack(contents, 1)
-        return chats, fingerprints.labelled(self._aliases.applied(identities), labels, places)
+        rows = fingerprints.labelled(self._aliases.applied(identities), labels, places)
+        return Read(chats, rows, self._groups(identities))
 
     def warn(self) -> None:
         """Of all that was left out or cut."""
@@ -105,9 +117,29 @@ class ChatReader:
         if isinstance(chat, Completion):
             return chat.identity, [replies.of_completion(chat, self._templates.tokenizer)]
         identity = chat.identity
+        self._add_beginnings(chat, identity)
         if self._has_aliases and keys != PAIR_KEYS:
             self._aliases.add(identity, record.values[keys[0]])
         return identity, list(replies.of_chat(chat, self._templates.marked(chat), self._notes))
+
+    def _add_beginnings(self, chat: Chat, identity: bytes) -> None:
+        identities = chain([identity], (each.identity for each in chat.beginnings))
+        whole, *hashes = fingerprints.of_bytes(identities).tolist()
+        beginnings = set(hashes) - {whole}
+        for each in beginnings:
+            self._longest[each] = max(self._longest.get(each, (0, 0)), (len(beginnings), whole))
+
+    def _groups(self, identities: np.ndarray) -> np.ndarray | None:
+        longest = [self._longest.get(each, (0, each))[1] for each in identities.tolist()]
+        if not self._has_aliases:
+            return np.array(longest, np.uint64)
+        if longest != identities.tolist():  # regrouped, they would score what was trained on
+            warnings.warn(
+                "some chats begin with others, and the initial weights come from a run that split "
+                "those apart, so the scores may be too good; score on new chats, as val and test",
+                stacklevel=1,
+            )
+        return None
 
     def _cut(self, sequences: list[Encoded], where: str) -> list[Encoded]:
         most, limit = self._max_length, f"task.max_length={self._max_length}"

@@ -3,8 +3,9 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tasks.data.notes import Notes
@@ -62,6 +63,11 @@ class Chat:
             if message["role"] not in INSTRUCTING:
                 said.append(turn)
         return json.dumps(said, sort_keys=True).encode()
+
+    @property
+    def beginnings(self) -> Iterator["Chat"]:
+        """The chat as far as each of its turns, to tell its identity there."""
+        return (replace(self, messages=self.messages[:end]) for end in range(len(self.messages)))
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Rule:
     """Each sample's, if they differ. `least` and `most` limit a split's sum of them."""
     least: int = 1
     most: float = math.inf
+    groups: np.ndarray | None = None
+    """For each sample, the hash that decides its split, if that is not always its content's."""
 
 
 def divide(given: Samples, rule: Rule, classes: Sequence[str] = ()) -> Indices:
@@ -119,24 +121,28 @@ def _by_content(given: Samples, rule: Rule, sources: list[Record], trained: np.n
     the next hashes, which more data can only give back to training.
     """
     contents, labels, _ = given["train"].T
+    keys = contents if rule.groups is None else rule.groups
     # Where repeats are the data's nature, as in a truth table, it can spare no whole content.
     if len(np.unique(contents)) < min(_FEWEST_DIFFERENT, len(contents) / 2):
-        contents, sources, trained = _numbered(contents), [], _joined([])
-    different, first, inverse = np.unique(contents, return_index=True, return_inverse=True)
+        keys, sources, trained = _numbered(contents), [], _joined([])
+    different, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     lengths = np.ones(len(first)) if rule.lengths is None else rule.lengths[first]
     classes = labels[first] if rule.each_class else np.zeros(len(first))
     groups = [np.flatnonzero(classes == label) for label in np.unique(classes)]
     missing = [split for split in SPLITS if split not in given]
     priority = {"test": different / 2.0**64, "val": 1 - different / 2.0**64}
 
-    free = ~np.isin(different, trained)
+    def has_any(hashes: np.ndarray) -> np.ndarray:
+        return np.isin(different, keys[np.isin(contents, hashes)])
+
+    free = ~has_any(trained)
     for group in groups:
         if len(group) <= len(missing):
             free[group] = False
         elif free[group].all():  # one is left to train on
             free[group[len(group) // 2]] = False
     for split in missing:  # what the initial weights were scored on keeps its split
-        kept = np.isin(different, _joined([source.samples[split][:, 0] for source in sources]))
+        kept = has_any(_joined([source.samples[split][:, 0] for source in sources]))
         for other in missing:
             priority[other][kept] = -1 if other == split else math.inf
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tasks import history, randomness
 from tasks.data import fingerprints
 from tasks.data.batches import InMemory
-from tasks.data.chats import Chats
+from tasks.data.chats import Read
 from tasks.data.holdout import Indices, Rule, Samples, divide
 from tasks.data.splits import Splits
 from tasks.history import SPLITS
@@ -21,12 +21,13 @@ Texts = Mapping[str, tuple[Tensor, list[int]]]
 """For each split that was given, its tokens and the ends of its documents."""
 
 
-def split_chats(given: Mapping[str, tuple[Chats, np.ndarray]], most: int) -> Splits:
-    rows = {split: own for split, (_, own) in given.items()}
+def split_chats(given: Mapping[str, Read], most: int) -> Splits:
+    rows = {split: read.rows for split, read in given.items()}
     order = torch.randperm(len(rows["train"]), generator=randomness.generator("split")).numpy()
+    rule = Rule(partial(_last, rows, order, most), most=most, groups=given["train"].groups)
     splits = Splits()
-    for split, chosen in divide(rows, Rule(partial(_last, rows, order, most), most=most)).items():
-        splits[split] = given.get(split, given["train"])[0].subset(torch.from_numpy(chosen))
+    for split, chosen in divide(rows, rule).items():
+        splits[split] = given.get(split, given["train"]).chats.subset(torch.from_numpy(chosen))
     return splits
 
 

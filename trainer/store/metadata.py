@@ -30,12 +30,13 @@ def of_splits(run: Run) -> Metadata:
     """How its samples got their splits, which a run that starts from its weights must know."""
     if records := splits.load(run):
         return {
+            "run_version": run.version,
             "split_by": records[0].split_by,
             "split_sizes": {split: len(rows) for split, rows in records[0].samples.items()},
             "given_splits": list(records[0].given),
         }
     if not run.older_format:  # its task splits no dataset
-        return {"split_by": "content"}
+        return {"run_version": run.version, "split_by": "content"}
     sizes = Checkpoints(run).newest_task_state().get("sizes", {})
     if "labels" in run.config().task:  # a semi-supervised run counts only the labelled ones
         sizes.pop("train", None)

@@ -36,7 +36,8 @@ def for_training(run: Run, config: Config) -> History:
         classes=found.get("label_names", ()),
         same_settings=same,
     )
-    older = found.get("older_chat_hashes", "split_by" in found)  # which all of our weights have
+    is_ours = "split_by" in found
+    older = found.get("older_chat_hashes", is_ours and found.get("run_version", 0) < 4)
     return replace(new, source=source, older_chat_hashes=older, preprocessing=found)
 
 
@@ -47,7 +48,7 @@ def of_run(run: Run) -> History:
         classes=kept.get("label_names", ()),
         older_format=run.older_format,
         unchecked=run.unchecked,
-        older_chat_hashes=kept.get("older_chat_hashes", True),
+        older_chat_hashes=kept.get("older_chat_hashes", False),
         templates=kept.get("training_templates", {}),
         preprocessing=kept,
     )

@@ -39,7 +39,7 @@ def sequences(template, record, max_length=99_999):
     tokenizer = tokenizer_for(template)
     record = record if isinstance(record, dict) else {"messages": record}
     reader = ChatReader(Templates(tokenizer, {}), None, max_length)
-    chats, _ = reader.read([Record("line 1", copy.deepcopy(record))], fewest=1)
+    chats = reader.read([Record("line 1", copy.deepcopy(record))], fewest=1).chats
     reader.warn()
     texts = []
     for start, end in chats.spans.tolist():

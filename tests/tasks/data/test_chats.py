@@ -11,6 +11,7 @@ import transformers
 
 from tasks import Context
 from tasks.data import templates
+from tasks.history import History, following
 from tasks.language import Language
 from tasks.models.language import causal_lm
 from tests.cli import ROOT
@@ -214,6 +215,43 @@ def test_runs_that_start_from_exports_score_no_chat_that_was_trained_on(cli, old
         run = cli.train(name, f"{line} train.init_from={export}")
         assert "warning" not in cli(f"resume {name} train.steps=2")
         assert lines_by_split(run) == first
+
+
+def test_a_subclass_with_its_own_metadata_keeps_its_splits(cli, monkeypatch):
+    monkeypatch.setattr(Language, "export_metadata", lambda _: {})
+    test_runs_that_start_from_exports_score_no_chat_that_was_trained_on(cli, older=False)
+
+
+def test_older_weights_keep_chats_apart_from_their_beginnings(tiny_lm, tmp_path):
+    chats = [chat(f"{n}?", "a", "more", "b")[:end] for n in range(40) for end in (2, 4)]
+    (file := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": c}) for c in chats))
+    older, heir = History(unchecked=True), History(older_chat_hashes=True)
+    with following(older):
+        Language(tiny_lm, file, field="messages")
+    with following(heir), pytest.warns(UserWarning, match="some chats begin with others"):
+        Language(tiny_lm, file)
+    for split, rows in older.found[0].samples.items():
+        assert heir.found[0].samples[split][:, 2].tolist() == rows[:, 2].tolist()
+
+
+def test_a_chat_shares_its_split_with_its_beginnings(cli, tiny_lm):
+    """They all open alike, which must not put them all in one split."""
+    whole = [chat("hi", "hi", f"{n}?", "a", "more", "b") for n in range(40)]
+
+    def conversations_by_split(name, chats, more=""):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats))
+        line = f"task=language model.name={tiny_lm} task.root={name}.jsonl train.steps=1 {more}"
+        samples = splits.load(cli.train(name, line))[0].samples
+        return {
+            split: {chats[place][2]["content"] for place in rows[:, 2] if len(chats[place]) > 2}
+            for split, rows in samples.items()
+        }
+
+    each_turn = [c[:end] for c in whole for end in (2, 4, 5, 6)]
+    assert conversations_by_split("turns", each_turn) == conversations_by_split("whole", whole)
+    assert "warning" not in cli("resume turns train.steps=2")
+    before = conversations_by_split("before", [c[:4] for c in whole])
+    assert conversations_by_split("longer", each_turn, "train.init_from=before") == before
 
 
 def test_a_prompt_that_is_another_whole_chat_resumes(cli, tiny_lm):
