@@ -121,7 +121,7 @@ def step(settings: str) -> Counts:
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         config = from_hydra(compose("config", settings.split()), {})
     with (
-        mock.patch("trainer.train.runtime.find_device", return_value=META),
+        mock.patch("trainer.parallel.runtime.find_device", return_value=META),
         mock.patch("tasks.randomness.seed_all"),
     ):
         state = build.build(config, Run(Path()), fresh=True)

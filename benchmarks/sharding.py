@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import print_header, print_row
-from trainer import ranks
 from trainer.__main__ import main as trainer
+from trainer.parallel import ranks
 
 RANKS, WIDTH, DEPTH = 4, 2048, 25
 MODEL_BYTES = 4 * (DEPTH - 1) * WIDTH**2

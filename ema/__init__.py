@@ -15,9 +15,9 @@
 
 from ema import compat, pickles, posthoc
 from ema.average import Average
+from ema.checkpoints.formats import Checkpoint, read_checkpoint
 from ema.checks import ShapeError
 from ema.engine.naming import unwrapped_state_dict
-from ema.foreign.formats import Checkpoint, read_checkpoint
 from ema.posthoc.checkpoints import average_checkpoints
 from ema.registry import Capabilities, capabilities, create, register
 from ema.schedules import (

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ema import schedules
+from ema.checkpoints import fitting, layouts
 from ema.checks import check_count, some
 from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
-from ema.foreign import fitting, layouts
 from ema.schedules import Schedule
 from ema.settings import Settings
 

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from ema import state, torch_private
 from ema.average import Average
+from ema.checkpoints import packed
 from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.optimizer_state import StateHooks
 from ema.engine.steps import after_real_step, innermost
-from ema.foreign import packed
 from ema.registry import register
 from ema.schedules import DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY, Decays
 

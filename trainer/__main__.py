@@ -17,7 +17,10 @@ def main() -> None:
     arguments, succeeded = sys.argv[1:], False
     try:
         if arguments and arguments[0] in COMMANDS:
-            if arguments[0] != "resume" and importlib.import_module("trainer.ranks").WORLD_SIZE > 1:
+            if (
+                arguments[0] != "resume"
+                and importlib.import_module("trainer.parallel.ranks").WORLD_SIZE > 1
+            ):
                 raise UserError(f"{arguments[0]} runs in one process; start it without torchrun")
             with importlib.import_module("trainer.console").short_warnings():
                 importlib.import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
@@ -40,7 +43,7 @@ def main() -> None:
             raise
         sys.exit(masked(report))
     finally:
-        if ranks := sys.modules.get("trainer.ranks"):
+        if ranks := sys.modules.get("trainer.parallel.ranks"):
             ranks.leave(together=succeeded)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from trainer import ranks
 from trainer.errors import masked
+from trainer.parallel import ranks
 
 
 def say(message: str) -> None:

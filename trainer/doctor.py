@@ -19,9 +19,9 @@ from torch import Tensor, nn
 import ema
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
+from trainer.parallel.runtime import REPEATABLE_CUBLAS
 from trainer.store.run import Run
 from trainer.train import lifecycle
-from trainer.train.runtime import REPEATABLE_CUBLAS
 
 # Many that are packed, one that is updated alone, and one that spans blocks on any device.
 _SIZES = [*[100] * 20, 10_001, 5_000_001]

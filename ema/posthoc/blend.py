@@ -9,9 +9,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ema.checkpoints.streaming import tensors
+from ema.checkpoints.streaming.tensors import Box, Saved, Stored
 from ema.checks import some
-from ema.foreign.streaming import tensors
-from ema.foreign.streaming.tensors import Box, Saved, Stored
 from ema.posthoc.movement import square
 
 # A cast of the whole state dict makes floats of these.

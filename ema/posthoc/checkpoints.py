@@ -10,11 +10,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ema.checkpoints.streaming import output, series
+from ema.checkpoints.streaming.finding import Source
+from ema.checkpoints.streaming.series import MAX_STEPS, Series
+from ema.checkpoints.streaming.tensors import Room
 from ema.checks import check_count
-from ema.foreign.streaming import output, series
-from ema.foreign.streaming.finding import Source
-from ema.foreign.streaming.series import MAX_STEPS, Series
-from ema.foreign.streaming.tensors import Room
 from ema.posthoc import blend, movement, profiles, weighting
 from ema.schedules import Decay, as_schedule
 

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     command = None if options.score is None else _command(options.score)
     _refuse_conflicts(options)
 
-    from trainer.analysis import average, average_search
+    from trainer.runs import average, average_search
 
     found = {"paths": options.sources, "steps": options.steps or None}
     asked = {kind: getattr(options, kind) for kind in _SCHEDULES}

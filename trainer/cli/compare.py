@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--force", action="store_true", help="replace files that are not ours")
     options = parser.parse_intermixed_args(arguments)
 
-    from trainer.analysis import comparison, comparison_plot
+    from trainer.runs import comparison, comparison_plot
     from trainer.store import outputs, plots
     from trainer.store.run import Run, to_json
 

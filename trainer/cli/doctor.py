@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> None:
 
     from trainer import doctor
     from trainer.config.values import Device
-    from trainer.train.runtime import find_device
+    from trainer.parallel.runtime import find_device
 
     try:
         device = find_device(TypeAdapter(Device).validate_python(options.device), "--device")

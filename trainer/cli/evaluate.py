@@ -13,11 +13,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with every digit")
     options = parser.parse_intermixed_args(arguments)
 
-    from trainer.analysis import outside
     from trainer.cli.overrides import asks_to_recompute, for_scoring
+    from trainer.runs import outside
+    from trainer.runs.weights import Weights
     from trainer.store import metadata
     from trainer.store.run import to_json
-    from trainer.train.weights import Weights
 
     config = for_scoring(options.run, options.overrides)
     if options.weights and outside.holds_weights(path := Path(options.weights).expanduser()):

@@ -34,9 +34,9 @@ def main(arguments: list[str]) -> None:
         kind = "file" if output.is_file() else "folder"
         raise UserError(f"-o is {options.output}, which is a {kind}; choose another name")
 
-    from trainer.analysis import export
     from trainer.cli.overrides import asks_to_recompute, for_scoring
-    from trainer.train.weights import Weights
+    from trainer.runs import export
+    from trainer.runs.weights import Weights
 
     weights = Weights(run, for_scoring(run, options.overrides))
     name, step, state = weights.read(options.weights)

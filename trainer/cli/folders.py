@@ -11,8 +11,8 @@ from typing import Any
 
 from omegaconf import ListConfig, OmegaConf
 
-from trainer import ranks
 from trainer.errors import UserError
+from trainer.parallel import ranks
 from trainer.store.run import Run
 
 # In the environment, which a launcher's workers inherit.

@@ -12,8 +12,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--schedule", choices=_SCHEDULES, help="for decays; else the run's own")
     options = parser.parse_intermixed_args(arguments)
 
-    from trainer.analysis import search
     from trainer.cli.overrides import for_scoring
+    from trainer.runs import search
 
     config = for_scoring(options.run, options.overrides)
     if options.schedule:

@@ -17,8 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from ema.files import atomic_write
-from trainer import console, ranks
+from trainer import console
 from trainer.errors import UserError
+from trainer.parallel import ranks
 from trainer.store import pickles
 from trainer.store.metrics import figures
 from trainer.store.run import Run

@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trainer import ranks
 from trainer.config.schema import Config, flatten
 from trainer.config.secrets import checksums, concealed, is_secret_key
 from trainer.errors import UserError, describe
+from trainer.parallel import ranks
 from trainer.store.run import EVENTS, OWN_NAMES, SPLITS_FILE, VERSION, Run
 
 # These change how a run is carried out, and not what it is.

@@ -15,8 +15,9 @@ from torchvision.transforms.functional import to_pil_image
 
 from ema.files import atomic_write
 from tasks import randomness
-from trainer import console, ranks
+from trainer import console
 from trainer.errors import describe
+from trainer.parallel import ranks
 from trainer.store import tensorboard
 from trainer.store.run import Run, to_json
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import yaml
 
-from trainer import console, ranks
+from trainer import console
 from trainer.config.paths import put_last
 from trainer.config.schema import Config, parse
 from trainer.errors import UserError
+from trainer.parallel import ranks
 from trainer.store.metrics import parse_row
 
 VERSION = 4

@@ -14,13 +14,14 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule
-from trainer import console, ranks
+from trainer import console
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
+from trainer.parallel import ranks
+from trainer.parallel.sharding import local
 from trainer.store.run import Run
 from trainer.train import groups
 from trainer.train.optimization import Plateau
-from trainer.train.sharding import local
 from trainer.train.state import TrainState
 
 _RAMPS = (ema.Warmup, ema.InversePower, ema.Ramp, ema.Debiased)

@@ -12,9 +12,9 @@ from trainer.config import secrets
 from trainer.config.instantiate import instantiate
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
+from trainer.parallel.runtime import find_device
 from trainer.train import advice
 from trainer.train.phases import Phase, submodule
-from trainer.train.runtime import find_device
 from trainer.train.state import TrainState
 
 _COMMON_OPTIONS = ("every", "start", "dtype", "include", "exclude", "check_finite")

@@ -9,17 +9,17 @@ from torch import nn
 
 from tasks import Context, Needs, Task, randomness
 from tasks.history import History, Record, following
-from trainer import ranks
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
+from trainer.parallel import activations, blocks, meta, ranks
+from trainer.parallel.runtime import Runtime, batch_norms
 from trainer.store.run import Run
-from trainer.train import activations, blocks, groups, meta, needs, past
+from trainer.train import groups, needs, past
 from trainer.train.averaging import attach_averages
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.phases import build_phases
-from trainer.train.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
 
 Built = tuple[nn.Module, list[groups.Group], FrozenBase]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tasks import Needs, Task, randomness
 from trainer.errors import UserError
-from trainer.train.runtime import Runtime, batch_norms
-from trainer.train.sharding import reshard
+from trainer.parallel.runtime import Runtime, batch_norms
+from trainer.parallel.sharding import reshard
 
 
 class Evaluator:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import ranks
 from trainer.errors import UserError
+from trainer.parallel import ranks
+from trainer.parallel.sharding import whole
 from trainer.torch_private import copy_module_versions, pytree
-from trainer.train.sharding import whole
 
 _PREFIX = "base://"
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

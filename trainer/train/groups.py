@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from trainer.errors import UserError
-from trainer.train.runtime import batch_norms
+from trainer.parallel.runtime import batch_norms
 
 
 @dataclass

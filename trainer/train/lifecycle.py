@@ -8,19 +8,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer import console, ranks
+from trainer import console
 from trainer.config.schema import Config, InEpochs, flatten
 from trainer.errors import Diverged, Interrupted, UserError, blaming
+from trainer.parallel import ranks
+from trainer.parallel.runtime import Runtime, determinism
+from trainer.runs import auto, initial
 from trainer.store import plots, splits, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import Loggers, Tracker
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
-from trainer.train import advice, auto, initial, loop
+from trainer.train import advice, loop
 from trainer.train.build import Prepared, build, prepare
 from trainer.train.monitor import Monitor
-from trainer.train.runtime import Runtime, determinism
 from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, TrainState
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 import ema
-from trainer import console, ranks
+from trainer import console
 from trainer.errors import Diverged, UserError
+from trainer.parallel import ranks
+from trainer.parallel.sharding import from_main, local, on_host_of_main
 from trainer.store import pickles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
@@ -19,9 +21,7 @@ from trainer.store.metrics import cost, select
 from trainer.train.evaluate import Evaluator
 from trainer.train.frozen_base import is_reference
 from trainer.train.optimization import Plateau
-from trainer.train.sharding import from_main, local, on_host_of_main
-from trainer.train.state import RAW, TrainState
-from trainer.train.weights import load_into
+from trainer.train.state import RAW, TrainState, load_into
 
 
 class Monitor:

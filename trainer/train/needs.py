@@ -11,7 +11,7 @@ import ema
 from tasks import Needs, Task
 from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.train.runtime import Runtime, batch_norms
+from trainer.parallel.runtime import Runtime, batch_norms
 from trainer.train.state import TrainState
 
 _ACTING = "+ema=rollout_linear or +ema=rollout"

@@ -6,9 +6,10 @@ from typing import Any
 
 from tasks import Task
 from tasks.history import History, Source
-from trainer import console, ranks
+from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.parallel import ranks
 from trainer.store import metadata, splits
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.run import Run

@@ -10,9 +10,9 @@ from torch import nn
 from tasks import Needs, Task
 from trainer.config import schema
 from trainer.errors import UserError, suggest
+from trainer.parallel.runtime import Runtime
 from trainer.train.groups import Group
 from trainer.train.optimization import build_lr_schedule, build_optimizer
-from trainer.train.runtime import Runtime
 
 
 @dataclass

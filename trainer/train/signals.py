@@ -4,8 +4,8 @@ import signal
 import threading
 from typing import Any, Self
 
-from trainer import ranks
 from trainer.errors import Interrupted
+from trainer.parallel import ranks
 
 
 class StopRequests:

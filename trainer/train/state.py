@@ -12,14 +12,14 @@ import ema
 from ema.schedules import Schedule
 from tasks import Needs, Task, randomness
 from tasks.history import Record
-from trainer import ranks
 from trainer.config.schema import Config
 from trainer.errors import blaming
+from trainer.parallel import ranks
+from trainer.parallel.runtime import Runtime
+from trainer.parallel.sharding import reshard
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
 from trainer.train.phases import Phase
-from trainer.train.runtime import Runtime
-from trainer.train.sharding import reshard
 
 RAW, AUTO = "raw", "auto"
 
@@ -172,3 +172,12 @@ def _memory(tensor: torch.Tensor) -> object:
     """The same for a parameter and its detached copy in a state dict."""
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if plain else id(tensor)
+
+
+def load_into(model: nn.Module, state: dict[str, Any]) -> None:
+    plain = ema.unwrapped_state_dict(own := model.state_dict())
+    # Snapshots hold tensors only, so any other entry stays as the model has it.
+    others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
+    real_names = dict(zip(plain, own, strict=True))
+    with blaming("the weights no longer fit the run's model", RuntimeError):
+        model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from trainer import ranks, torch_private
+from trainer import torch_private
 from trainer.errors import UserError, describe, last_line, users_line
+from trainer.parallel import ranks
+from trainer.parallel.sharding import whole
 from trainer.train.guard import BufferGuard
 from trainer.train.phases import Phase
-from trainer.train.sharding import whole
 from trainer.train.state import TrainState
 
 _MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)

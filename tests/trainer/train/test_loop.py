@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 from tests.cli import SHORT, board, state
 from tests.helpers import assert_same
+from trainer.runs.weights import Weights
 from trainer.store.metrics import curves
 from trainer.store.run import Run
 from trainer.train import lifecycle
-from trainer.train.weights import Weights
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 

@@ -1,0 +1,430 @@
+"""Each kind of checkpoint is averaged into one that its own library opens."""
+
+import argparse
+import json
+import os
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import ema
+from ema.checkpoints.streaming.tensors import BLOCK
+from tests.cli import finish, start
+from tests.helpers import assert_same, net, snapshot, train_step
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+STEPS = 500, 1000, 1500
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved_run(model, save):
+    """Moves the model and calls `save` at each step. Returns the true mean, rounded once."""
+    states = []
+    for step in STEPS:
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        save(step)
+        states.append(snapshot(model))
+    return mean(states)
+
+
+def mean(states):
+    def of(tensors):
+        if not tensors[-1].is_floating_point():
+            return tensors[-1]
+        return torch.stack(tensors).double().mean(0).to(tensors[-1].dtype)
+
+    return {name: of([state[name] for state in states]) for name in states[-1]}
+
+
+def assert_close(weights, expected):
+    torch.testing.assert_close(dict(weights), dict(expected), rtol=2e-7, atol=1e-9)
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*.*")}
+
+
+def save_bin_shards(model, folder):
+    """As transformers did before safetensors."""
+    model.config.save_pretrained(folder)
+    state = model.state_dict()
+    places = {name: f"pytorch_model-0000{i % 2 + 1}-of-00002.bin" for i, name in enumerate(state)}
+    for file in set(places.values()):
+        torch.save({k: v for k, v in state.items() if places[k] == file}, f"{folder}/{file}")
+    index = json.dumps({"metadata": {}, "weight_map": places})
+    Path(folder, "pytorch_model.bin.index.json").write_text(index)
+
+
+@pytest.mark.parametrize("layout", ["whole", "sharded", "resharded", "bin"])
+def test_a_trainers_checkpoints(tiny_lm, layout):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_lm)
+
+    def save(step):
+        folder = Path(f"run/checkpoint-{step}")
+        size = {"sharded": "9KB", "resharded": f"{step // 100}KB"}.get(layout, "1GB")
+        if layout == "bin":
+            save_bin_shards(model, folder)
+        else:
+            model.save_pretrained(folder, max_shard_size=size)
+        AutoTokenizer.from_pretrained(tiny_lm).save_pretrained(folder)
+        (folder / "trainer_state.json").write_text(json.dumps({"global_step": step + 1}))
+        for name in ("optimizer.pt", "scheduler.pt", "rng_state_0.pth"):
+            torch.save({"state": torch.ones(3)}, folder / name)
+
+    expected = saved_run(model, save)
+    model.save_pretrained("run")  # the final model, which is the last checkpoint again
+    before, average = contents("run"), ema.average_checkpoints("run")
+    average.save("out")
+    assert average.steps == [501, 1001, 1501] and contents("run") == before
+    loaded = AutoModelForCausalLM.from_pretrained("out")
+    assert_close(loaded.state_dict(), expected)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert AutoTokenizer.from_pretrained("out").chat_template
+    dropped = {"optimizer.pt", "scheduler.pt", "rng_state_0.pth", "trainer_state.json"}
+    assert contents("out").keys() == contents("run/checkpoint-1500").keys() - dropped
+
+
+def test_peft_adapters(tiny_lm):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_lm), config)
+    expected = saved_run(model, lambda step: model.save_pretrained(f"run/checkpoint-{step}"))
+    (average := ema.average_checkpoints("run")).save("out")
+    loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_lm), "out")
+    assert_close(loaded.state_dict(), expected)
+    assert any("not the average of their product" in note for note in average.notes)
+
+    file = Path("run/checkpoint-500/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 64}))
+    with pytest.raises(ValueError, match=r"lora_alpha is 64 in .*checkpoint-500"):
+        ema.average_checkpoints("run")
+
+
+def test_a_diffusers_pipeline():
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = UNet2DModel(8, block_out_channels=[8], norm_num_groups=4, layers_per_block=1, **blocks)
+    pipeline = DDPMPipeline(unet, DDPMScheduler(num_train_timesteps=7))
+    expected = saved_run(unet, lambda step: pipeline.save_pretrained(f"run/step_{step}"))
+    ema.average_checkpoints("run").save("out")
+    loaded = DDPMPipeline.from_pretrained("out")
+    assert_close(loaded.unet.state_dict(), expected)
+    assert loaded.scheduler.config.num_train_timesteps == 7
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_training_checkpoint_keeps_all_but_its_optimizer(zipped):
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def save(step):
+        train_step(model, optimizer)
+        content = {"model": model.state_dict(), "opt": optimizer.state_dict(), "step": step}
+        content |= {"args": argparse.Namespace(lr=0.1, data=Path("x")), "loss": torch.rand([])}
+        torch.save(content, f"{step * 7 % 11}.pth", _use_new_zipfile_serialization=zipped)
+
+    expected = saved_run(model, save)
+    (average := ema.average_checkpoints("*.pth")).save("out.pth")
+    assert_close(average.weights, expected)
+    written, last = (torch.load(p, weights_only=False) for p in ("out.pth", average.paths[-1]))
+    assert_close(written.pop("model"), expected)
+    assert_same(written, {key: last[key] for key in ("step", "args", "loss")})
+    assert expected["1.num_batches_tracked"] == 3 and zipfile.ZipFile("out.pth").testzip() is None
+
+
+def test_a_pickled_module():
+    model = net()
+    expected = saved_run(model, lambda step: torch.save(model, f"model_{step}.pt"))
+    ema.average_checkpoints(".").save("out.pt")
+    loaded = torch.load("out.pt", weights_only=False)
+    assert_close(loaded.state_dict(), expected)
+    assert loaded(torch.ones(2, 4)).shape == (2, 2)
+
+
+def test_an_average_beside_the_weights_is_averaged_on_its_own():
+    model = net()
+
+    def save(step):
+        twice = {name: 2 * tensor for name, tensor in model.state_dict().items()}
+        torch.save({"state_dict": model.state_dict(), "state_dict_ema": twice}, f"{step}.pth.tar")
+
+    expected = saved_run(model, save)
+    (average := ema.average_checkpoints(".")).save("out.pth.tar")
+    average.save("out.safetensors")
+    assert_close(load_file("out.safetensors"), expected)
+    assert_close(
+        torch.load("out.pth.tar")["state_dict_ema"], {k: 2 * v for k, v in expected.items()}
+    )
+    assert any("also hold an average" in note for note in average.notes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_ties_strides_and_tensors_of_many_blocks(dtype):
+    states = []
+    for step in STEPS:
+        # Whole numbers, so that the mean has one right rounding.
+        flat, big = (torch.randint(-99, 99, [n]).to(dtype) for n in (40, 3 * 5 * (BLOCK // 4)))
+        state = {"a": flat[3:23].view(4, 5), "odd": flat[25::2], "empty": flat[:0]}
+        state |= {"tied": state["a"], "turned": big.view(5, -1).clone().T, "wide": big.view(3, -1)}
+        state |= {"channels_last": big.view(3, 5, 8, -1).to(memory_format=torch.channels_last)}
+        state |= {"mask": torch.tensor([0, -torch.inf], dtype=dtype), "n": torch.tensor(step)}
+        states.append(state | {"expanded": flat[:2].expand(3, 2), "on": torch.tensor([step > 999])})
+        torch.save(OrderedDict(states[-1]), f"step{step}.pt")
+    average = ema.average_checkpoints(".")
+    average.save("out.pt")
+    average.save("out.safetensors")
+    written = torch.load("out.pt")
+    of_the_sum = 2e-5 if dtype.itemsize == 2 else 1e-13  # in float32 or float64; it shows near 0
+    for weights in (written, load_file("out.safetensors"), average.weights):
+        torch.testing.assert_close(dict(weights), mean(states), rtol=0, atol=of_the_sum)
+    assert written["tied"].data_ptr() == written["a"].data_ptr()
+    assert written["channels_last"].stride() == states[0]["channels_last"].stride()
+
+
+def test_safetensors_become_a_torch_file():
+    model = net()
+    expected = saved_run(model, lambda step: save_file(model.state_dict(), f"{step}.safetensors"))
+    ema.average_checkpoints(".").save("out.pt")
+    assert_close(torch.load("out.pt"), expected)
+
+
+def test_a_distributed_checkpoint():
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def save(step):
+        train_step(model, optimizer)
+        state = {"model": model.state_dict(), "opt": optimizer.state_dict(), "step": step + 1}
+        dcp.save(state, checkpoint_id=f"run/checkpoint/step-{step}")
+
+    expected = saved_run(model, save)
+    (average := ema.average_checkpoints("run")).save("out")
+    dcp.load(loaded := {"model": net().state_dict(), "step": 0}, checkpoint_id="out")
+    for weights in (loaded["model"], average.weights):
+        assert_close(weights, expected)
+    assert average.steps == [501, 1001, 1501] and loaded["step"] == 1501
+    keys = dcp.FileSystemReader("out").read_metadata().state_dict_metadata
+    assert not any("opt" in key for key in keys)
+
+
+@pytest.mark.slow
+def test_a_distributed_checkpoint_in_shards():
+    finish(start("", ranks=2, module="tests.ema.checkpoints.on_two_ranks"))
+    expected = mean([torch.load(f"whole-{step}.pt") for step in (1, 2, 3)])
+    ema.average_checkpoints("sharded-*").save("out")
+    dcp.load(loaded := {k: torch.empty_like(v) for k, v in expected.items()}, checkpoint_id="out")
+    assert_close(loaded, expected)
+
+
+class Marks:
+    def __reduce__(self):
+        return Path.touch, (Path("ran").absolute(),)
+
+
+def test_no_file_runs_code():
+    for step in STEPS:
+        torch.save({"model": net().state_dict(), "hook": Marks()}, f"{step}.pt")
+        dcp.save(net().state_dict(), checkpoint_id=f"step-{step}")
+    ema.average_checkpoints("*.pt").save("out.pt")
+    Path("step-500/.metadata").write_bytes(pickle.dumps(Marks()))
+    with pytest.raises(ValueError, match=r"step-500/.metadata: .* would run code"):
+        ema.average_checkpoints("step-*")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("checkpoint-9.pt checkpoint-10.pt checkpoint-100.pt", [9, 10, 100]),
+        ("gpt2_5k.pt gpt2_10k.pt", [5000, 10000]),
+        ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
+        ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
+        ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
+        ("epoch_9.pt epoch_10.pt", None),
+        ("epoch9_acc72.pt epoch10_acc71.pt", None),
+        ("epoch0_step400.pt epoch0_step800.pt epoch1_step200.pt", None),
+        ("model-20260101.pt model-20260102.pt", None),
+        ("seed1.pt seed2.pt", None),
+        ("a.pt b.pt", None),
+    ],
+)
+def test_steps_from_names(names, steps):
+    for name in (paths := [Path(name) for name in names.split()]):
+        name.parent.mkdir(exist_ok=True)
+        torch.save(net().state_dict(), name)
+    average = ema.average_checkpoints(".")
+    assert average.steps == steps
+    assert average.paths == [Path(path.parts[0]) for path in paths]
+    if not steps:
+        with pytest.raises(ValueError, match="a decay needs the steps, but"):
+            ema.average_checkpoints(".", 0.9)
+
+
+def saved_as(names, content=lambda index: {"weight": torch.full([2], float(index))}):
+    for index, path in enumerate(paths := [Path(name) for name in names.split()]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(content(index), path)
+    return paths
+
+
+@pytest.mark.parametrize(
+    "names", ["epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt", "e0_it8.pt e0_it90.pt e1_it2.pt"]
+)
+def test_the_last_is_the_newest_in_whatever_order_they_come(names):
+    assert ema.average_checkpoints(sorted(saved_as(names)), last=1).weights["weight"][0] == 2
+
+
+@pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
+def test_an_order_is_never_made_up(option):
+    paths = saved_as("loss=0.9.pt loss=0.5.pt loss=0.3.pt")
+    with pytest.raises(ValueError, match="the order is unknown"):
+        ema.average_checkpoints(".", **option)
+    assert ema.average_checkpoints(paths, steps=[1, 2, 3], **option).paths[-1] == paths[-1]
+
+
+@pytest.mark.parametrize("shard", ["consolidated.0{}.pth", "mp_rank_0{}/model.pt"])
+def test_a_checkpoints_shards_are_not_averaged_with_each_other(shard):
+    saved_as(" ".join(f"step-{step}/{shard.format(rank)}" for step in (1, 2) for rank in (0, 1)))
+    ema.average_checkpoints("step-*").save("out")
+    assert [torch.load(f"out/{shard.format(rank)}")["weight"][0] for rank in (0, 1)] == [1, 2]
+    for sources in ("step-1", "step-*/*"):
+        with pytest.raises(ValueError, match="parts of one checkpoint"):
+            ema.average_checkpoints(sources)
+
+
+def test_the_last_checkpoint_does_not_count_twice():
+    paths = saved_as(
+        "0.pt 1.pt last.pt", lambda i: {"model": net().state_dict(), "step": min(i, 1)}
+    )
+    for source in (".", "*.pt"):
+        average = ema.average_checkpoints(source)
+        assert average.paths == paths[:2] and "last.pt" in average.notes[0]
+    with pytest.raises(ValueError, match="are both of step 1"):
+        ema.average_checkpoints(paths)
+
+
+def test_accelerates_count_of_saves_is_no_step():
+    for path in saved_as("checkpoints/checkpoint_0/model.bin checkpoints/checkpoint_1/model.bin"):
+        path.with_name("random_states_0.pkl").touch()
+    assert ema.average_checkpoints(".", last=1).weights["weight"][0] == 1
+    with pytest.raises(ValueError, match="count the saves"):
+        ema.average_checkpoints(".", 0.98)
+
+
+def test_lightnings_folder_of_logs():
+    inner = "lightning_logs/version_0/checkpoints"
+    saved_as(f"{inner}/epoch=0-step=5.ckpt {inner}/epoch=1-step=10.ckpt")
+    assert ema.average_checkpoints(".").steps == [5, 10]
+
+
+def test_what_is_left_out_or_copied_is_named():
+    optimizer = torch.optim.Adam(net().parameters())
+    saved_as("step-1/model.pt step-1/ema.pt step-2/model.pt step-2/ema.pt")
+    for folder in Path().iterdir():
+        torch.save(optimizer.state_dict(), folder / "opt.pt")
+        (folder / "scaler.pkl").write_bytes(pickle.dumps(range(3)))
+    Path("step-3").mkdir()
+    (average := ema.average_checkpoints(".")).save("out")
+    assert contents("out").keys() == {"model.pt", "ema.pt", "scaler.pkl"}
+    assert torch.load("out/ema.pt")["weight"][0] == 2
+    assert all(name in str(average.notes) for name in ("step-3", "opt.pt", "scaler.pkl", "ema.pt"))
+
+
+def test_single_numbers_and_numpy():
+    def content(index):
+        model, value = net(), torch.tensor(float(index))
+        model.scale = nn.Parameter(value.clone(), requires_grad=False)
+        learned = {"alpha": OrderedDict(log=value.clone()), "beta": nn.Parameter(value.clone())}
+        others = {
+            "loss": value,
+            "table": np.full(2, index),
+            "seed": np.uint32(7),
+            "a": np.str_("b"),
+        }
+        return {"net": model, **learned, **others}
+
+    (average := ema.average_checkpoints(saved_as("1.pt 2.pt", content))).save("out.pt")
+    out = torch.load("out.pt", weights_only=False)
+    assert out["net"].scale == out["alpha"]["log"] == out["beta"] == 0.5
+    assert [out["loss"], out["table"][0], out["seed"], out["a"]] == [1, 1, 7, "b"]
+    assert "Not averaged, but taken from the last checkpoint: loss, table." in average.notes
+
+
+def test_a_tensor_that_cannot_be_copied_is_not_written_as_zeros():
+    weight = nn.Parameter(torch.ones(2))
+    weight.mask = torch.ones(2)
+    average = ema.average_checkpoints(saved_as("1.pt 2.pt", lambda _: {"weight": weight}))
+    with pytest.raises(ValueError, match="write the weights alone"):
+        average.save("out.pt")
+    average.save("out.safetensors")
+
+
+def rewritten(change):
+    def damage(path):
+        save_file(change({k: v.clone() for k, v in load_file(path).items()}), path)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (rewritten(lambda w: {k: v for k, v in w.items() if k != "0.bias"}), "lacks 0.bias"),
+        (rewritten(lambda w: w | {"more": torch.ones(1)}), "lacks more"),
+        (rewritten(lambda w: w | {"0.bias": torch.ones(7)}), r"0.bias is .* shape \(7,\)"),
+        (rewritten(lambda w: w | {"3.bias": torch.tensor([0, torch.nan])}), "3.bias is not finite"),
+        (rewritten(lambda w: w | {"3.bias": torch.tensor([0, torch.inf])}), "3.bias is not finite"),
+        (lambda path: os.truncate(path, path.stat().st_size - 4), "cut short"),
+        (lambda path: os.truncate(path, 20), "cut short"),
+        (lambda path: os.truncate(path, 0), "damaged"),
+    ],
+)
+@pytest.mark.parametrize("step", STEPS)
+def test_a_bad_checkpoint_is_named_and_nothing_is_written(damage, message, step):
+    model = net()
+    for each in STEPS:
+        Path(f"run/checkpoint-{each}").mkdir(parents=True)
+    saved_run(
+        model, lambda s: save_file(model.state_dict(), f"run/checkpoint-{s}/model.safetensors")
+    )
+    damage(Path(f"run/checkpoint-{step}/model.safetensors"))
+    before = contents("run")
+    with pytest.raises(ValueError, match=message) as error:
+        ema.average_checkpoints("run").save("out")
+    assert f"checkpoint-{step}" in str(error.value)
+    assert list(Path().iterdir()) == [Path("run")] and contents("run") == before
+
+
+def test_quantized_weights_are_refused():
+    for step in STEPS:
+        weights = {"weight": torch.randint(99, (4, 4), dtype=torch.int8), "scale": torch.rand(4)}
+        save_file(weights, f"{step}.safetensors")
+    with pytest.raises(ValueError, match="seems to be quantized"):
+        ema.average_checkpoints(".").save("out.safetensors")
+
+
+def test_an_output_never_replaces_anything():
+    model = nn.Linear(2, 2)
+    saved_run(model, lambda step: dcp.save(model.state_dict(), checkpoint_id=f"step-{step}"))
+    average = ema.average_checkpoints(".")
+    for path, message in {"step-500": "exists", "step-500/x.pt": "inside the checkpoint"}.items():
+        with pytest.raises(ValueError, match=message):
+            average.save(path)

@@ -1,0 +1,1 @@
+"""Ranks, devices and sharding. `ranks` imports no torch, and every stage may use it."""
