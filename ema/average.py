@@ -14,9 +14,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ema import pickles, schedules, state, torch_private
+from ema import pickles, schedules, sharding, state, torch_private
 from ema.checks import check_decay, some
-from ema.engine import pooling, sharding
+from ema.engine import pooling
 from ema.engine.caches import changing_weights
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity

@@ -20,8 +20,8 @@ from ema.engine import pooling
 from ema.engine.interrupts import Block, uninterrupted
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows
-from ema.engine.sharding import as_shard_of, is_sharded, local, refuse_unsupported
 from ema.engine.swap import write
+from ema.sharding import as_shard_of, is_sharded, local, refuse_unsupported
 
 __all__ = ["ExponentialMovingAverage"]
 

@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ema import schedules
+from ema import schedules, sharding
 from ema.checkpoints import fitting, layouts
 from ema.checks import check_count, some
-from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker

@@ -8,10 +8,9 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ema import state, torch_private
+from ema import sharding, state, torch_private
 from ema.average import Average
 from ema.checkpoints import packed
-from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.optimizer_state import StateHooks

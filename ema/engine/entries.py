@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ema.engine import sharding
+from ema import sharding
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ema import sharding
 from ema.checks import some
-from ema.engine import sharding
 from ema.engine.entries import Entry, identity
 from ema.engine.live import ListLive, ModelLive, TreeLive
 

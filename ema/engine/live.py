@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ema import torch_private
-from ema.engine import sharding
+from ema import sharding, torch_private
 from ema.engine.containers import WeakModule
 from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import clean_name, unwrap, walk

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema import torch_private
-from ema.engine import sharding
+from ema import sharding, torch_private
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

@@ -8,13 +8,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ema import torch_private
+from ema import sharding, torch_private
 from ema.checks import some
-from ema.engine import sharding
 from ema.engine.blocks import block_size, blocks
 from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, has_memory
-from ema.engine.sharding import local
+from ema.sharding import local
 
 
 class Swap:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ema import sharding
 from ema.checks import some
-from ema.engine import sharding
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
 from ema.engine.plan import Place

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ema.average import Average
-from ema.engine.sharding import local
 from ema.engine.steps import after_real_step, innermost
 from ema.registry import create
+from ema.sharding import local
 
 _SAMPLE_SIZE = 256
 

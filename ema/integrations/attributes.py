@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ema.engine.entries import has_memory
-from ema.engine.sharding import is_sharded
 from ema.engine.swap import write
+from ema.sharding import is_sharded
 
 
 @dataclass(eq=False)

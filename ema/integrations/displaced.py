@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ema.average import Average
 from ema.engine.caches import changing_weights
-from ema.engine.sharding import local
 from ema.engine.swap import write
+from ema.sharding import local
 
 
 class DisplacedWeights:

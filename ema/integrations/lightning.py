@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
+from ema import sharding
 from ema.average import Average
-from ema.engine import sharding
 from ema.engine.naming import plain_state
 from ema.integrations import Follower, wrap
 from ema.integrations import lightning_selection as selection

@@ -13,11 +13,11 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from ema.average import Average
 from ema.engine.entries import Entry
-from ema.engine.sharding import is_sharded, whole_on_host
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
 from ema.integrations.displaced import DisplacedWeights
 from ema.integrations.transformers_evaluation import random_state, ranked_name, scores
+from ema.sharding import is_sharded, whole_on_host
 from ema.strategies import StateDictEMA
 
 __all__ = ["EMACallback"]

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ema import sharding
 from ema.average import Average
 from ema.checks import check_count, some
-from ema.engine import sharding
 from ema.engine.entries import Entry
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state, unwrap

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ema
-from ema.engine import offload, sharding
+from ema import sharding
+from ema.engine import offload
 from ema.engine.plan import Plan
 from tests.ema.conftest import Rig
 from tests.helpers import assert_same, net, snapshot

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import ema
-from ema.engine.sharding import is_sharded, whole
+from ema.sharding import is_sharded, whole
 from tests.ema.integrations import test_lightning as lightning
 from tests.ema.integrations import test_transformers as hugging_face
 from tests.helpers import assert_same

@@ -14,7 +14,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 import ema
-from ema.engine.sharding import local, whole
+from ema.sharding import local, whole
 from tests.helpers import assert_same, net, train_step
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
