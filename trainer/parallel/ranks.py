@@ -4,8 +4,7 @@ import gc
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -113,14 +112,3 @@ def on_main(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result or its error."""
     nothing: Any = None
     return on_all(action if IS_MAIN else lambda: nothing)[0]
-
-
-@contextmanager
-def alone() -> Iterator[None]:
-    """For an action of `on_main` that would else ask the other ranks, which are waiting for it."""
-    global WORLD_SIZE
-    size, WORLD_SIZE = WORLD_SIZE, 1
-    try:
-        yield
-    finally:
-        WORLD_SIZE = size

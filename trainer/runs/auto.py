@@ -1,6 +1,10 @@
 """`ema.search`: when a run ends, the best average that its snapshots can give becomes "auto"."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
+
+from torch import nn
 
 import ema
 from ema.schedules import Schedule
@@ -22,12 +26,13 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
     schedules = grid.schedules(state.config.ema, step)
     rows, scores = [grid.raw_row(step, monitor.metrics[RAW]["val"])], {}
     monitor.bar.close()
-    stored = Weights(run, state.config)
+    # With the facts at hand no task is built, which would need the other ranks.
+    fresh_model = cache(partial(Weights(run, state.config).new_model, state.facts))
     with console.ProgressBar(len(schedules), unit="average") as bar:
         for done, (name, schedule) in enumerate(schedules.items(), start=1):
             if stop := state.runtime.highest(max(stops.pending, default=0)):
                 stops.honour(stop)
-            if (rebuilt := _load(monitor, stored, schedule)).reliable:
+            if (rebuilt := _load(monitor, fresh_model, schedule)).reliable:
                 rows.append(grid.row(name, schedule, rebuilt, monitor.evaluator.score("val")))
                 scores[name] = rows[-1]["val"][task.metric]
                 bar.note(done, f"{name}: val {task.metric} {console.number(scores[name])}")
@@ -40,7 +45,7 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
         )
         return None
     winner = select(scores, task.direction)
-    _load(monitor, stored, schedules[winner])
+    _load(monitor, fresh_model, schedules[winner])
     monitor.add_final(AUTO, next(row["val"] for row in rows if row["weights"] == winner))
     pair = {RAW: RAW, winner: AUTO}
     best = select(
@@ -51,13 +56,14 @@ def search(monitor: Monitor, stops: StopRequests) -> str | None:
     return winner
 
 
-def _load(monitor: Monitor, stored: Weights, schedule: Schedule) -> ema.posthoc.Rebuilt:
+def _load(
+    monitor: Monitor, fresh_model: Callable[[], nn.Module], schedule: Schedule
+) -> ema.posthoc.Rebuilt:
     """Put this average into the model, if it is reliable. Only rank 0 has the snapshots."""
     model, weights = monitor.state.model, {}
 
     def rebuild() -> ema.posthoc.Rebuilt:
-        with ranks.alone():
-            rebuilt = grid.rebuild(stored.run, schedule, None, lambda: stored.fresh_model)
+        rebuilt = grid.rebuild(monitor.checkpoints.run, schedule, None, fresh_model)
         weights.update(rebuilt.weights)
         return replace(rebuilt, weights={})
 

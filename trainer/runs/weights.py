@@ -142,11 +142,12 @@ class Weights:
     def part(self) -> str:
         return self.run.read_json("model.json").get("part", "")
 
-    def new_model(self) -> nn.Module:
+    def new_model(self, facts: dict[str, Any] | None = None) -> nn.Module:
         """The run's model as it is built, on the CPU. An older run needs its data for this."""
         if self._stand_in is not None:
             return self._stand_in
-        facts = self.run.read_json("model.json").get("facts")
+        if facts is None:
+            facts = self.run.read_json("model.json").get("facts")
         with self.run.as_launched():
             build.prepare_process(self.config, self.run, torch.device("cpu"))
             if facts is None:

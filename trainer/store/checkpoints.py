@@ -50,20 +50,23 @@ class Checkpoints:
                 planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
                 dcp.save(tensors, checkpoint_id=partial, planner=planner, **_among_ranks())
             names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))
-            manifest["files"] = _checksums(partial, names)
+            manifest["files"] = _checksums(partial, names, all_ranks=True)
             ranks.on_main(lambda: self._publish(partial, manifest, keep))
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
             raise
 
-    def latest(self, set_aside: bool = False) -> Path | None:
-        """The newest whole checkpoint. With `set_aside`, damaged ones are renamed."""
-        candidates = ranks.on_main(self._newest_first)
+    def latest(self, resuming: bool = False) -> Path | None:
+        """The newest whole checkpoint.
+
+        When `resuming`, every rank must call this: they share the checking, and rank 0 renames
+        damaged checkpoints. Otherwise it only reads, and one rank may call it alone.
+        """
+        candidates = ranks.on_main(self._newest_first) if resuming else self._newest_first()
         for index, path in enumerate(candidates):
-            if not (problem := damage(path)):
-                ranks.on_main(
-                    functools.partial(_set_aside, candidates[:index] if set_aside else [])
-                )
+            if not (problem := damage(path, all_ranks=resuming)):
+                if resuming:
+                    ranks.on_main(functools.partial(_set_aside, candidates[:index]))
                 return path
             if path == candidates[-1]:
                 fix = "restore one, or delete its checkpoints folder to start over"
@@ -82,7 +85,8 @@ class Checkpoints:
         return state if isinstance(state, dict) else {}
 
     def newest_is_damaged(self) -> bool:
-        return any(map(damage, ranks.on_main(self._newest_first)[:1]))
+        """Every rank must call this."""
+        return any(damage(path, all_ranks=True) for path in ranks.on_main(self._newest_first)[:1])
 
     def save_best(self, state: dict[str, Any], name: str) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -117,7 +121,10 @@ def load_shared(
     without: Collection[str] = (),
     resuming: bool = False,
 ) -> dict[str, Any]:
-    """A tensor that belongs to one of `parameters` is sharded and laid out like it."""
+    """A tensor that belongs to one of `parameters` is sharded and laid out like it.
+
+    When `resuming`, every rank must call this. Otherwise one rank may call it alone.
+    """
     file = path / "state.pt"
     saved = pickles.load_to_resume(file, _OF_THE_USERS_CODE) if resuming else pickles.load(file)
     if not resuming:
@@ -130,7 +137,7 @@ def load_shared(
     skeleton = {name: part for name, part in saved.items() if name not in without}
     stored: Any = (reader := pickles.Reader(path)).read_metadata().state_dict_metadata
 
-    def room_for(key: str) -> Tensor:
+    def empty_for(key: str) -> Tensor:
         shape, dtype = stored[key].size, stored[key].properties.dtype
         for like in (parameters[part] for part in key.split("/") if part in parameters):
             if not is_lazy(like) and like.shape == shape:
@@ -140,9 +147,10 @@ def load_shared(
                 return torch.empty_like(like, dtype=dtype, device=device)
         return torch.empty(shape, dtype=dtype)
 
-    tensors = {key: room_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
+    tensors = {key: empty_for(key) for key in map(_key, pytree.tree_leaves(skeleton)) if key}
     with _quiet_dcp():
-        dcp.load(tensors, storage_reader=reader, **_among_ranks())
+        readers = _among_ranks() if resuming else {"no_dist": True}
+        dcp.load(tensors, storage_reader=reader, **readers)
     state = pytree.tree_map(lambda leaf: tensors.get(_key(leaf), leaf), skeleton)
     copy_module_versions(saved["model"], state["model"])
     return state
@@ -236,17 +244,22 @@ def _set_aside(paths: list[Path]) -> None:
         path.rename(aside)
 
 
-def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    def checksum(path: Path) -> int:
-        value = 0
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 24):
-                value = zlib.crc32(chunk, value)
-        return value
+def _checksums(folder: Path, names: list[str], all_ranks: bool) -> dict[str, int]:
+    def of_files(own: list[str]) -> dict[str, int]:
+        return {name: _checksum(folder / name) for name in own if (folder / name).is_file()}
 
-    own = [name for name in names[ranks.RANK :: ranks.WORLD_SIZE] if (folder / name).is_file()]
-    parts = ranks.on_all(lambda: {name: checksum(folder / name) for name in own})
+    if not all_ranks:
+        return of_files(names)
+    parts = ranks.on_all(lambda: of_files(names[ranks.RANK :: ranks.WORLD_SIZE]))
     return {name: value for part in parts for name, value in part.items()}
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -256,13 +269,13 @@ def _manifest(path: Path) -> dict[str, Any]:
         return {}
 
 
-def damage(path: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
+def damage(path: Path, all_ranks: bool = False) -> str | None:
+    """What is wrong with a checkpoint, if anything. `all_ranks` call this, and share the work."""
     manifest = _manifest(path)
     if manifest.get("version", VERSION) not in (1, 2, VERSION):
         raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")
     if not {"version", "files", "world_size"} <= manifest.keys():
         return f"{_MANIFEST} is unreadable"
-    found = _checksums(path, list(manifest["files"]))
+    found = _checksums(path, list(manifest["files"]), all_ranks)
     bad = [name for name, value in manifest["files"].items() if found.get(name) != value]
     return f"{bad[0]} is missing or fails its checksum" if bad else None

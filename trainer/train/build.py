@@ -102,7 +102,7 @@ def _sharded_start(
     model, found, base = meta.build_once(new_model)
     base.follow_main()
     if load_initial:
-        ranks.on_main(ranks.alone()(partial(load_initial, model, config)))
+        ranks.on_main(partial(load_initial, model, config))
     # Only rank 0 has drawn weights, and the task's `setup` may draw too.
     randomness.set_states(ranks.on_main(randomness.get_states))
     return model, found, base

@@ -70,7 +70,7 @@ def execute(
             console.say(f"{run} has finished already{'' if early else longer}")
         else:
             tracking = trackers.find(config.loggers)
-            latest = checkpoints.latest(set_aside=True)
+            latest = checkpoints.latest(resuming=True)
             fresh = latest is None
             load_initial = initial.load if fresh and config.train.init_from else None
             state = build(config, run, fresh, prepared, load_initial)
