@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # as in the sa
 _FRACTIONS = ("decay", "sigma_rel", "lr")
 
 
+@cache  # a launch asks about each override several times, and Hydra's parser is slow
 def parse(override: str) -> Override:
     return OverridesParser.create().parse_override(override)
 
