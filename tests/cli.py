@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import assert_same
 from trainer.__main__ import main
-from trainer.store import checkpoints
+from trainer.store import checkpoints, plots
 from trainer.store.run import Run
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,6 +26,7 @@ FAULTY = "task._target_=tests.faults.Faulty"
 class Cli:
     def __init__(self, monkeypatch, capsys):
         self.monkeypatch, self.capsys = monkeypatch, capsys
+        self.draws_report = False  # rendering report.png takes a quarter of a short run
 
     def __call__(self, line):
         """Returns what it printed."""
@@ -41,6 +42,8 @@ class Cli:
             patch.setattr(logging.root, "handlers", list(logging.root.handlers))
             patch.setattr(sys, "argv", ["trainer", *shlex.split(line)])
             patch.setattr(sys, "path", list(sys.path))
+            if not self.draws_report:
+                patch.setattr(plots, "save", _save_unless_report)
             main()
         return self.capsys.readouterr()
 
@@ -55,6 +58,11 @@ class Cli:
         self.output = "".join(self.capsys.readouterr())
         assert stop.value.code
         return str(stop.value.code)
+
+
+def _save_unless_report(figure, path, save=plots.save):
+    if path.name != "report.png":
+        save(figure, path)
 
 
 def free_port():

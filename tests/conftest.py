@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import socket
@@ -17,6 +18,12 @@ collect_ignore = ["killing.py"]  # importing it hooks every optimizer
 torch.set_num_threads(1)
 # A shell starts its background jobs with Ctrl-C ignored, and many tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks the million objects of the imported libraries.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 
 
 def test_the_default_run(cli):
+    cli.draws_report = True
     output = cli("+ema=warmup")
     (run,) = Run.find(Path("outputs"))
     summary, losses = run.summary(), curves(run.rows(), "val", "loss")
