@@ -26,8 +26,7 @@ from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
 from trainer.store.run import Run
 from trainer.train import build
-from trainer.train.guard import BufferGuard
-from trainer.train.step import take_step
+from trainer.train.step import BufferGuard, take_step
 
 META, F32, BF16 = torch.device("meta"), torch.float32, torch.bfloat16
 aten = torch.ops.aten

@@ -12,8 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer import hydra_private
 from trainer.cli import folders, job, overrides, sources
-from trainer.cli.explain import explain
-from trainer.cli.preflight import Preflight
+from trainer.cli.preflight import Preflight, explain
 from trainer.config.paths import BUILT_IN, put_last
 from trainer.errors import UserError
 from trainer.parallel import ranks

@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from trainer.config import epochs, secrets, values
+from trainer.config import secrets, values
 from trainer.config.values import Count, Device, Flag, Index, Positive, Steps, Target, Text, Texts
 from trainer.errors import UserError, suggest
 
@@ -150,7 +150,7 @@ class InEpochs(Config, frozen=True):
     as_written: dict[str, Any] = pydantic.Field(exclude=True)
 
     def in_steps(self, steps_per_epoch: int) -> Config:
-        return parse(epochs.in_steps(self.as_written, steps_per_epoch))
+        return parse(values.in_steps(self.as_written, steps_per_epoch))
 
 
 _KEYS = Config.model_fields
@@ -175,7 +175,7 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
         if keys is not None and "_target_" not in keys and (group in keys or group not in _KEYS):
             raise UserError(f"the {group} file needs the first line: # @package _global_")
     for key, value in flatten(plain).items() if count else ():
-        if value == in_epochs(count) and not epochs.is_length(key):
+        if value == in_epochs(count) and not values.is_length(key):
             problem = f"{key} refers to train.steps, which with train.epochs is not yet known"
             raise UserError(f"{problem}; give a number of steps for one of them")
     as_written: Any = OmegaConf.to_container(settings)
@@ -199,7 +199,7 @@ def in_epochs(count: Any) -> str:
 
 def parse(plain: Any) -> Config:
     try:
-        config = Config.model_validate(counted := epochs.in_steps(plain, steps_per_epoch=1000))
+        config = Config.model_validate(counted := values.in_steps(plain, steps_per_epoch=1000))
         return config if counted == plain else InEpochs(**dict(config), as_written=plain)
     except pydantic.ValidationError as error:
         # A misspelt key comes first, since it may be why another is missing.

@@ -18,7 +18,7 @@ from trainer.runs import head
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata, pickles
 from trainer.store.run import Run
-from trainer.train import past
+from trainer.train import data_history
 from trainer.train.frozen_base import filled_in
 from trainer.train.state import load_into
 
@@ -27,7 +27,7 @@ def load(task: Task, facts: dict[str, Any], model: nn.Module, config: Config) ->
     """None of the source's code is imported or run."""
     settings, classes = config.train, facts.get("num_classes", 0)
     path = Path(str(settings.init_from)).expanduser()
-    run = past.source_run(path)
+    run = data_history.source_run(path)
     if run and path.is_dir():
         part, (state, said) = model, _from_run(run, model, settings)
     else:
@@ -111,7 +111,7 @@ def _from_file(
         raise UserError("train.init_weights is raw, but the file has only an average; use averaged")
     if {"weights", "step"} <= (carried := metadata.read(path)).keys():  # an export
         return part, weights, f"{carried['weights']} at step {carried['step']} in {path}"
-    if past.source_run(path):
+    if data_history.source_run(path):
         return part, weights, str(path)
     kind = "raw" if wants_raw else "averaged"
     return part, weights, f"the {kind} weights of {settings.init_from} ({found.format})"

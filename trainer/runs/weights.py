@@ -20,8 +20,8 @@ from trainer.runs import grid
 from trainer.store import checkpoints, pickles
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
-from trainer.train import build, past
-from trainer.train.evaluate import Evaluator
+from trainer.train import build, data_history
+from trainer.train.evaluation import Evaluator
 from trainer.train.frozen_base import filled_in
 from trainer.train.needs import frozen_copy
 from trainer.train.state import AUTO, RAW, load_into
@@ -105,7 +105,7 @@ class Weights:
 
     @cached_property
     def history(self) -> History:
-        return past.of_run(self.run)
+        return data_history.of_run(self.run)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -115,7 +115,7 @@ class Weights:
             model = build.build_model(config, run, build.facts_of(task))[0]
             more = self._stand_ins(task, runtime.place(model))
             build.set_up(task, model, config, run, runtime.device, **more)
-            past.check_for_scoring(run, task, history)
+            data_history.check_for_scoring(run, task, history)
         return Evaluator(task, runtime)
 
     def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:

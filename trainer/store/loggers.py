@@ -3,71 +3,19 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from operator import methodcaller
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from ema.files import atomic_write
-from tasks import randomness
-from trainer import console
-from trainer.errors import describe
 from trainer.parallel import ranks
 from trainer.store import tensorboard
 from trainer.store.run import Run, to_json
-
-
-class Logger(Protocol):
-    """Records one of the weights. All get the same tags, so that their curves overlay."""
-
-    def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def picture(self, step: int, name: str, image: Image) -> None: ...
-
-    def close(self, status: str) -> None: ...
-
-
-class Tracker:
-    """The loggers of one entry of `loggers`. After a failure, they are only closed."""
-
-    def __init__(self, label: str, make: Callable[..., Logger]) -> None:
-        self._label, self._make, self._failed = label, make, False
-        self._loggers: dict[str, Logger] = {}
-
-    def open(self, weights: str, **facts: Any) -> None:
-        if not self._failed:
-            with self._guarded():
-                self._loggers[weights] = self._make(weights=weights, **facts)
-
-    def tell(self, weights: str, call: Callable[[Logger], None]) -> None:
-        if not self._failed:
-            with self._guarded():
-                call(self._loggers[weights])
-
-    def close(self, status: str) -> None:
-        for logger in self._loggers.values():
-            with self._guarded():
-                logger.close(status)
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        states = randomness.get_states()  # what a tracker draws must not change the training
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            if not self._failed:
-                cause = describe(error).splitlines()[0][:300]
-                console.warn(
-                    f"the logger {self._label} failed, and training goes on without it ({cause})"
-                )
-            self._failed = True
-        finally:
-            randomness.set_states(states)
+from trainer.store.trackers import Logger, Tracker
 
 
 class Loggers:

@@ -4,20 +4,69 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from PIL.Image import Image
 
+from tasks import randomness
+from trainer import console
 from trainer.config.instantiate import instantiate, locate
-from trainer.errors import UserError, suggest
-from trainer.store.loggers import Logger, Tracker
+from trainer.errors import UserError, describe, suggest
 
 _PROJECT = "ema-trainer"
 _LONGEST_GROUP, _LONGEST_JOB_TYPE = 128, 64  # W&B's limits, which are below MLflow's
+
+
+class Logger(Protocol):
+    """Records one of the weights. All get the same tags, so that their curves overlay."""
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def picture(self, step: int, name: str, image: Image) -> None: ...
+
+    def close(self, status: str) -> None: ...
+
+
+class Tracker:
+    """The loggers of one entry of `loggers`. After a failure, they are only closed."""
+
+    def __init__(self, label: str, make: Callable[..., Logger]) -> None:
+        self._label, self._make, self._failed = label, make, False
+        self._loggers: dict[str, Logger] = {}
+
+    def open(self, weights: str, **facts: Any) -> None:
+        if not self._failed:
+            with self._guarded():
+                self._loggers[weights] = self._make(weights=weights, **facts)
+
+    def tell(self, weights: str, call: Callable[[Logger], None]) -> None:
+        if not self._failed:
+            with self._guarded():
+                call(self._loggers[weights])
+
+    def close(self, status: str) -> None:
+        for logger in self._loggers.values():
+            with self._guarded():
+                logger.close(status)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        states = randomness.get_states()  # what a tracker draws must not change the training
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not self._failed:
+                cause = describe(error).splitlines()[0][:300]
+                console.warn(
+                    f"the logger {self._label} failed, and training goes on without it ({cause})"
+                )
+            self._failed = True
+        finally:
+            randomness.set_states(states)
 
 
 class MLflow:

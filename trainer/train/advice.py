@@ -21,7 +21,7 @@ from trainer.parallel import ranks
 from trainer.parallel.sharding import local
 from trainer.store.run import Run
 from trainer.train import groups
-from trainer.train.optimization import Plateau
+from trainer.train.optimizers import Plateau
 from trainer.train.state import TrainState
 
 _RAMPS = (ema.Warmup, ema.InversePower, ema.Ramp, ema.Debiased)

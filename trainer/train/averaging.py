@@ -14,7 +14,7 @@ from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.parallel.runtime import find_device
 from trainer.train import advice
-from trainer.train.phases import Phase, submodule
+from trainer.train.optimizers import Phase, submodule
 from trainer.train.state import TrainState
 
 _COMMON_OPTIONS = ("every", "start", "dtype", "include", "exclude", "check_finite")

@@ -16,10 +16,10 @@ from trainer.errors import UserError, blaming
 from trainer.parallel import activations, blocks, meta, ranks
 from trainer.parallel.runtime import Runtime, batch_norms
 from trainer.store.run import Run
-from trainer.train import groups, needs, past
+from trainer.train import data_history, groups, needs
 from trainer.train.averaging import attach_averages
 from trainer.train.frozen_base import FrozenBase
-from trainer.train.phases import build_phases
+from trainer.train.optimizers import build_phases
 from trainer.train.state import TrainState
 
 Built = tuple[nn.Module, list[groups.Group], FrozenBase]
@@ -34,9 +34,9 @@ class Prepared(NamedTuple):
 
 
 def prepare(config: Config, run: Run, runtime: Runtime) -> Prepared:
-    history = past.for_training(run, config)
+    history = data_history.for_training(run, config)
     task = build_task(config, run, runtime, history)
-    past.check_for_training(history)
+    data_history.check_for_training(history)
     return Prepared(task, history.found)
 
 

@@ -1,7 +1,6 @@
 """One run, from claiming its folder to its report."""
 
 import math
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,10 +16,10 @@ from trainer.runs import auto, initial
 from trainer.store import plots, splits, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
-from trainer.store.loggers import Loggers, Tracker
+from trainer.store.loggers import Loggers
 from trainer.store.run import Run
-from trainer.store.tensorboard import VALIDATION_CURVES
-from trainer.train import advice, loop
+from trainer.store.trackers import Tracker
+from trainer.train import advice, loop, report
 from trainer.train.build import Prepared, build, prepare
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
@@ -77,7 +76,7 @@ def execute(
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
             summary = _train(state, checkpoints, tracking, log_lengths, stops)
-        _report(run, config, summary, sweep)
+        report.show(run, config, summary, sweep)
         if sweep:
             stops.honour_late()
     return summary["best"]["value"] if summary["best"] else math.nan
@@ -147,42 +146,6 @@ def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
     }
     names = state.names + [AUTO] * state.config.ema.search
     return {name: shared | {"ema.weights": name} | decays.get(name, {}) for name in names}
-
-
-def _report(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
-    console.say(f"\n{_table(summary)}\n")
-    if (best := summary["best"]) and (run.path / "checkpoints" / best["file"]).exists():
-        score = f"val {summary['metric']} {console.number(best['value'])}"
-        console.say(
-            f"export gives {best['weights']} at step {best['step']}, the best, with {score}"
-        )
-    if winner := summary.get(AUTO):
-        console.say(f"auto is {winner}, the best of the averages in {run}/posthoc.png")
-    if summary["step"] < config.train.steps:
-        waited = f"train.patience={config.train.patience} evaluations without a new best"
-        console.say(f"Stopped early at step {summary['step']}, after {waited}")
-        console.say(f"To go on: {run.command('resume')} train.patience=N")
-    if summary["skipped"]:
-        console.say(f"Steps skipped for a non-finite loss or gradient: {summary['skipped']}")
-    logs = "outputs" if Path(str(run)).parts[:1] == ("outputs",) else str(run)
-    # From a sweep's own folder, TensorBoard names each run by what varies.
-    console.say(f"Run:     {run}\nCurves:  tensorboard --logdir {shlex.quote(str(sweep or logs))}")
-    console.say(f"         then open {VALIDATION_CURVES}")
-    for picture in sorted((run.path / summary["selected"]).glob("*.png")):
-        console.say(f"Picture: {run}/{summary['selected']}/{picture.name}, of the last step")
-    if (run.path / "snapshots").exists() and not config.ema.search:
-        console.say(f"Decays:  {run.command('posthoc')}")
-
-
-def _table(summary: dict[str, Any]) -> str:
-    """The last step's weights, and the best ones if they are earlier."""
-    metrics, step = summary["metrics"], summary["step"]
-    rows = [{"weights": name, "step": step, **scores} for name, scores in metrics.items()]
-    best = summary.get("delivered") or summary["best"] or {}  # older runs did not score it on test
-    same = (row for row in rows if best.get("step") == step and row["weights"] == best["weights"])
-    if not (selected := next(same, None)) and "test" in best:
-        rows.append(selected := best)
-    return console.metrics_table(rows, selected)
 
 
 @contextmanager

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.errors import Diverged
-from trainer.train.guard import BufferGuard
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
 from trainer.train.state import TrainState
-from trainer.train.step import take_step
+from trainer.train.step import BufferGuard, take_step
 
 
 def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: StopRequests) -> None:

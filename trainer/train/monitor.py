@@ -18,9 +18,9 @@ from trainer.store import pickles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
-from trainer.train.evaluate import Evaluator
+from trainer.train.evaluation import Evaluator
 from trainer.train.frozen_base import is_reference
-from trainer.train.optimization import Plateau
+from trainer.train.optimizers import Plateau
 from trainer.train.state import RAW, TrainState, load_into
 
 

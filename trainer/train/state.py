@@ -19,7 +19,7 @@ from trainer.parallel.runtime import Runtime
 from trainer.parallel.sharding import reshard
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
-from trainer.train.phases import Phase
+from trainer.train.optimizers import Phase
 
 RAW, AUTO = "raw", "auto"
 

@@ -22,8 +22,8 @@ from trainer.parallel import ranks
 from trainer.parallel.sharding import on_host_of_main
 from trainer.store.run import Run
 from trainer.train import build, step
-from trainer.train.evaluate import Evaluator
-from trainer.train.guard import BufferGuard
+from trainer.train.evaluation import Evaluator
+from trainer.train.step import BufferGuard
 
 
 def sharded_in_a_users_loop(strategy, in_place):

@@ -19,8 +19,8 @@ from trainer.errors import UserError
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
 from trainer.store.run import Run
-from trainer.train import optimization
-from trainer.train.guard import BufferGuard
+from trainer.train import optimizers
+from trainer.train.step import BufferGuard
 
 
 @pytest.mark.parametrize("name", counts.STEPS)
@@ -62,7 +62,7 @@ def test_adamw_is_fused_on_a_gpu_and_a_run_may_move_off_it(cli, monkeypatch):
 
     assert not fused(cli.train("cpu"))
     with monkeypatch.context() as patch:
-        patch.setattr(optimization, "_suits_fused", lambda _: True)
+        patch.setattr(optimizers, "_suits_fused", lambda _: True)
         assert fused(run := cli.train("gpu"))
         assert not fused(cli.train("chosen", "+optimizer.foreach=true"))
     cli("resume gpu train.steps=40")
