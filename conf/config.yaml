@@ -32,4 +32,4 @@ hydra:
       hydra_plugins: {level: INFO}
   callbacks:
     preflight:
-      _target_: trainer.preflight.Preflight
+      _target_: trainer.cli.preflight.Preflight
