@@ -15,7 +15,7 @@
 
 from ema import compat, pickles, posthoc
 from ema.average import Average
-from ema.checkpoints.formats import Checkpoint, read_checkpoint
+from ema.checkpoints.for_model import Checkpoint, read_checkpoint
 from ema.checks import ShapeError
 from ema.engine.naming import unwrapped_state_dict
 from ema.posthoc.checkpoints import average_checkpoints

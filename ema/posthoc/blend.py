@@ -9,8 +9,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ema.checkpoints.streaming import tensors
-from ema.checkpoints.streaming.tensors import Box, Saved, Stored
+from ema.checkpoints import lazy
+from ema.checkpoints.lazy import Box, Saved, Stored
 from ema.checks import some
 from ema.posthoc.movement import square
 
@@ -77,7 +77,7 @@ def blend(
         sources = [saved.tensors[name] for saved in ([last] if name in alone else checkpoints)]
         distances = Distances([0.0] * len(undone)) if name in last.extras else measured
         is_averaged = _is_averaged(name, sources[-1].like)
-        for box in tensors.boxes(sources[-1].like):
+        for box in lazy.boxes(sources[-1].like):
             if is_averaged:
                 values = _sum(name, sources, undone, box, distances)
             else:

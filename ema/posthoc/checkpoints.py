@@ -10,10 +10,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ema.checkpoints.streaming import output, series
-from ema.checkpoints.streaming.finding import Source
-from ema.checkpoints.streaming.series import MAX_STEPS, Series
-from ema.checkpoints.streaming.tensors import Room
+from ema.checkpoints import output, series
+from ema.checkpoints.finding import Source
+from ema.checkpoints.lazy import Room
+from ema.checkpoints.series import MAX_STEPS, Series
 from ema.checks import check_count
 from ema.posthoc import blend, movement, profiles, weighting
 from ema.schedules import Decay, as_schedule

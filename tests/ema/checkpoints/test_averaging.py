@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ema
-from ema.checkpoints.streaming.tensors import BLOCK
+from ema.checkpoints.lazy import BLOCK
 from tests.cli import finish, start
 from tests.helpers import assert_same, net, snapshot, train_step
 

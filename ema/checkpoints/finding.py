@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from ema.checkpoints import files
-from ema.checkpoints.streaming import distributed, folders, names
+from ema.checkpoints import distributed, files, names
+from ema.checkpoints import folder as folders
 from ema.checks import some
 
 Source: TypeAlias = str | os.PathLike[str]

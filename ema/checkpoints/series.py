@@ -8,9 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ema.checkpoints.streaming import finding, folders, names
-from ema.checkpoints.streaming.finding import Source
-from ema.checkpoints.streaming.tensors import Saved
+from ema.checkpoints import finding, names
+from ema.checkpoints import folder as folders
+from ema.checkpoints.finding import Source
+from ema.checkpoints.lazy import Saved
 from ema.checks import check_count, some
 
 MAX_STEPS = 10_000_000  # a schedule is evaluated at each

@@ -8,9 +8,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from ema.checkpoints import files
-from ema.checkpoints.streaming import names, safetensors_file, torch_file
-from ema.checkpoints.streaming.tensors import InMemory, Room, Saved
+from ema.checkpoints import files, names, safetensors_file, torch_file
+from ema.checkpoints.lazy import InMemory, Room, Saved
 
 
 def check_free(path: Path, sources: Sequence[Path]) -> None:

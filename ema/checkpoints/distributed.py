@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ema import unpickling
-from ema.checkpoints import files, layouts, signs
-from ema.checkpoints.streaming import archives, names
-from ema.checkpoints.streaming.tensors import (
+from ema.checkpoints import archives, files, layouts, names, signs
+from ema.checkpoints.lazy import (
     Box,
     InFile,
     Room,

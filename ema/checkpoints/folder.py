@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from ema.checkpoints import files, signs
+from ema.checkpoints import archives, distributed, files, names, safetensors_file, signs, torch_file
 from ema.checkpoints.huggingface import ADAPTER_SCALE
-from ema.checkpoints.streaming import archives, distributed, names, safetensors_file, torch_file
-from ema.checkpoints.streaming.tensors import Room, Saved
+from ema.checkpoints.lazy import Room, Saved
 from ema.checks import some
 
 _MAIN = ("model", "diffusion_pytorch_model", "adapter_model")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.checkpoints import files, sources
+from ema.checkpoints import files, folder_layouts
 from ema.checkpoints.fitting import fit
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state
@@ -69,7 +69,7 @@ def read_checkpoint(
         <All keys matched successfully>
     """
     with files.naming(path):
-        found = sources.find(Path(path), format)
+        found = folder_layouts.find(Path(path), format)
         live = ModelLive(model)
         entries, base = live.entries(), plain_state(live.model or model)
         base = {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in base.items()}

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ema import unpickling
-from ema.checkpoints import files, layouts, signs
-from ema.checkpoints.streaming import archives, names, tensors
-from ema.checkpoints.streaming.tensors import InFile, InMemory, Room, Saved, Stored, as_count
+from ema.checkpoints import archives, files, layouts, lazy, names, signs
+from ema.checkpoints.lazy import InFile, InMemory, Room, Saved, Stored, as_count
 from ema.checks import some
 
 Keys = tuple[Any, ...]
@@ -65,7 +64,7 @@ def _like(source: Path, named: Mapping[str, Keys], path: Path) -> Iterator[Room]
     content, stored = _open(source)
     with _written(content, path) as room:
         for keys in stored.keys() - named.values():
-            tensors.copy(stored[keys], room[keys])
+            lazy.copy(stored[keys], room[keys])
         yield {name: room[keys] for name, keys in named.items()}
 
 
@@ -108,7 +107,7 @@ def _open(path: Path, to_fill: bool = False) -> tuple[Any, dict[Keys, Stored]]:
         origin = min(addresses, default=0) - archives.first_storage(file)
     places = {keys: (t.data_ptr(), t.dtype, t.shape, t.stride()) for keys, t in found.items()}
     once = {
-        places[k]: InFile(path, tensors.hollow(t), t.data_ptr() - origin) for k, t in found.items()
+        places[k]: InFile(path, lazy.hollow(t), t.data_ptr() - origin) for k, t in found.items()
     }
     return content, {keys: once[place] for keys, place in places.items()}  # tied ones are one
 

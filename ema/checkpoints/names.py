@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ema.checkpoints.streaming.tensors import as_count
+from ema.checkpoints.lazy import as_count
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES)

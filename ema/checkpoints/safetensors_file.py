@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ema.checkpoints.streaming import names
-from ema.checkpoints.streaming.tensors import InFile, Room, Saved, Stored, as_count, cut_short
+from ema.checkpoints import names
+from ema.checkpoints.lazy import InFile, Room, Saved, Stored, as_count, cut_short
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _TYPES = {

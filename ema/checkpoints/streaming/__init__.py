@@ -1,1 +1,0 @@
-"""Reading checkpoints a block at a time, and laying out a new one like them. No model is needed."""
