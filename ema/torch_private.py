@@ -72,21 +72,6 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def derived_buffers(module: nn.Module) -> set[str]:
-    """Spectral norm's vectors, pruning's masks and quantizers' settings, which carry no mark."""
-    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
-        return {"_u", "_v"}
-    if type(module).__module__.startswith("torch.ao.quantization"):
-        return set(module._buffers)
-    names = set()
-    for hook in module._forward_pre_hooks.values():
-        if type(hook).__name__ == "SpectralNorm":
-            names |= {f"{vars(hook)['name']}_{side}" for side in "uv"}
-        elif pruned := getattr(hook, "_tensor_name", None):
-            names.add(f"{pruned}_mask")
-    return names
-
-
 def local_shard(dtensor: Any) -> Tensor:
     """`to_local()` goes through autograd, which an update has no use for."""
     return dtensor._local_tensor

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ema import sharding
+from ema.averageable import is_continuous
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Entry:
 
     @property
     def averageable(self) -> bool:
-        continuous = self.tensor.is_floating_point() or self.tensor.is_complex()
+        continuous = is_continuous(self.tensor)
         return continuous and has_memory(self.tensor) and not self.derived
 
     @property

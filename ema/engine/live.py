@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ema import sharding, torch_private
+from ema import averageable, sharding, torch_private
 from ema.engine.containers import WeakModule
 from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import clean_name, unwrap, walk
@@ -138,10 +138,12 @@ class ModelLive(Live):
             for key, tensor in parameters.items():
                 if tensor is not None:
                     entries[prefix + key] = Entry(tensor, rewritten=rewritten)
-            derived = torch_private.derived_buffers(module)
             for key, buffer in buffers.items():
                 if buffer is not None and torch_private.is_persistent(module, key):
-                    entries[prefix + key] = Entry(buffer, buffer=True, derived=key in derived)
+                    entries[prefix + key] = Entry(buffer, buffer=True)
+        for name, entry in entries.items():
+            if entry.buffer and averageable.is_derived(name, entries):
+                entries[name] = Entry(entry.tensor, buffer=True, derived=True)
         return entries
 
     def scan(self) -> dict[str, Entry]:

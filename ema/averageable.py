@@ -1,0 +1,51 @@
+"""Which tensors can be averaged. Live averages and sums of checkpoints both ask here.
+
+The others follow the live model, or come from the last checkpoint. A checkpoint has no modules to
+inspect, so the rules go by types and by the names that torch gives to these tensors.
+"""
+
+import re
+from collections.abc import Container
+
+from torch import Tensor
+
+_COUNTER = re.compile(r"(.*[./])?(num_batches_tracked|n_averaged|num_updates|(global_)?steps?)")
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_derived(name: str, names: Container[str]) -> bool:
+    """Whether it is a vector of spectral norm, a pruning mask or a quantizer's setting.
+
+    An average of these means nothing. `names` are those of all the model's tensors.
+
+    >>> names = ["fc.weight_orig", "fc.weight_u", "fc.pos_bias_u"]
+    >>> [is_derived(name, names) for name in names]
+    [False, True, False]
+    """
+    if name.endswith(("._u", "._v")):  # parametrizations.spectral_norm
+        return "parametrizations." in name
+    if name.endswith(("_u", "_v", "_mask")):  # the older spectral_norm, and pruning
+        return f"{name.rpartition('_')[0]}_orig" in names
+    return _is_of_quantizer(name, names)
+
+
+def is_counter(name: str, tensor: Tensor) -> bool:
+    """Only a file needs this test: casting a whole state dict turns its counters into floats."""
+    return tensor.numel() == 1 and bool(_COUNTER.fullmatch(name))
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether it has 8-bit floats, which in a file mean nothing without their scales."""
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def _is_of_quantizer(name: str, names: Container[str]) -> bool:
+    module = name[: name.rfind(".") + 1]
+    if f"{module}learning_enabled" in names:  # it trains its scale and zero point
+        return name == f"{module}eps"
+    if f"{module}fake_quant_enabled" in names or module.endswith("activation_post_process."):
+        return True
+    return all(module + key in names for key in ("eps", "min_val", "max_val"))  # an observer
