@@ -1,4 +1,4 @@
-"""Sharding a model with FSDP2, and reading its sharded tensors."""
+"""Sharding a model with FSDP2, and sending rank 0's weights to the other ranks."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer import console
@@ -107,13 +107,6 @@ def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
     return outputs
 
 
-def reshard(model: nn.Module) -> None:
-    """Drop the gathered weights that a forward pass with no backward pass leaves behind."""
-    for unit in model.modules():
-        if isinstance(unit, FSDPModule):
-            unit.reshard()
-
-
 def from_main(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     """Rank 0's whole tensors on every rank, each sharded like its namesake in `like`."""
     if ranks.WORLD_SIZE == 1:
@@ -130,25 +123,3 @@ def from_main(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
                 dist.broadcast(value, src=0)
             shared[name] = value
     return shared
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def whole(value: Any) -> Any:
-    """For a sharded tensor every rank must call this. An offloaded one comes back to the device."""
-    if not isinstance(value, DTensor):
-        return value
-    on_device: Any = value.to(value.device_mesh.device_type)
-    return on_device.full_tensor()
-
-
-def on_host_of_main(state: dict[str, Any]) -> dict[str, Any]:
-    """Whole tensors on rank 0. The other ranks help to gather them, and keep nothing."""
-
-    def gathered(tensor: Tensor) -> Tensor | None:
-        tensor = whole(tensor)
-        return tensor.cpu() if ranks.IS_MAIN else None
-
-    return pytree.tree_map_only(Tensor, gathered, state)

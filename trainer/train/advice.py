@@ -14,11 +14,11 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule
+from ema.sharding import local
 from trainer import console
 from trainer.config.schema import Config, Ema
 from trainer.errors import UserError, blaming
 from trainer.parallel import ranks
-from trainer.parallel.sharding import local
 from trainer.store.run import Run
 from trainer.train import groups
 from trainer.train.optimizers import Plateau

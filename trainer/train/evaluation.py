@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ema.sharding import reshard
 from tasks import Needs, Task, randomness
 from trainer.errors import UserError
 from trainer.parallel.runtime import Runtime, batch_norms
-from trainer.parallel.sharding import reshard
 
 
 class Evaluator:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ema.sharding import whole
 from trainer.errors import UserError
 from trainer.parallel import ranks
-from trainer.parallel.sharding import whole
 from trainer.torch_private import copy_module_versions, pytree
 
 _PREFIX = "base://"

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 import ema
+from ema.sharding import local, whole_on_host
 from trainer import console
 from trainer.errors import Diverged, UserError
 from trainer.parallel import ranks
-from trainer.parallel.sharding import from_main, local, on_host_of_main
+from trainer.parallel.sharding import from_main
 from trainer.store import pickles
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
+from trainer.torch_private import pytree
 from trainer.train.evaluation import Evaluator
 from trainer.train.frozen_base import is_reference
 from trainer.train.optimizers import Plateau
@@ -182,9 +184,10 @@ class Monitor:
 
     def _keep(self, name: str, beside: dict[str, dict[str, Any]]) -> None:
         state, step = self.state, self.state.progress.step
-        weights = on_host_of_main(state.base.left_out(ema.unwrapped_state_dict(state.model)))
+        weights = state.base.left_out(ema.unwrapped_state_dict(state.model))
+        weights = whole_on_host(weights, keep=ranks.IS_MAIN)
         file, value = f"best-{step:010d}-{name}.pt", self._scores()[name]
-        ranks.on_main(lambda: self.checkpoints.save_best(weights, file))
+        ranks.on_main(lambda: self.checkpoints.save_best(_on_cpu(weights), file))
         best = {"step": step, "weights": name, "value": value, "file": file}
         state.progress.best_of = beside | {name: best}
 
@@ -200,6 +203,10 @@ class Monitor:
     def _beats(self, value: float, best: dict[str, Any] | None) -> bool:
         direction = self.state.task.direction
         return cost(value, direction) < cost(best and best["value"], direction)
+
+
+def _on_cpu(weights: dict[str, Any]) -> dict[str, Any]:
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, weights)
 
 
 def _mean(values: list[float]) -> float:

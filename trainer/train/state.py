@@ -10,13 +10,13 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule
+from ema.sharding import reshard
 from tasks import Needs, Task, randomness
 from tasks.history import Record
 from trainer.config.schema import Config
 from trainer.errors import blaming
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
-from trainer.parallel.sharding import reshard
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
 from trainer.train.optimizers import Phase

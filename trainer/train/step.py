@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
+from ema.sharding import whole
 from trainer import torch_private
 from trainer.errors import UserError, describe, last_line, users_line
 from trainer.parallel import ranks
-from trainer.parallel.sharding import whole
 from trainer.torch_private import buffer_table, foreach_copy_
 from trainer.train.optimizers import Phase
 from trainer.train.state import TrainState

@@ -14,12 +14,11 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 import ema
-from ema.sharding import local, whole
+from ema.sharding import local, whole, whole_on_host
 from tests.helpers import assert_same, net, train_step
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
 from trainer.parallel import ranks
-from trainer.parallel.sharding import on_host_of_main
 from trainer.store.run import Run
 from trainer.train import build, step
 from trainer.train.evaluation import Evaluator
@@ -101,8 +100,9 @@ def the_trainer_agrees_across_ranks(mode):
     with mock.patch.object(run.averages, "state_dict", wraps=run.averages.state_dict) as copying:
         run.shared_state()
     assert copying.called == (mode == "fsdp" or ranks.IS_MAIN)
-    kept = on_host_of_main(run.model.state_dict())["0.weight"]
-    assert kept.shape == (16, 1, 3, 3) if ranks.IS_MAIN else kept is None
+    if mode == "fsdp":
+        kept = whole_on_host(run.model.state_dict(), keep=ranks.IS_MAIN)["0.weight"]
+        assert kept.shape == (16, 1, 3, 3) if ranks.IS_MAIN else kept is None
     for count in (1, 5):  # rank 1 has no sample, or one fewer
         assert run.task.mean_over(count, lambda indices: {"n": indices + 1}) == {
             "n": (count + 1) / 2
