@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tasks.models import builds_on_meta
+
 
 class TimeEmbedding(nn.Module):
     frequencies: Tensor
@@ -35,6 +37,7 @@ class FiLMBlock(nn.Module):
         return x + self.body(self.norm(x) * (1 + scale) + shift)
 
 
+@builds_on_meta
 class ResidualMLP(nn.Module):
     """A residual MLP on flattened pictures, for very small ones such as the digits.
 
@@ -71,6 +74,7 @@ class ResidualMLP(nn.Module):
         return (self.leave(hidden) + self.gate(time) * flat).view_as(x).clone()
 
 
+@builds_on_meta
 class UNet(nn.Module):
     """A small U-Net of three resolutions, for pictures of any size.
 

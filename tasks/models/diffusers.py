@@ -6,13 +6,16 @@ There a timestep falls from 1,000 (noise) to 0 (data), and a model predicts nois
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tasks.extras import require
+from tasks.models import builds_on_meta
 
 SCHEDULER = {"_class_name": "FlowMatchHeunDiscreteScheduler", "num_train_timesteps": 1000}
 
 
+@builds_on_meta
 def unet(input_shape: tuple[int, ...], width: int = 32, **options: Any) -> nn.Module:
     """Build a `diffusers.UNet2DModel` that fits the pictures.
 
@@ -49,7 +52,9 @@ def unet(input_shape: tuple[int, ...], width: int = 32, **options: Any) -> nn.Mo
         "layers_per_block": 1,
         "norm_num_groups": 8,
     }
-    return require("diffusers", extra="diffusers").UNet2DModel(**fitted | options)
+    with torch.device("cpu"):  # the tensors that an import makes need values
+        kind = require("diffusers", extra="diffusers").UNet2DModel
+    return kind(**fitted | options)
 
 
 def is_diffusers(model: nn.Module) -> bool:

@@ -10,10 +10,12 @@ from torch import nn
 
 from tasks import history
 from tasks.extras import require
+from tasks.models import builds_on_meta
 
 Marker = Callable[[Iterable[nn.Parameter]], None]
 
 
+@builds_on_meta
 def causal_lm(
     name: str, dtype: str = "float32", *, mark_reloadable: Marker | None = None
 ) -> nn.Module:
@@ -45,6 +47,7 @@ def causal_lm(
     return model
 
 
+@builds_on_meta
 def encoder(
     name: str,
     label_names: Sequence[str],
@@ -68,6 +71,7 @@ def encoder(
     return _classifier(name, label_names, dtype, mark_reloadable)[0]
 
 
+@builds_on_meta
 def lora(
     name: str,
     dtype: str = "float32",
@@ -94,16 +98,18 @@ def lora(
 
         python -m trainer task=language model=lora +ema=parameter_list
     """
-    peft = require("peft", extra="language")
+    with torch.device("cpu"):  # the tensors that an import makes need values
+        peft = require("peft", extra="language")
     if label_names:
         model, new = _classifier(name, label_names, dtype, mark_reloadable)
+        if model.device.type == "meta" and getattr(model.base_model, "pooler", None):
+            # Only loading tells whether the pooler was published. Such encoders are small.
+            with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+                new = _classifier(name, label_names, dtype, None)[1]
         kind, trained = "SEQ_CLS", _head_and(new, model)
     else:
-        model, kind, trained = (
-            causal_lm(name, dtype, mark_reloadable=mark_reloadable),
-            "CAUSAL_LM",
-            [],
-        )
+        model = causal_lm(name, dtype, mark_reloadable=mark_reloadable)
+        kind, trained = "CAUSAL_LM", []
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2's
     config = peft.LoraConfig(
         task_type=kind,
@@ -174,8 +180,9 @@ def _load(
 
 
 def _without_weights(kind: str, name: str, dtype: str, config: Any) -> nn.Module:
-    auto = getattr(require("transformers", extra="language"), kind)
-    config = config or load_pretrained("AutoConfig", name)
+    with torch.device("cpu"):  # the tensors that an import makes need values
+        auto = getattr(require("transformers", extra="language"), kind)
+        config = config or load_pretrained("AutoConfig", name)
     model = auto.from_config(config, dtype=getattr(torch, dtype))
     with suppress(OSError):  # not every model has one
         model.generation_config = load_pretrained("GenerationConfig", name)

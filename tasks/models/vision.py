@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tasks.models import builds_on_meta
 
+
+@builds_on_meta
 def mlp(in_features: int, num_classes: int, width: int = 128, depth: int = 2) -> nn.Sequential:
     """Build a classifier of linear layers and ReLUs, which flattens its inputs.
 
@@ -29,6 +32,7 @@ def mlp(in_features: int, num_classes: int, width: int = 128, depth: int = 2) ->
     return nn.Sequential(*layers, nn.Linear(width if depth else in_features, num_classes))
 
 
+@builds_on_meta
 def cnn(
     input_shape: tuple[int, ...], num_classes: int, width: int = 16, hidden: int = 0
 ) -> nn.Sequential:

@@ -41,6 +41,7 @@ class Train(Section, frozen=True):
     device: Device = "auto"
     parallel: Literal["ddp", "fsdp"] = "ddp"  # under torchrun
     blocks: values.Globs | None = None  # on modules' names; if null, they are found
+    build_on_meta: Flag | None = None  # under FSDP; if null, as the model's builder declares
     activation_checkpointing: Flag = False
     tf32: Flag = False  # conf/config.yaml turns it on
     deterministic: Flag = False

@@ -1,92 +1,93 @@
-"""Building a model that will be sharded, so that only rank 0 holds all of it."""
+"""Building a model on the meta device, so that under FSDP only rank 0 holds all of it.
+
+A builder declares that it can be built so. The declaration is checked, because torch often
+computes with a meta tensor without an error.
+"""
 
 import gc
-import sys
 import warnings
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from importlib import import_module
-from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from tasks import randomness
-from trainer import console
+from trainer.errors import UserError, describe
 from trainer.parallel import ranks
-from trainer.torch_private import base_of
-
-T = TypeVar("T", bound=tuple[Any, ...])
-_CachedFunction = type(cache(print))
+from trainer.torch_private import pytree
 
 
-def build_once(build: Callable[[], T]) -> T:
-    """What `build` gives, first of which is the model: on the meta device, except on rank 0.
-
-    A builder may not allow that. Then each rank builds a whole model, and the user is told.
-    """
-    start, built = randomness.get_states(), []
-
-    def first() -> tuple[list[Any], list[str]]:
-        built.append(build())
-        return _layout(built[0][0]), list(sys.modules)
-
-    def attempt() -> str | None:
-        """Returns what stands in the way."""
-        if ranks.IS_MAIN:
-            return None
-        try:
-            built.append(_on_meta(build, modules))
-        except Exception as error:  # if it is the user's, the real build reports it
-            return str(error).strip().partition("\n")[0] or type(error).__name__
-        return None if _layout(built[0][0]) == layout else "it has other weights there"
-
-    def again() -> None:
-        if not ranks.IS_MAIN:
-            for kept in gc.get_objects():
-                if type(kept) is _CachedFunction:  # it may have kept a tensor that has no values
-                    kept.cache_clear()
-            randomness.set_states(start)
-            built.append(build())
-
-    layout, modules = ranks.on_main(first)
-    if why := next(filter(None, ranks.on_all(attempt)), None):
-        console.warn(
-            f"each rank builds the whole model, since it fails on the meta device: {why:.120}"
-        )
-        ranks.on_all(again)
-    return built[-1]
+def is_declared(builder: Any) -> bool:
+    """A subclass does not inherit the declaration, since its constructor may do more."""
+    return bool(getattr(builder, "__dict__", {}).get("builds_on_meta"))
 
 
-def _on_meta(build: Callable[[], T], modules: list[str]) -> T:
-    with warnings.catch_warnings(action="ignore"):
-        for name in modules:  # first, or the tensors that they make on import would have no values
-            if name not in sys.modules:
-                with suppress(Exception):
-                    import_module(name)
-        earlier, drawn = _meta_tensors(), torch.get_rng_state()
-        with torch.device("meta"):
-            built = build()
-    if not torch.get_rng_state().equal(drawn):  # rank 0 has drawn its weights in between
-        raise ValueError("it draws random numbers on the CPU")
-    tensors = [*built[0].parameters(), *built[0].buffers()]
-    if any(map(weakref.getweakrefs, tensors)):  # such a tensor cannot be given values
-        raise ValueError("it keeps weak references to its weights, as recurrent layers do")
-    filled = {id(each) for tensor in tensors for each in (tensor, base_of(tensor))}
-    if _meta_tensors().keys() - earlier.keys() - filled:
-        raise ValueError("it keeps a tensor that is neither a parameter nor a buffer")
-    return built
+def build_with_values_on_main(build: Callable[[], nn.Module]) -> nn.Module:
+    """The real model on rank 0, and on the other ranks one that `sharding.shard` will fill."""
+    model: Any = ranks.on_each(lambda: build() if ranks.IS_MAIN else None)
+    layout = ranks.on_main(lambda: layout_of(model))
+    return ranks.on_each(lambda: model if ranks.IS_MAIN else build_empty(build, layout))
 
 
-def _meta_tensors() -> dict[int, Tensor]:
-    """Wherever they are kept: in an attribute, a list or a closure."""
+def build_empty(build: Callable[[], nn.Module], layout: list[Any]) -> nn.Module:
+    """A model without values, which needs only the parameters and buffers of `layout`."""
+    random_state = torch.get_rng_state()
+    try:
+        # Rank 0 has shown the builder's warnings.
+        with warnings.catch_warnings(action="ignore"), torch.device("meta"), _Storages() as made:
+            model = build()
+    except Exception as error:  # rank 0 had none, so the meta device is the cause
+        raise _refusal(f"it fails there ({describe(error).splitlines()[0]:.120})") from error
+    if layout_of(model) != layout:
+        raise _refusal("it has other parameters or buffers there")
+    if not torch.get_rng_state().equal(random_state):  # rank 0 drew its weights in between
+        raise _refusal("it draws random numbers on the CPU")
+    try:
+        # A rehearsal of sharding, which replaces each one's storage. None may be left over.
+        for tensor in (*model.parameters(), *model.buffers()):
+            replace_values(tensor, torch.empty_like(tensor.detach()))
+    except RuntimeError as error:
+        raise _refusal("it keeps references to its weights, as recurrent layers do") from error
     gc.collect()
-    return {id(o): o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.is_meta}
+    if made.alive:
+        raise _refusal("it keeps a tensor that is neither a parameter nor a buffer")
+    return model
 
 
-def _layout(model: nn.Module) -> list[Any]:
-    tensors = chain(model.named_parameters(), model.named_buffers())
+def replace_values(tensor: Tensor, values: Tensor) -> None:
+    """The tensor stays the same object, so tied weights stay tied."""
+    if not tensor.is_meta:
+        tensor.data = values
+    elif isinstance(tensor, nn.Parameter):
+        torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad))
+    else:
+        torch.utils.swap_tensors(tensor, values)
+
+
+class _Storages(TorchFunctionMode):
+    """Records the meta storages that are created inside it, without keeping them alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor) and leaf.is_meta:
+                self.alive.add(leaf.untyped_storage())
+        return result
+
+
+def layout_of(model: nn.Module) -> list[Any]:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
     return [(name, type(t).__name__, t.shape, t.dtype, t.requires_grad) for name, t in tensors]
+
+
+def _refusal(cause: str) -> UserError:
+    return UserError(
+        f"the model cannot be built on the meta device: {cause}; "
+        "set train.build_on_meta=false to build all of it on each rank"
+    )

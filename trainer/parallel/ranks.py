@@ -108,6 +108,13 @@ def on_all(action: Callable[[], T]) -> list[T]:
     return outcomes
 
 
+def on_each(action: Callable[[], T]) -> T:
+    """Like `on_all`, but each rank keeps its own result, which is not sent."""
+    results: list[T] = []
+    on_all(lambda: results.append(action()))
+    return results[0]
+
+
 def on_main(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result or its error."""
     nothing: Any = None

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer import console
 from trainer.parallel import ranks
 from trainer.parallel.lockstep import Lockstep, Slot
+from trainer.parallel.meta import replace_values
 from trainer.torch_private import base_of, has_float32_state, pytree
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -78,18 +79,13 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 
 def _receive(tensors: Iterable[Tensor], mesh: DeviceMesh) -> None:
-    """Give these very objects rank 0's values, on the device. So weights stay tied."""
+    """Give these tensors rank 0's values, on the device."""
     for tensor in tensors:
         value = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
         if ranks.IS_MAIN:
             value.copy_(tensor.detach())  # contiguous, since FSDP2 refuses channels_last
         dist.broadcast(value.view(-1).view(torch.uint8), src=0)
-        if tensor.is_meta:
-            is_parameter = isinstance(tensor, nn.Parameter)
-            value = nn.Parameter(value, tensor.requires_grad) if is_parameter else value
-            torch.utils.swap_tensors(tensor, value)
-        else:
-            tensor.data = value
+        replace_values(tensor, value)
 
 
 def _cast_to_weight(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ FREE_KEYS = (
     *("checkpoint.every", "checkpoint.keep", "task.workers", "task.root", "ema.device"),
     *("train.device", "train.parallel", "train.compile", "train.max_skips", "ema.swap_in_place"),
     *("loggers", "checkpoint.best_of_each", "train.blocks", "train.activation_checkpointing"),
-    *("train.tf32", "train.deterministic", "train.timeout"),
+    *("train.tf32", "train.deterministic", "train.timeout", "train.build_on_meta"),
 )
 _PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
 

@@ -1,5 +1,6 @@
 """From settings to objects."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import nn
 
 from tasks import Context, Needs, Task, randomness
 from tasks.history import History, Record, following
+from trainer import console
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
@@ -22,8 +24,13 @@ from trainer.train.frozen_base import FrozenBase
 from trainer.train.optimizers import build_phases
 from trainer.train.state import TrainState
 
-Built = tuple[nn.Module, list[groups.Group], FrozenBase]
-Loader = Callable[[nn.Module, Config], None]
+Creator = Callable[[Callable[[], nn.Module]], nn.Module]
+
+
+class Built(NamedTuple):
+    model: nn.Module
+    groups: list[groups.Group]
+    base: FrozenBase
 
 
 class Prepared(NamedTuple):
@@ -72,40 +79,39 @@ def facts_of(task: Task) -> dict[str, Any]:
         return task.model_arguments()
 
 
-def build_model(config: Config, run: Run, facts: dict[str, Any]) -> Built:
-    """The model on the CPU, alike on every rank, with the groups of its parameters and its base."""
+def build_model(
+    config: Config, run: Run, facts: dict[str, Any], create: Creator = operator.call
+) -> Built:
+    """The model on the CPU. `create` calls the builder, and may do so on the meta device."""
     base = FrozenBase()
+    facts = facts | {"mark_reloadable": base.mark}
     with following(History(unchecked=run.unchecked)):
-        model = instantiate("model", config.model, facts=facts | {"mark_reloadable": base.mark})
-    if not isinstance(model, nn.Module):
-        raise UserError(f"model._target_ is {config.model['_target_']}; it must give an nn.Module")
+        model = create(partial(_instantiate_model, config.model, facts))
     found = groups.find(model, config.train.groups)
     groups.freeze(model, found)
     groups.set_modes(model, found, run.older_format)
     base.find_in(model)
-    return model, found, base
+    return Built(model, found, base)
 
 
-def _start(config: Config, new_model: Callable[[], Built], load_initial: Loader | None) -> Built:
-    """The model that training starts with."""
-    built: list[Built] = []
-    ranks.on_all(lambda: built.append(new_model()))  # some may have to download it
-    if load_initial:
-        load_initial(built[0][0], config)
-    return built[0]
+def _instantiate_model(settings: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
+    model = instantiate("model", settings, facts=facts)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model._target_ is {settings['_target_']}; it must give an nn.Module")
+    return model
 
 
-def _sharded_start(
-    config: Config, new_model: Callable[[], Built], load_initial: Loader | None
-) -> Built:
-    """The same, with values on rank 0 only, from where sharding sends them."""
-    model, found, base = meta.build_once(new_model)
-    base.follow_main()
-    if load_initial:
-        ranks.on_main(partial(load_initial, model, config))
-    # Only rank 0 has drawn weights, and the task's `setup` may draw too.
-    randomness.set_states(ranks.on_main(randomness.get_states))
-    return model, found, base
+def _creator(runtime: Runtime, builder: str) -> Creator:
+    """Whether all ranks build a whole model, or only rank 0 does."""
+    if runtime.parallel != "fsdp":
+        return ranks.on_each
+    on_meta = runtime.settings.build_on_meta
+    if on_meta is None:
+        on_meta = meta.is_declared(locate("model._target_", builder))
+        if not on_meta:
+            fix = "if its builder allows it, train.build_on_meta=true saves that memory"
+            console.say(f"Each rank builds the whole model; {fix}")
+    return meta.build_with_values_on_main if on_meta else ranks.on_each
 
 
 def set_up(
@@ -134,9 +140,16 @@ def build(
     runtime = Runtime(config.train)
     task, records = prepared or prepare(config, run, runtime)
     facts = facts_of(task)
-    starting = _sharded_start if runtime.parallel == "fsdp" else _start
-    loader = load_initial and partial(load_initial, task, facts)
-    model, found, base = starting(config, partial(build_model, config, run, facts), loader)
+    create = _creator(runtime, config.model["_target_"])
+    model, found, base = build_model(config, run, facts, create)
+    if runtime.parallel == "fsdp":  # sharding sends rank 0's weights to the others
+        base.follow_main()
+        if load_initial:
+            ranks.on_main(partial(load_initial, task, facts, model, config))
+        # Only rank 0 may have drawn weights, and the task's `setup` may draw too.
+        randomness.set_states(ranks.on_main(randomness.get_states))
+    elif load_initial:
+        load_initial(task, facts, model, config)
     if fresh:
         runtime.check_precision(model)
     if config.train.blocks:

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from tasks.models import builds_on_meta
+
 
 class Routed(nn.Module):
     """Each sample takes one of its experts. Few samples take the third, and none the fourth."""
@@ -22,6 +24,7 @@ class Routed(nn.Module):
         return out
 
 
+@builds_on_meta
 class Experts(nn.Module):
     def __init__(self, width=9):
         super().__init__()
@@ -48,6 +51,7 @@ class Branching(nn.Module):
         return self.heads[int(os.environ["RANK"])](pictures.flatten(1))
 
 
+@builds_on_meta
 class Tied(nn.Module):
     """With a weight in two blocks, random buffers, and views that are changed in place."""
 

@@ -10,7 +10,7 @@ from tests.cli import assert_same_run
 from tests.helpers import assert_same
 from tests.trainer.parallel.shardable import Routed
 from trainer.errors import UserError
-from trainer.parallel import activations, blocks, meta
+from trainer.parallel import activations, blocks
 
 
 def names(model, globs=None):
@@ -48,12 +48,9 @@ def test_globs():
         names(model, ["layers"])
 
 
-def test_a_hugging_face_model_declares_its_blocks_and_builds_on_meta(tiny_lm):
-    real = language.lora(str(tiny_lm), "bfloat16")
-    (empty,) = meta._on_meta(lambda: (language.lora(str(tiny_lm), "bfloat16"),), [])
-    assert meta._layout(empty) == meta._layout(real)
-    assert all(parameter.is_meta for parameter in empty.parameters())
-    assert names(empty) == [f"base_model.model.transformer.h.{n}" for n in range(2)]
+def test_a_hugging_face_model_declares_its_blocks(tiny_lm):
+    model = language.lora(str(tiny_lm))
+    assert names(model) == [f"base_model.model.transformer.h.{n}" for n in range(2)]
 
 
 class Block(nn.Module):

@@ -29,11 +29,11 @@ def alone_and_sharded(cli, line, only_sharded=""):
 
 def test_awkward_models_match_one_process(cli):
     """AdamW's decay and momentum would move an expert that got zeros in place of no gradient."""
-    line = models("Experts", "Tied", "Hiding", "Asking", "Drawing", "Recurrent")
+    line = models("Experts", "Tied", "Hiding", "Recurrent")
     line += " +ema=warmup task.augment=false"
     line += " train.batch_size=4 train.accumulate=2 optimizer.weight_decay=1 ema.device=cpu"
     pairs, output = alone_and_sharded(cli, line)
-    assert len(pairs) == 6 and output.count("each rank builds the whole model") == 4
+    assert len(pairs) == 4 and output.count("Each rank builds the whole model") == 2
     assert Path("built-1-meta").exists() and not Path("built-1-cpu").exists()
     for alone, sharded in pairs:
         for part in ("model", "optimizer"):
@@ -60,6 +60,11 @@ def test_awkward_models_match_one_process(cli):
 def test_blocks_that_cannot_be_units_stop_the_run(cli, model, message):
     output = finish(start(f"{SHORT} {FSDP} {models(model)}", ranks=2), code=1)
     assert message in output and "train.blocks" in output
+
+
+def test_a_wrong_declaration_stops_every_rank(cli):
+    line = f"{SHORT} {FSDP} {models('Hiding')} train.build_on_meta=true"
+    assert "set train.build_on_meta=false" in finish(start(line, ranks=2), code=1)
 
 
 def test_norms_with_buffers_in_bf16(cli):
