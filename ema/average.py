@@ -14,22 +14,23 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ema import pickles, schedules, sharding, state, torch_private
+from ema import pickles, schedules, sharding, state
 from ema.checks import check_decay, some
 from ema.engine import pooling
 from ema.engine.caches import changing_weights
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity
 from ema.engine.export import pair_up
-from ema.engine.interrupts import Block, uninterrupted
+from ema.engine.interrupts import Protected, uninterrupted
 from ema.engine.live import Live, ModelLive
 from ema.engine.naming import plain_state
-from ema.engine.shadows import is_finite
+from ema.engine.shadows import non_finite
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
-from ema.engine.twin import Twin
 from ema.settings import Settings
-from ema.view import View
+from ema.view import View, overlay
+from ema.view.memory import Memory
+from ema.view.state import Request, ViewState
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -193,7 +194,7 @@ class Average(ABC):
         if any(rates):
             self._blend(rates, step)
         if progress.loaded:
-            tracker.expire_twins()
+            tracker.revision += 1
         progress.step, progress.pending, progress.loaded = step, pending, {}
         self._copied = False
 
@@ -210,7 +211,7 @@ class Average(ABC):
         self._blend([float(i == index) for i in range(len(self.names))], self.step)
         self._progress.pending[index], self._progress.loaded = 1.0, {}
 
-    def applied(self, name: str | None = None, *, in_place: bool = False) -> Block:
+    def applied(self, name: str | None = None, *, in_place: bool = False) -> Protected:
         """Put an average into the model for the length of a `with` block.
 
         Whatever happens inside, the average stays as it is. Afterwards the averaged tensors and the
@@ -241,7 +242,7 @@ class Average(ABC):
             >>> model.bias.item()
             1.0
         """
-        return Block(functools.partial(self._swapped, name, in_place))
+        return Protected(functools.partial(self._swapped, name, in_place))
 
     @contextmanager
     def _swapped(self, name: str | None, in_place: bool) -> Iterator[None]:
@@ -249,7 +250,7 @@ class Average(ABC):
         with self._state_lock, ExitStack() as undo:
             swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
             if in_place:
-                self._tracker.expire_twins()
+                self._tracker.revision += 1
             swap.start(undo)
             self._swaps.append(swap)
             undo.callback(self._swaps.remove, swap)
@@ -446,9 +447,9 @@ class Average(ABC):
             RuntimeError: if the average was built without a module, or the module is sharded.
         """
         model, _ = self._whole_model("module()")
-        twin = frozen_copy(model)
-        self.copy_to(twin, name)
-        return twin
+        copied = frozen_copy(model)
+        self.copy_to(copied, name)
+        return copied
 
     def view(self, name: str | None = None) -> nn.Module:
         """Return a module to call that always computes with the current average.
@@ -477,26 +478,41 @@ class Average(ABC):
             tensor([0.2500])
         """
         self._index(name)
-        if not self._tracker.twins:  # else this was checked, and may be called at every step
+        if not self._tracker.views:  # else this was checked, and may be called at every step
             self._whole_model("view()")
         return View(self, name)
 
-    @torch_private.never_compiled
-    @_atomic
-    def _twin(self, name: str | None) -> Twin:
-        """What a view computes with, brought up to date."""
-        tracker, index = self._tracker, self._index(name)
-        live, twin = tracker.live, tracker.twins.get(index)
-        tracker.shadows.wait()
-        with torch.inference_mode(False), torch.no_grad():
-            if twin is None or live.changed() or twin.generation != live.generation:
-                model, entries = self._whole_model("view()")
-                if twin is None or not twin.follow(model, entries):
-                    twin = tracker.twins[index] = Twin(model, entries, _NOT_COPIED)
-                twin.generation = live.generation
-            if not twin.refresh():
-                twin.load(live.model, self._values(name), tracker.shadows.stacks.keys())
-        return twin
+    @contextmanager
+    def _overlaid(
+        self, name: str | None, request: Request
+    ) -> Iterator[tuple[nn.Module, overlay.Overlay]]:
+        """The model, computing with an average for one call of a view."""
+        with self._state_lock, overlay.suspended():
+            tracker, view = self._tracker, self._view_state(name)
+            live = tracker.live
+            tracker.shadows.wait()
+            with torch.inference_mode(False), torch.no_grad():
+                if live.changed() or view.generation != live.generation:
+                    view.memory, view.revision = Memory(*self._whole_model("view()")), None
+                    view.averages = self._averages(name)
+                    # A cast inside applied() is undone without a new generation.
+                    view.generation = None if live.changed() else live.generation
+                if view.revision != tracker.revision:
+                    view.load(self._usable(view.averages))
+                    view.revision = tracker.revision
+            model = self._viewed_model()
+            with view.overlaid(model, request) as laid:
+                yield model, laid
+
+    def _view_state(self, name: str | None) -> ViewState:
+        views, index = self._tracker.views, self._index(name)
+        if index not in views:
+            views[index] = ViewState()
+        return views[index]
+
+    def _viewed_model(self) -> nn.Module:
+        model = self._tracker.live.model
+        return self._whole_model("view()")[0] if model is None else model
 
     def _whole_model(self, action: str) -> tuple[nn.Module, dict[str, Entry]]:
         if self._tracker.live.model is None and not self._tracker.live.freed:
@@ -528,7 +544,7 @@ class Average(ABC):
             tracker.settings = replace(tracker.settings, dtype=dtype)
         if device is not None:
             tracker.device = torch.empty(0, device=device).device
-        tracker.expire_twins()
+        tracker.live.forget()  # so that views find the new memory
         self._entries()
         return self
 
@@ -585,16 +601,19 @@ class Average(ABC):
 
     def _values(self, name: str | None) -> dict[str, Tensor]:
         """What one average puts in place of live tensors. These are the shadows themselves."""
+        return self._usable(self._averages(name))
+
+    def _averages(self, name: str | None) -> dict[str, Tensor]:
         index = self._index(name)
+        return {key: stack[index] for key, stack in self._tracker.shadows.stacks.items()}
+
+    def _usable(self, averages: dict[str, Tensor]) -> dict[str, Tensor]:
         self._back_up_raw()
-        values = {key: stack[index] for key, stack in self._tracker.shadows.stacks.items()}
+        values = dict(averages)
         # A buffer that held an infinity at some time has no average; the live one stands in.
-        broken = [
-            key for key in self._tracker.buffers & values.keys() if not is_finite(values[key])
-        ]
-        return {key: value for key, value in values.items() if key not in broken} | (
-            self._progress.loaded
-        )
+        for key in non_finite({key: values[key] for key in self._tracker.buffers & values.keys()}):
+            del values[key]
+        return values | self._progress.loaded
 
     def _back_up_raw(self) -> None:
         for swap in self._swaps:
@@ -610,7 +629,7 @@ class Average(ABC):
         shadows = self._tracker.shadows
         if self._tracker.settings.check_finite and (names := shadows.non_finite()):
             raise FloatingPointError(f"{some(names)} is not finite; the averages are untouched")
-        self._tracker.expire_twins(moved=bool(self._progress.loaded))
+        self._tracker.revision += 1
         shadows.update(rates, seed)
 
     def _decays_at(self, step: int) -> list[float]:
@@ -647,9 +666,6 @@ class Average(ABC):
         self._require_unapplied(action)
         if self._copied and self._stored is not None:
             raise RuntimeError(f"{action} while the model holds an average; call restore() first")
-
-
-_NOT_COPIED = (Average, View, torch.optim.Optimizer)
 
 
 def _square_sum(reference: Tensor, shard: Tensor) -> float:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ema import torch_private
 from ema.checks import check_decay
 from ema.engine import pooling
-from ema.engine.interrupts import Block, uninterrupted
+from ema.engine.interrupts import Protected, uninterrupted
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows
 from ema.engine.swap import write
@@ -150,13 +150,13 @@ class ExponentialMovingAverage:
             raise RuntimeError("restore() has nothing to put back; call store() first")
         _fill(self._get_parameters(parameters), self.collected_params)
 
-    def average_parameters(self, parameters: Parameters = None) -> Block:
+    def average_parameters(self, parameters: Parameters = None) -> Protected:
         """Put the averages into parameters for the length of a `with` block.
 
         Args:
             parameters: the parameters to fill. They get their own values back afterwards.
         """
-        return Block(lambda: self._swapped(self._get_parameters(parameters)))
+        return Protected(lambda: self._swapped(self._get_parameters(parameters)))
 
     @contextmanager
     def _swapped(self, tensors: list[Any]) -> Iterator[None]:

@@ -29,6 +29,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 # `torch.compiler.disable` imports the compiler at once, which would double our import time.
 never_compiled = torch._disable_dynamo
+frame_not_compiled = torch._disable_dynamo(recursive=False)  # but what it calls is
 
 # Python's, not torch's. The public, compiled one insists on importing each class that it names.
 PythonPickler = pickle._Pickler
@@ -47,6 +48,11 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     return module._parameters, module._buffers, module._modules
 
 
+def set_tables(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> None:
+    """Give it other tables for a while, so that its own stay as they are."""
+    vars(module).update(_parameters=parameters, _buffers=buffers, _modules=children)
+
+
 def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
     """Hooks can be registered but not listed. The other dicts say how each is to be called."""
     return [
@@ -54,6 +60,7 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
         module._forward_hooks,
         module._forward_pre_hooks_with_kwargs,
         module._forward_hooks_with_kwargs,
+        module._forward_hooks_always_called,
     ]
 
 

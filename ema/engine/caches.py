@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import nn
 
+from ema import torch_private
+
 
 @contextmanager
 def changing_weights(model: nn.Module | None) -> Iterator[None]:
@@ -21,12 +23,12 @@ def changing_weights(model: nn.Module | None) -> Iterator[None]:
     try:
         for module in caching:
             if not module.training:
-                _set_mode(module, True)
+                set_mode(module, True)
         yield
     finally:
         for module, training in modes.items():
             if module.training != training:
-                _set_mode(module, training)
+                set_mode(module, training)
                 module.training = training
         for parameter, required in trainable.items():  # some train() freeze or unfreeze layers
             if parameter.requires_grad != required:
@@ -35,9 +37,10 @@ def changing_weights(model: nn.Module | None) -> Iterator[None]:
 
 
 def may_cache(module: nn.Module) -> bool:
-    return type(module).train is not nn.Module.train
+    """It has a `train()` of its own, and weights or layers. A view has neither."""
+    return type(module).train is not nn.Module.train and any(torch_private.tables(module))
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def set_mode(module: nn.Module, training: bool) -> None:
     with suppress(Exception):  # a frozen teacher may refuse, and then caches for good anyway
         module.train(training)

@@ -1,7 +1,7 @@
 """Copying a model, so that the copy computes with its own tensors."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -9,38 +9,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.torch_private import pytree, tables
+from ema.torch_private import pytree
 
 
-def frozen_copy(model: nn.Module, replaced: Mapping[int, Any] | None = None) -> nn.Module:
-    """A deep copy in eval mode. `replaced` gives, by `id`, what stands in for some objects."""
-    modules, replaced = list(model.modules()), replaced or {}
-    memo = _computed(vars(module) for module in modules) | dict(replaced)
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """A deep copy in eval mode."""
+    modules = list(model.modules())
+    memo = _computed(vars(module) for module in modules)
     for module in reversed(modules):  # a copy of DDP would set up its own communication
         if isinstance(module, nn.parallel.DistributedDataParallel):
             memo[id(module)] = inner = nn.DataParallel(copy.deepcopy(module.module, memo))
             inner.device_ids = []  # so it only calls its module
-    twin = copy.deepcopy(model, memo)
+    copied = copy.deepcopy(model, memo)
     rebinder, originals = _Rebinder(memo), set(map(id, modules))
-    for module in twin.modules():
+    for module in copied.modules():
         if id(module) not in originals:
             vars(module).update({key: rebinder(value) for key, value in vars(module).items()})
-    for module, copied in zip(modules, twin.modules(), strict=True):
-        for table, own in zip(tables(module)[:2], tables(copied), strict=False):
-            for key, tensor in table.items():  # TorchScript copies itself without the memo
-                if id(tensor) in replaced:
-                    own[key] = replaced[id(tensor)]
-    for parameter in twin.parameters():
+    for parameter in copied.parameters():
         if parameter.requires_grad:
             parameter.detach_()
-    return twin.eval()
-
-
-def copy_of(value: Any, replaced: Mapping[int, Any]) -> Any:
-    """One attribute of a model, as `frozen_copy` would copy it."""
-    memo = _computed([value]) | dict(replaced)
-    copied = copy.deepcopy(value, memo)
-    return _Rebinder(memo)(copied)
+    return copied.eval()
 
 
 def _computed(trees: Iterable[Any]) -> dict[int, Any]:

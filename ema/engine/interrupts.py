@@ -22,6 +22,7 @@ T = TypeVar("T")
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _waiting: dict[int, Callable[..., Any]] = {}
+_exclusive: list["Protected"] = []
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
@@ -40,11 +41,17 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
     return protected
 
 
-class Block(ContextDecorator):
-    """A context manager whose start and end signals cannot cut short. Its body they can."""
+class Protected(ContextDecorator):
+    """A context manager whose start and end signals cannot cut short.
 
-    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
-        self._make = make
+    They can interrupt its body. If that is `exclusive`, only a plain Ctrl-C can, since a handler
+    of the user's may save the model.
+    """
+
+    def __init__(
+        self, make: Callable[[], AbstractContextManager[None]], exclusive: bool = False
+    ) -> None:
+        self._make, self._exclusive = make, exclusive
         self._open: list[ExitStack] = []
 
     def __enter__(self) -> None:
@@ -52,6 +59,9 @@ class Block(ContextDecorator):
         self._open.append(stack := ExitStack())
         try:
             stack.callback(_unwrap_handlers, _wrap_handlers())
+            if self._exclusive and _on_main_thread():
+                _exclusive.append(self)
+                stack.callback(_exclusive.pop)
             stack.enter_context(self._make())
             while _waiting and _deliver():
                 pass
@@ -74,7 +84,7 @@ class Block(ContextDecorator):
         self._open.pop().__exit__(*error)
 
 
-_PROTECTED = {f.__code__ for f in (uninterrupted(print), Block.__enter__, Block.__exit__)}
+_PROTECTED = {f.__code__ for f in (uninterrupted(print), Protected.__enter__, Protected.__exit__)}
 
 
 class _Wrapper:
@@ -82,7 +92,7 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _depth(frame):
+        if _depth(frame) or (_exclusive and self.handler is not _signal.default_int_handler):
             _waiting[number] = self.handler
         else:
             self.handler(number, frame)
@@ -96,9 +106,15 @@ def _depth(frame: FrameType | None) -> int:
     return depth
 
 
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def _wrap_handlers() -> dict[int, _Wrapper]:
     wrapped: dict[int, _Wrapper] = {}
-    for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+    if not _on_main_thread():
+        return wrapped
+    for number in _SIGNALS:
         if callable(handler := _signal.getsignal(number)) and type(handler) is not _Wrapper:
             _signal.signal(number, wrapped.setdefault(number, _Wrapper(handler)))
     return wrapped
@@ -116,7 +132,11 @@ def _deliver() -> bool:
     Callers test `_waiting` last of all, so that no signal can come after that and be left waiting.
     """
     frame = inspect.currentframe()
-    if threading.current_thread() is not threading.main_thread() or _depth(frame) > 1:
+    if not _on_main_thread() or _depth(frame) > 1:
+        return False
+    if _exclusive:
+        if _waiting.get(_signal.SIGINT) is _signal.default_int_handler:
+            _waiting.pop(_signal.SIGINT)(_signal.SIGINT, frame)
         return False
     with ExitStack() as all_of_them:  # even if one raises
         while _waiting:

@@ -4,6 +4,7 @@ An update is bound by memory on big tensors and by dispatch on small ones. So `b
 tensors together, and plans the update once.
 """
 
+import cmath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -129,3 +130,13 @@ def _summable(tensor: Tensor) -> Tensor:
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(_summable(tensor).isfinite().all())
+
+
+def non_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of those that hold a NaN or an infinity. If none does, it waits once a device."""
+    flat = defaultdict(list)
+    for tensor in tensors.values():
+        flat[tensor.device].append(tensor if tensor.ndim == 1 else tensor.flatten())
+    if all(cmath.isfinite(torch.cat(each).sum().item()) for each in flat.values()):
+        return []
+    return [name for name, tensor in tensors.items() if not is_finite(tensor)]

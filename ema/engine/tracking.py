@@ -12,7 +12,6 @@ from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows, is_finite
-from ema.engine.twin import Twin
 from ema.settings import Settings
 
 
@@ -26,15 +25,16 @@ class Tracker:
         self.buffers: set[str] = set()
         self._identities: dict[Hashable, str] = {}
         self.masks: set[str] = set()  # tensors that were not finite when first seen
-        self.twins: dict[int, Twin] = {}  # by average, what its views compute with
+        self.views: dict[int, Any] = {}  # by average, what its views keep; freed with the model
+        self.revision = 0  # goes up whenever the averages get other values
         self.use(Shadows(count))
 
     def use(self, shadows: Shadows) -> None:
-        self.shadows, twins = shadows, self.twins
+        self.shadows, views = shadows, self.views
 
         def release() -> None:
             shadows.release()
-            twins.clear()
+            views.clear()
 
         self.live.on_freed = release
         self.live.forget()
@@ -82,12 +82,6 @@ class Tracker:
         self.buffers = {name for name, entry in entries.items() if entry.buffer}
         self._identities = {identity(entry.tensor): name for name, entry in tracked.items()}
         return entries
-
-    def expire_twins(self, moved: bool = True) -> None:
-        """Tell the views that the averages have other values, and perhaps other memory."""
-        for twin in self.twins.values():
-            twin.current = False
-            twin.loaded &= not moved
 
     def tracks(self, tensor: Tensor) -> bool:
         """Whether this live tensor was averaged at the last `refresh`."""

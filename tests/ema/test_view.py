@@ -2,6 +2,8 @@ import copy
 import functools
 import gc
 import io
+import signal
+import types
 import weakref
 
 import numpy as np
@@ -157,12 +159,23 @@ def test_a_write_that_cannot_be_seen_coming_is_reported():
         view(X)
 
 
+def test_a_global_that_holds_the_model_reaches_the_average(rig):
+    scope = {}
+
+    class Global(nn.Linear):
+        forward = eval("lambda _, x: x @ model.weight", scope)
+
+    run = rig(scope.setdefault("model", Global(4, 4)))
+    run.wander()
+    assert_same(run.avg.view()(X), X @ run.avg.weights()["weight"])
+
+
 def test_a_way_to_the_raw_weights_is_refused():
-    model = Writing(eval("lambda _: model.weight.sum()", scope := {}))
-    scope["model"] = model
+    model = Writing(None)
+    model.write = lambda _, weight=model.weight: weight.sum()
     view = ema.StateDictEMA(model).view()
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="reached the raw weight through a global"):
+        with pytest.raises(RuntimeError, match="reached the raw weight, which something holds"):
             view(X)
     view = ema.StateDictEMA(other := nn.Linear(4, 4)).view()
     assert_same(view(other.weight), other(other.weight).detach())  # as an input it is fine
@@ -172,16 +185,16 @@ class Tempered(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
         self.temperature, self.shifts, self.centre = 1.0, {"a": [0.0]}, torch.zeros(4)
-        self.squash = torch.relu
+        self.squash, self.config = torch.relu, types.SimpleNamespace(scale=1.0)
         self.register_buffer("mask", torch.ones(4), persistent=False)
 
     def forward(self, x):
-        self.last = self.squash(super().forward(x))
+        self.last = self.squash(super().forward(x)) * self.config.scale
         return (self.last - self.centre) * self.mask / self.temperature + self.shifts["a"][0]
 
 
 def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
-    run, seen, handles = rig(model := Tempered()), [], []
+    run, seen, handles, sign = rig(model := Tempered()), [], [], [-1]
     view = run.avg.view()
     view.register_forward_hook(lambda *_: seen.append(1))
     changes = [
@@ -191,10 +204,13 @@ def test_a_view_follows_the_models_other_attributes_and_hooks(rig):
         lambda: setattr(model, "temperature", np.float32(0.25)),
         lambda: setattr(model, "squash", torch.tanh),
         lambda: model.shifts["a"].__setitem__(0, 2.0),
+        lambda: setattr(model.config, "scale", 3.0),
         lambda: model.centre.add_(1),
+        lambda: model.centre.data.add_(1),
         lambda: model.mask[0].zero_(),
         lambda: setattr(model, "mask", torch.rand(4)),
-        lambda: handles.append(model.register_forward_hook(lambda _, __, output: -output)),
+        lambda: handles.append(model.register_forward_hook(lambda *given: given[2] * sign[0])),
+        lambda: sign.__setitem__(0, 2),
         lambda: handles.pop().remove(),
     ]
     for change in changes:
@@ -266,18 +282,164 @@ def test_merging_adapters_never_leaves_a_view_wrong():
 
 
 def test_reading_through_an_alias_copies_nothing(rig):
-    run = rig(Writing(lambda m: m.weight[0] @ m.weight.T))
+    read = []
+    run = rig(Writing(lambda m: read.append(memory([m.weight[0], m.weight.T]))))
     run.model.weight.requires_grad_(False)
     view = run.avg.view()
-    assert_current(view, run.avg)
-    view.state_dict()
-    twin = run.avg._tracker.twins[0]
-    assert all(parameter.shared for parameter in twin.module.parameters())
+    view(X), view.state_dict(), view(X)
+    assert read == [memory([view.weight])] * 2
+
+
+def test_train_gives_batch_statistics_unless_it_comes_from_a_parent():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4))
+    avg = ema.StateDictEMA(model)
+    view, plain, before = avg.view(), avg.module(), (avg.state_dict(), snapshot(model))
+    running, parent = plain(X), nn.Sequential(view)
+    assert_same(parent.train()(X), running)
+    assert_same(view.train()(X), plain.train()(X))
+    assert parent.eval() and view.training and view[0].training and not avg.view().training
+    view[1].eval()
+    assert_same(view(X), avg.module()[1](plain[0](X)))
+    assert_same(view.eval()(X), running)
+    assert torch.compile(view, backend="eager").train() and view.training
+    assert_same((avg.state_dict(), snapshot(model)), before)
+    assert all(module.training for module in model.modules())
+
+
+def test_every_parameter_is_aligned():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(()))
+            self.layers = nn.Sequential(nn.Linear(4, 2049), nn.Linear(2049, 5))
+
+        def forward(self, x):
+            assert not any(parameter.data_ptr() % 16 for parameter in self.parameters())
+            return self.scale * self.layers(x)
+
+    avg = ema.StateDictEMA(model := Scaled(), [0.5, 0.9])
+    for name in avg.names * 2:
+        for parameter in model.parameters():
+            parameter.data += 1
+        avg.update()
+        assert_current(avg.view(name), avg, name=name)
+
+
+def test_each_foreach_copy_has_tensors_of_one_type():
+    class Lists(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch._foreach_copy_:
+                found.extend({tensor.dtype for tensor in tensors} for tensors in args)
+            return func(*args, **kwargs or {})
+
+    model, found = net().bfloat16(), []
+    model.register_buffer("wide", torch.ones(3))
+    view = ema.StateDictEMA(model).view()
+    with Lists():
+        view(X.bfloat16())
+    assert {len(types) for types in found} == {1}
+
+
+def test_a_method_that_moves_the_weights_leaves_the_view_current(rig):
+    class Flattening(nn.Linear):
+        def flatten_parameters(self):  # as cuDNN's recurrent layers do
+            torch.ops.aten.set_(self.weight, self.weight.clone())
+
+    run = rig(Flattening(4, 4))
+    view = run.avg.view()
+    for _ in range(3):
+        view.flatten_parameters()
+        run.wander()
+        assert_current(view, run.avg)
+
+
+class Remembering(nn.Linear):
+    """It keeps a state between calls in every usual way."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.count, self.outputs, self.total = 0, [], torch.zeros(6, 4)
+        self.by_count = by_count = {"nested": {}}
+        self.register_buffer("previous", torch.zeros(6, 4), persistent=False)
+        self.register_forward_pre_hook(lambda m, _: by_count["nested"].update({m.count: 1}))
+
+    def forward(self, x):
+        output = super().forward(x) + self.previous + self.total + len(self.by_count["nested"])
+        self.count += 1
+        self.total += output.detach()
+        self.previous = output.detach()
+        self.outputs.append(output.detach())
+        return self.outputs
+
+
+def test_a_view_keeps_a_state_apart_from_the_models():
+    avg = ema.StateDictEMA(model := Remembering())
+    view, plain = avg.view(), avg.module()
+    for _ in range(3):
+        assert_same(view(X), plain(X))
+    assert (view.count, len(view.outputs), model.count, model.outputs) == (3, 3, 0, [])
+    assert model.by_count == {"nested": {}} and not model.total.any() and not model.previous.any()
+
+
+class Sampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleDict({"a": nn.Linear(4, 4)})
+        self.sampler = types.SimpleNamespace(model=self, run=lambda x: self.heads.a(x))
+
+    def steps(self, x):
+        for _ in range(2):
+            yield self.heads.a(x)
+
+    def closure(self):
+        return lambda x: self.heads.a(x)
+
+    def bias(self):
+        return [self.heads.a.bias]
+
+
+def test_what_runs_after_a_call_has_the_average_too(rig):
+    run = rig(Sampling())
+    run.wander()
+    view, plain = run.avg.view(), run.avg.module()
+    found = [*view.steps(X), view.closure()(X), view.sampler.run(X)]
+    found += [head(X) for head in view.heads.values()]
+    assert_same(found, [plain.heads.a(X)] * 5)
+    view.bias()[0].zero_()
+    assert torch.equal(view.bias()[0], plain.heads.a.bias)
+
+
+def test_a_context_manager_of_a_view_leaves_the_model_alone():
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    base = nn.Sequential(nn.Linear(4, 4))
+    plain, model = base(X).detach(), peft.get_peft_model(base, config)
+    view, adapted = ema.ParameterListEMA(model).view(), model(X).detach()
+    with view.disable_adapter():
+        assert_same([view(X), model(X).detach()], [plain, adapted])
+        assert model(X).requires_grad
+    assert_same(view(X), adapted)
+
+
+def test_a_signals_handler_waits_for_a_call_and_ctrl_c_does_not():
+    numbers, saved = [signal.SIGUSR1, signal.SIGINT], []
+    model = Writing(lambda _: signal.raise_signal(numbers.pop(0)) or saved.append("went on"))
+    view = ema.StateDictEMA(model).view()
+    nn.init.ones_(model.weight)
+    raw = snapshot(model)
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: saved.append(snapshot(model)))
+    try:
+        view(X)
+        with pytest.raises(KeyboardInterrupt):
+            view(X)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert_same([*saved, snapshot(model)], ["went on", raw, raw])
+    assert model.training and model.weight.requires_grad
 
 
 def test_a_view_is_read_only(rig):
     run = rig(net())
-    view = run.avg.view().train()
+    view = run.avg.view()
     before, expected = run.avg.state_dict(), view(X)
     assert not view.training
     for parameter in view.parameters():
@@ -354,6 +516,7 @@ def test_a_view_can_be_a_child_of_its_model_and_be_copied_with_it():
         plain = net().eval()
         plain.load_state_dict({k.removeprefix("body."): v for k, v in each.avg.weights().items()})
         assert_same(each.teacher(X), plain(X).detach())
+        assert not each.avg.view()(X).any()  # a view inside the call of a view
 
 
 class Closures(nn.Module):
@@ -418,6 +581,16 @@ def test_a_compiled_view_and_a_view_of_a_compiled_model():
         with avg.applied(), torch.no_grad():
             expected = model.eval()(X)
         torch.testing.assert_close(view(X), expected)
+
+
+def test_a_view_is_compiled_once_and_whole(recwarn):
+    graphs, avg = [], ema.StateDictEMA(model := net(), 0.5)
+    view = torch.compile(avg.view(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        train_step(model, torch.optim.SGD(model.parameters(), 0.1))
+        avg.update()
+        assert_current(view, avg)
+    assert len(graphs) == 1 and not recwarn
 
 
 def test_what_cannot_be_viewed_is_named():

@@ -1,0 +1,108 @@
+"""The memory that a view computes with: the average's own wherever it can, and else a copy."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ema.engine.entries import Entry, has_memory, identity
+from ema.engine.live import ModelLive
+from ema.torch_private import foreach_copy_
+from ema.view.guards import CopyOnWrite
+from ema.view.overlay import same_values
+
+Copies = tuple[list[Tensor], list[Tensor]]  # targets and their sources
+
+_ALIGNMENT = 16  # in bytes; CUDA's fused attention needs it
+
+
+class Memory:
+    """For the model as it is now. A tied weight has one name, which is its first.
+
+    `stand_ins` has, by the `id` of a live tensor, what takes its place in a call.
+    """
+
+    def __init__(self, model: nn.Module, entries: Mapping[str, Entry]) -> None:
+        firsts = {identity(entry.tensor): name for name, entry in entries.items()}
+        self._names: dict[int, str] = {}
+        for name, entry in ModelLive(model).entries().items():
+            if is_lazy(entry.tensor) or entry.tensor.is_meta:
+                raise RuntimeError(f"{name} has no values yet; call the model before its view")
+            if _is_plain(entry):
+                self._names[id(entry.tensor)] = firsts[identity(entry.tensor)]
+        self._entries = {name: entries[name] for name in self._names.values()}
+        self.raw = {n: e.tensor.data for n, e in self._entries.items() if not e.buffer}
+        self._converted: dict[str, Tensor] = {}
+        self._values: Mapping[str, Tensor] | None = None
+        self._shares_base = False  # which has to be checked again after each update
+
+    def load(self, values: Mapping[str, Tensor]) -> None:
+        """Compute with `values` from now on, and with the live tensors where there are none."""
+        if self._values is None or self._shares_base or not same_values(values, self._values):
+            self._values, self._shares_base = values, False
+            self.borrowed = {name: self._usable(name, values.get(name)) for name in self.raw}
+            converted = self._converted.keys() & values.keys()
+            self._conversions = _by_type((self._converted[n], values[n]) for n in converted)
+            self._make_stand_ins(values)
+        _copy(self._conversions)
+
+    def reset(self) -> None:
+        """Undo what the last call did to the stand-ins, and read the buffers anew."""
+        if self._fingerprint() != self._as_made:
+            self._make_stand_ins(self._values or {})
+        _copy(self._buffer_copies)
+
+    def _make_stand_ins(self, values: Mapping[str, Tensor]) -> None:
+        self.parameters = {name: CopyOnWrite(t.data, False) for name, t in self.borrowed.items()}
+        for name, parameter in self.parameters.items():
+            vars(parameter).update(vars(self._entries[name].tensor))
+        # A forward pass may write to buffers, so they are always copies.
+        live = {name: e.tensor.data for name, e in self._entries.items() if e.buffer}
+        buffers = {name: tensor.clone() for name, tensor in live.items()}
+        self._buffer_copies = _by_type((buffers[n], values.get(n, live[n])) for n in buffers)
+        named = self.parameters | buffers
+        self.stand_ins = {key: named[name] for key, name in self._names.items()}
+        self._as_made = self._fingerprint()
+
+    def _fingerprint(self) -> tuple[list[int], bool]:
+        addresses = list(map(Tensor.data_ptr, self.stand_ins.values()))
+        return addresses, any(parameter.requires_grad for parameter in self.parameters.values())
+
+    def _usable(self, name: str, value: Tensor | None) -> Tensor:
+        raw = self.raw[name]
+        if value is None:
+            return raw
+        fits = value.dtype == raw.dtype and value.device == raw.device
+        if fits and not value.data_ptr() % _ALIGNMENT:
+            return value
+        if name not in self._converted:
+            # A half-precision base under LoRA has a float32 average, which equals it.
+            if self._entries[name].frozen and torch.equal(value.to(raw), raw):
+                self._shares_base = True
+                return raw
+            self._converted[name] = torch.empty_like(raw)
+        return self._converted[name]
+
+
+def _is_plain(entry: Entry) -> bool:
+    """Others, such as a quantized base, are never averaged, and stay in the model."""
+    tensor = entry.tensor
+    return has_memory(tensor) and (entry.averageable or type(tensor) in (Tensor, nn.Parameter))
+
+
+def _by_type(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Copies]:
+    """On CUDA, torch 2.9's `foreach` copy takes a whole list to be of its first tensor's type."""
+    groups: dict[Any, Copies] = defaultdict(lambda: ([], []))
+    for target, source in pairs:
+        targets, sources = groups[target.dtype, target.device, source.dtype, source.device]
+        targets.append(target)
+        sources.append(source)
+    return list(groups.values())
+
+
+def _copy(groups: list[Copies]) -> None:
+    for targets, sources in groups:
+        foreach_copy_(targets, sources)
