@@ -22,9 +22,10 @@ from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity
 from ema.engine.export import pair_up
 from ema.engine.interrupts import Protected, uninterrupted
-from ema.engine.live import Live, ModelLive
+from ema.engine.live import Live
 from ema.engine.naming import plain_state
 from ema.engine.shadows import non_finite
+from ema.engine.status import Holding, Status
 from ema.engine.swap import Swap, memory_of, write
 from ema.engine.tracking import Tracker
 from ema.settings import Settings
@@ -37,7 +38,6 @@ T = TypeVar("T")
 A = TypeVar("A", bound="Average")
 
 _OPTIONS = {"decay", "device", "keep_settings", *Settings().encode()}
-_OUR_MODULES = ("ema.strategies", "ema.integrations.")
 
 
 def _atomic(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[A, P], T]:
@@ -87,9 +87,6 @@ class Average(ABC):
     trainable_only = False
     """Whether frozen parameters and buffers are left out, and so come from the live model."""
 
-    _keep_settings = False
-    _removed: frozenset[str] = frozenset()  # what an applied() block took out of the model
-
     def __init__(
         self,
         live: Live,
@@ -110,9 +107,7 @@ class Average(ABC):
         settings = Settings(every, start, dtype, include, exclude, check_finite, **(own or {}))
         self._progress = state.Progress(schedules.by_name(decay))
         self._tracker = Tracker(live, len(self.names), settings, device)
-        self._swaps: list[Swap] = []
-        self._stored: dict[str, Tensor] | None = None
-        self._copied = False  # whether copy_to() has overwritten the live weights
+        self._status = Status()
         self._decays_at(1)
         everything = live.entries()
         settings.check_globs(everything)
@@ -147,8 +142,7 @@ class Average(ABC):
         return f"{type(self).__name__}({', '.join(self.names)}, step={self.step})"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A user's subclass may have attributes of these names.
-        if name in _OPTIONS and type(self).__module__.startswith(_OUR_MODULES):
+        if name in _OPTIONS and not hasattr(type(self), name):
             raise AttributeError(
                 f"setting {name} would have no effect; pass {name}=... to a new average with "
                 "keep_settings=True, and load this one's state_dict() into it"
@@ -158,13 +152,14 @@ class Average(ABC):
     @_atomic
     def __getstate__(self) -> dict[str, Any]:
         self._back_up_raw()
-        engine = ("_tracker", "_progress", "_swaps", "_state_lock")
+        engine = ("_tracker", "_progress", "_status", "_state_lock")
         own = {name: value for name, value in vars(self).items() if name not in engine}
-        return own | {pickles.KEY: pickles.dump(self._tracker, self._progress)}
+        return own | pickles.dump(self._tracker, self._progress, self._status)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        self._tracker, self._progress = pickles.load(attributes := dict(attributes))
-        vars(self).update(attributes, _swaps=[], _state_lock=threading.RLock())
+        own = {"_keep_settings": False} | attributes
+        self._tracker, self._progress, self._status = pickles.load(own)
+        vars(self).update(own, _state_lock=threading.RLock())
 
     @_atomic
     def update(self) -> None:
@@ -181,7 +176,7 @@ class Average(ABC):
         decays = self._decays_at(step)
         if tracker.live.changed():
             tracker.refresh(self._wants)
-            self._removed = frozenset()  # training goes on with the model as it is
+            self._status.removed = frozenset()  # training goes on with the model as it is
         due = step <= settings.start or (step - settings.start) % settings.every == 0
         rates, pending = [], []
         for decay, earlier in zip(decays, progress.pending, strict=True):
@@ -196,7 +191,7 @@ class Average(ABC):
         if progress.loaded:
             tracker.revision += 1
         progress.step, progress.pending, progress.loaded = step, pending, {}
-        self._copied = False
+        self._status.copied = False
 
     @_atomic
     def sync(self, name: str | None = None) -> None:
@@ -252,8 +247,8 @@ class Average(ABC):
             if in_place:
                 self._tracker.revision += 1
             swap.start(undo)
-            self._swaps.append(swap)
-            undo.callback(self._swaps.remove, swap)
+            self._status.swaps.append(swap)
+            undo.callback(self._status.swaps.remove, swap)
             leave = undo.pop_all()
         try:
             yield
@@ -262,23 +257,13 @@ class Average(ABC):
         finally:
             with self._state_lock:
                 leave.close()
-                self._note_removed(swap)
+                self._warn_of_removed(swap)
 
-    def _note_removed(self, swap: Swap) -> None:
-        """Merging LoRA's adapters takes them out of the model. Their averages must outlive that."""
-        live = self._tracker.live
-        if self._swaps or live.model is None or not live.changed():
+    def _warn_of_removed(self, swap: Swap) -> None:
+        live, averaged = self._tracker.live, self._tracker.shadows.stacks
+        if self._status.swaps or live.model is None or not live.changed():
             return
-        present = ModelLive(live.model).entries()
-        tensors = {id(entry.tensor) for entry in present.values()}
-        if removed := [
-            name
-            for name in self._tracker.shadows.stacks
-            if name not in present
-            and id(swap.everything[name].tensor) not in tensors
-            and not name.startswith("optimizer:")  # it never was in the model
-        ]:
-            self._removed = frozenset(removed)
+        if removed := self._status.note_removed(live.model, swap, averaged):
             warnings.warn(
                 f"{some(removed)} left the model inside applied(); weights() and state_dict() "
                 "still give the averages. To merge or fuse layers, do it on module()",
@@ -289,9 +274,7 @@ class Average(ABC):
     def _without_model(self) -> bool:
         """Whether the averages must be read on their own, because the model no longer fits them."""
         live = self._tracker.live
-        if self._removed and live.model is not None:
-            return not self._removed <= ModelLive(live.model).entries().keys()
-        return live.freed
+        return live.freed or self._status.is_missing_from(live.model)
 
     def weights(self, name: str | None = None) -> Any:
         """Return a copy of an average, in the averages' precision.
@@ -309,13 +292,13 @@ class Average(ABC):
         live = self._tracker.live
         if self._without_model:
             alone = {key: value.clone() for key, value in self._values(name).items()}
-            return alone if self._removed else live.assemble(alone)
+            return alone if self._status.removed else live.assemble(alone)
         entries, values = self._entries(), self._values(name)
         tensors = {key: self._copy(entry, values.get(key)) for key, entry in entries.items()}
         aliases = self._tracker.aliases
         if live.model is None:
             return live.assemble({key: tensors[aliases.get(key, key)] for key in live.entries()})
-        if not self._swaps:
+        if not self._status.swaps:
             found = {identity(entry.tensor): tensors[key] for key, entry in entries.items()}
             saved = plain_state(live.model)
             if all(identity(t) in found for t in saved.values() if isinstance(t, Tensor)):
@@ -403,7 +386,7 @@ class Average(ABC):
             for destination, value in pairs:
                 write(destination, value)
         live = memory_of(tracker.shadows.live.values())
-        self._copied |= not memory_of(destinations).isdisjoint(live)
+        self._status.copied |= not memory_of(destinations).isdisjoint(live)
 
     @_atomic
     def store(self) -> None:
@@ -411,12 +394,12 @@ class Average(ABC):
         self._require_raw("store()")
         entries, tracker = self._entries(), self._tracker
         with changing_weights(tracker.live.model):
-            self._stored = {
+            self._status.stored = {
                 key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
                 for key, entry in entries.items()
                 if entry.buffer or key in tracker.shadows.stacks
             }
-        self._copied = False
+        self._status.copied = False
 
     @_atomic
     def restore(self) -> None:
@@ -425,14 +408,14 @@ class Average(ABC):
         Raises:
             RuntimeError: if nothing is stored. Each `store()` serves one `restore()`.
         """
-        if self._stored is None:
+        if self._status.stored is None:
             raise RuntimeError("restore() has nothing to put back; call store() first")
-        self._require_unapplied("restore()")
+        self._require_raw("restore()", restoring=True)
         entries = self._entries()
         with changing_weights(self._tracker.live.model):
-            for key, value in self._stored.items():
+            for key, value in self._status.stored.items():
                 write(sharding.local(entries[key].tensor), value)
-        self._stored, self._copied = None, False
+        self._status.stored, self._status.copied = None, False
 
     def module(self, name: str | None = None) -> nn.Module:
         """Return a separate copy of the model that holds an average.
@@ -580,21 +563,22 @@ class Average(ABC):
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> state.Commit:
         self._entries()
-        return state.prepare(
-            state_dict, self._tracker, self._progress, self._wants, self.acts, self._keep_settings
-        )
+        own = state.Strategy(self._wants, self.acts, self._default_decay(), self._keep_settings)
+        return state.prepare(state_dict, self._tracker, self._progress, own)
 
     @_atomic
     def _commit_load(self, commit: state.Commit) -> None:
-        self._progress, self._copied = commit(), False
+        self._progress, self._status.copied = commit(), False
         self._entries()
 
     def _entries(self) -> dict[str, Entry]:
-        if self._swaps:  # the model may have been cast; the averages stay with the raw tensors
-            return dict(self._swaps[0].everything)
-        if self._removed and self._without_model:
+        if (
+            self._status.swaps
+        ):  # the model may have been cast; the averages stay with the raw tensors
+            return dict(self._status.swaps[0].everything)
+        if self._status.removed and self._without_model:
             raise RuntimeError(
-                f"{some(sorted(self._removed))} left the model inside applied(); "
+                f"{some(sorted(self._status.removed))} left the model inside applied(); "
                 "read the averages with weights() or state_dict()"
             )
         return self._tracker.refresh(self._wants)
@@ -616,7 +600,7 @@ class Average(ABC):
         return values | self._progress.loaded
 
     def _back_up_raw(self) -> None:
-        for swap in self._swaps:
+        for swap in self._status.swaps:
             swap.back_up_raw()
 
     @staticmethod
@@ -650,22 +634,17 @@ class Average(ABC):
         return self.names.index(name)
 
     @property
-    def _is_applied(self) -> bool:
-        return bool(self._swaps or Swap.touching(self._tracker.shadows.live.values()))
+    def _holding(self) -> Holding:
+        return self._status.holding(self._tracker.shadows.live.values())
 
-    @property
-    def _is_in_model(self) -> bool:
-        """Whether an average has been put into the model, by `applied()` or `copy_to()`."""
-        return self._is_applied or self._copied
-
-    def _require_unapplied(self, action: str) -> None:
-        if self._is_applied:
+    def _require_raw(self, action: str, restoring: bool = False) -> None:
+        if (holding := self._holding) is Holding.APPLIED:
             raise RuntimeError(f"{action} while an average is applied; leave applied() first")
-
-    def _require_raw(self, action: str) -> None:
-        self._require_unapplied(action)
-        if self._copied and self._stored is not None:
+        if holding is Holding.LENT and not restoring:
             raise RuntimeError(f"{action} while the model holds an average; call restore() first")
+
+    def _default_decay(self) -> schedules.Schedule:
+        return schedules.DEFAULT_DECAY
 
 
 def _square_sum(reference: Tensor, shard: Tensor) -> float:

@@ -13,16 +13,19 @@ import torch
 
 from ema import schedules, state
 from ema.engine import live
+from ema.engine.status import Status
 from ema.engine.tracking import Tracker
 from ema.settings import Settings
 
 VERSION = 2
-KEY = "_ema_pickle"
+_KEY = "_ema_pickle"
+_STATUS = ("stored", "copied", "removed")
 
 
-def dump(tracker: Tracker, progress: state.Progress) -> dict[str, Any]:
-    stacks = tracker.shadows.stacks
-    return _record(tracker.live.source(), tracker, progress, stacks)
+def dump(tracker: Tracker, progress: state.Progress, status: Status) -> dict[str, Any]:
+    """The attributes that stand for the engine in a pickle."""
+    record = _record(tracker.live.source(), tracker, progress, tracker.shadows.stacks)
+    return {_KEY: record} | {f"_{name}": getattr(status, name) for name in _STATUS}
 
 
 def _record(source: Any, tracker: Any, progress: Any, stacks: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,9 +42,9 @@ def _record(source: Any, tracker: Any, progress: Any, stacks: Mapping[str, Any])
     }
 
 
-def load(attributes: dict[str, Any]) -> tuple[Tracker, state.Progress]:
+def load(attributes: dict[str, Any]) -> tuple[Tracker, state.Progress, Status]:
     """Takes the engine out of an average's unpickled attributes."""
-    record = attributes.pop(KEY) if KEY in attributes else _from_version_1(attributes)
+    record = attributes.pop(_KEY) if _KEY in attributes else _from_version_1(attributes)
     if record["version"] != VERSION:
         raise ValueError(
             f"the pickled average has version {record['version']}; upgrade ema-trainer"
@@ -58,7 +61,9 @@ def load(attributes: dict[str, Any]) -> tuple[Tracker, state.Progress]:
         name: schedules.decode(fields) if fields else record["schedules"][name]
         for name, fields in saved["schedules"].items()
     }
-    return tracker, state.Progress(named, saved["step"], saved["pending"], saved["copied"])
+    status = {name: attributes.pop(f"_{name}") for name in _STATUS if f"_{name}" in attributes}
+    progress = state.Progress(named, saved["step"], saved["pending"], saved["copied"])
+    return tracker, progress, Status(**status)
 
 
 class _StandIn:

@@ -250,7 +250,7 @@ def _between(start: float, end: float, progress: float) -> float:
     return end if progress >= 1 else start + (end - start) * progress
 
 
-DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY = Warmup(0.999), Constant(0.9), Constant(1.0)
+DEFAULT_DECAY = Warmup(0.999)
 
 
 def warmed_up(schedule: Schedule) -> Schedule:
@@ -258,11 +258,6 @@ def warmed_up(schedule: Schedule) -> Schedule:
     if isinstance(schedule, Warmup | Ramp | Debiased | InversePower):
         return Constant(schedule.decay)
     return schedule
-
-
-def is_default(schedule: Schedule) -> bool:
-    """Whether it is a strategy's default, and not a schedule that the user gave."""
-    return any(schedule is default for default in (DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY))
 
 
 # Saved states hold these keys, so they never change.

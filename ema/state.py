@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -30,6 +30,15 @@ class Progress:
 
     def __post_init__(self) -> None:
         self.pending = self.pending or [1.0] * len(self.schedules)
+
+
+class Strategy(NamedTuple):
+    """What loading needs to know of the average that a state is loaded into."""
+
+    wants: Callable[[Entry], bool]
+    acts: bool
+    default_decay: Schedule
+    keep_settings: bool
 
 
 Commit: TypeAlias = Callable[[], Progress]
@@ -83,20 +92,18 @@ def prepare(
     saved: Mapping[str, Any],
     tracker: Tracker,
     progress: Progress,
-    wants: Callable[[Entry], bool],
-    syncs: bool,
-    keep_settings: bool,
+    strategy: Strategy,
 ) -> Commit:
     """Check a state completely, and return the function that loads it."""
     entries, _ = tracker.scan()
-    own = progress.schedules
+    own, keep_settings = progress.schedules, strategy.keep_settings
     if isinstance(saved, Mapping) and layouts.is_own(saved.get("ema")):
         saved = saved["ema"]  # as in an optimizer's state dict
     if not layouts.is_own(saved):
         saved, progress = _from_foreign(saved, tracker, progress, entries, keep_settings)
     if missing := [key for key in layouts.OWN_KEYS if key not in saved]:
         raise ValueError(f"the state is incomplete: it lacks {some(missing)}")
-    settings = tracker.settings.restored(saved["settings"], syncs)
+    settings = tracker.settings.restored(saved["settings"], strategy.acts)
     if keep_settings:
         saved, progress = _with_own_settings(saved, settings, tracker.settings, own), Progress(own)
         settings = tracker.settings
@@ -116,13 +123,13 @@ def prepare(
         [fitted(saved["averages"][n]) for n in restored.schedules],
         fitted(saved["copied"]),
     )
-    needed = _needed(tracker, settings, entries, wants) | averages[0].keys()
+    needed = _needed(tracker, settings, entries, strategy.wants) | averages[0].keys()
     for average in averages:
         if lacking := sorted(needed - average.keys() - copied.keys()):
             raise ValueError(f"the state lacks {some(lacking)}; it is of another model or strategy")
     if not settings.buffers and (extra := [n for n in averages[0] if entries[n].buffer]):
         raise ValueError(f"the state averages buffers ({some(extra)}); load it into StateDictEMA")
-    _warn_of_replaced(tracker.settings, settings, own, restored.schedules)
+    _warn_of_replaced(tracker.settings, settings, own, restored.schedules, strategy.default_decay)
 
     def commit() -> Progress:
         tracker.settings = settings
@@ -163,16 +170,20 @@ def _with_own_settings(
 
 
 def _warn_of_replaced(
-    ours: Settings, theirs: Settings, own: dict[str, Schedule], loaded: dict[str, Schedule]
+    ours: Settings,
+    theirs: Settings,
+    own: dict[str, Schedule],
+    loaded: dict[str, Schedule],
+    default: Schedule,
 ) -> None:
-    """A default is no choice of the user's, and gives way in silence."""
+    """Only settings that differ from their defaults are worth a warning."""
     defaults, after = Settings(buffers="average").encode(), theirs.encode()
     changes = [
         f"{option} from {before!r} to {after[option]!r}"
         for option, before in ours.encode().items()
         if before not in (defaults[option], after[option], None)
     ]
-    if own != loaded and not all(map(schedules.is_default, own.values())):
+    if own != loaded and list(own.values()) != [default]:
         changes.insert(0, f"decay from {own} to {loaded}")
     if changes:
         warnings.warn(

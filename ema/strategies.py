@@ -16,7 +16,7 @@ from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.optimizer_state import StateHooks
 from ema.engine.steps import after_real_step, innermost
 from ema.registry import register
-from ema.schedules import DEFAULT_DECAY, ROLLOUT_DECAY, SYNCED_DECAY, Decays
+from ema.schedules import DEFAULT_DECAY, Constant, Decays, Schedule
 
 
 @register("state_dict")
@@ -124,11 +124,18 @@ class RolloutEMA(Average):
         **options: Any,
     ) -> None:
         if decay is None:
-            decay = ROLLOUT_DECAY if sync_every is None else SYNCED_DECAY
+            decay = _rollout_decay(sync_every)
         super().__init__(_weakly(model), decay, {"sync_every": sync_every}, **options)
 
     def _wants(self, entry: Entry) -> bool:
         return entry.trainable
+
+    def _default_decay(self) -> Schedule:
+        return _rollout_decay(self._tracker.settings.sync_every)
+
+
+def _rollout_decay(sync_every: int | None) -> Schedule:
+    return Constant(0.9 if sync_every is None else 1.0)
 
 
 @register("optimizer_state")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ema.average import Average
+from ema.engine.status import Holding
 from ema.engine.steps import after_real_step, innermost
 from ema.registry import create
 from ema.sharding import local
@@ -64,11 +65,11 @@ class Follower:
     def has_trained_weights(self) -> bool:
         """Whether the model holds neither an average nor other weights. A cast is neither."""
         unchanged = all(_equal(_sample(weight), noted) for weight, noted in self._noted)
-        return unchanged and not self.average._is_in_model
+        return unchanged and self.average._holding is Holding.RAW
 
     def warn_of_other_weights(self, name: str) -> None:
         """Says that the selected average is not used, unless the user has put one in its place."""
-        if not self.average._is_in_model:
+        if self.average._holding is Holding.RAW:
             warnings.warn(
                 f"the model has changed since training, so it is used as it is, and not {name}; "
                 f"to change that average, first call callback.average.copy_to(name={name!r})",

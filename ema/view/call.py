@@ -1,7 +1,7 @@
 """One call of a view, with its result made safe to use once the average is out of the model."""
 
 import inspect
-from collections.abc import Callable, Generator, Iterator, MappingView
+from collections.abc import Callable, Generator, ItemsView, Iterator, ValuesView
 from contextlib import ContextDecorator, contextmanager
 from functools import partial
 from operator import attrgetter
@@ -43,7 +43,7 @@ class Call:
                 raise RuntimeError(f"{problem}; call it on module()")
             if request.method and type(self.result) is Tensor:
                 return
-            if isinstance(self.result, MappingView):
+            if isinstance(self.result, ItemsView | ValuesView):
                 self.result = list(self.result)
             leaves = pytree.tree_leaves(self.result, is_leaf=overlay.holds)
             if any(overlay.holds(leaf) or self._safe(leaf) is not leaf for leaf in leaves):
@@ -75,7 +75,7 @@ class Call:
         raise TypeError("this part of a view is no submodule; call its layers one by one")
 
 
-def _stepped_by(call: Callable[..., Any], generator: Generator) -> Generator:
+def _stepped_by(call: Callable[..., Any], generator: Any) -> Generator:
     sent = None
     while True:
         try:

@@ -63,8 +63,10 @@ def test_an_option_cannot_be_assigned(rig, option):
         setattr(rig(ones()).avg, option, 0.5)
 
 
-def test_a_subclass_may_have_attributes_of_those_names():
+def test_a_subclass_may_declare_attributes_of_those_names():
     class Own(ema.StateDictEMA):
+        decay = None
+
         def __init__(self, model, decay):
             self.decay = decay
             super().__init__(model, decay)
