@@ -101,7 +101,7 @@ class EMACallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._module = pl_module
-        _hook_into(trainer)  # again, for a subclass that has a `setup` of its own
+        _hook_into(trainer)  # again, in case an override of `setup` has not called ours
         if trainer.ckpt_path and trainer.global_step and not self._loaded:
             self._waiting = None
             message = f"{trainer.ckpt_path} holds no averages; they start from its weights"
@@ -304,9 +304,10 @@ def _add_averages(
     for callback in _ours(trainer):
         if metric := callback._selected_by or callback._monitored(trainer, filepath):
             checkpoint[selection.KEY] = metric
-    for callback in _ours(trainer) if "callbacks" not in checkpoint else ():
-        if state := callback.state_dict():
-            checkpoint.setdefault("callbacks", {})[callback.state_key] = state
+    if "callbacks" not in checkpoint:  # it was asked for with weights only
+        for callback in _ours(trainer):
+            if state := callback.state_dict():
+                checkpoint.setdefault("callbacks", {})[callback.state_key] = state
     states = checkpoint.get("callbacks", {})
     for key in (each.state_key for each in _ours(trainer) if each.state_key in states):
         # Rank 0 alone writes the callbacks' states, so under FSDP2 it needs all the shards.

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -16,7 +15,7 @@ from ema.engine.entries import Entry
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
 from ema.integrations.displaced import DisplacedWeights
-from ema.integrations.transformers_evaluation import random_state, ranked_name, scores
+from ema.integrations.transformers_evaluation import random_state, scores
 from ema.sharding import is_sharded, whole_on_host
 from ema.strategies import StateDictEMA
 
@@ -28,10 +27,10 @@ _FILE = "ema.pt"
 class EMACallback(TrainerCallback):
     """Keeps averages of the trainer's model, and logs each evaluation metric for each of them.
 
-    The raw weights keep the metric's own name. An average's `eval_loss` is `eval_ema-0.999_loss`,
-    and also `eval_loss/ema-0.999`. If `metric_for_best_model` names one, that average is selected:
-    the trainer evaluates, predicts, saves and pushes it after training, and trains on from the raw
-    weights. A folder with raw weights, such as a checkpoint, gets the averages as `ema.pt`.
+    The raw weights keep the metric's own name. An average's `eval_loss` is `eval_ema-0.999_loss`.
+    If `metric_for_best_model` names one, that average is selected: the trainer evaluates, predicts,
+    saves and pushes it after training, and trains on from the raw weights. A folder with raw
+    weights, such as a checkpoint, gets the averages as `ema.pt`.
 
     Args:
         trainer: the Trainer that the callback is added to. DeepSpeed is refused.
@@ -73,7 +72,7 @@ class EMACallback(TrainerCallback):
             folder: where to save it.
             name: the average to save; by default the selected one, or else the first.
         """
-        with self.average.applied(name or self._selected()[1]):
+        with self.average.applied(name or self._selected()):
             self._trainer.save_model(str(folder))
 
     def on_train_begin(
@@ -93,25 +92,12 @@ class EMACallback(TrainerCallback):
         self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
         if state.global_step:
             self._load(self._resumed_folder(args, state))
-        metric, name = self._selected()
-        if name and metric.endswith(f"loss/{name}") and args.greater_is_better:
-            args.greater_is_better = False
-            warnings.warn(
-                f"the Trainer would keep the highest {metric}, so greater_is_better is now False; "
-                f"it ranks {ranked_name(metric.removesuffix(f'/{name}'), name)} the right way",
-                stacklevel=2,
-            )
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if self._follower:
             self._follower.end_batch()
-
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **hooks: Any
-    ) -> None:
-        """Nothing is left to do here: the metrics have the averages' scores."""
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -122,7 +108,7 @@ class EMACallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        name, self._training = self._selected()[1], False
+        name, self._training = self._selected(), False
         if self._follower:
             self._follower.note_weights()
         if name and args.load_best_model_at_end and state.best_model_checkpoint:
@@ -240,7 +226,7 @@ class EMACallback(TrainerCallback):
 
     def _selected_average(self) -> AbstractContextManager[None]:
         """Applies it, if there is one, and unless the model holds an average already."""
-        name = self._selected()[1]
+        name = self._selected()
         if not name or not self._is_active():
             return nullcontext()
         if self._has_trained_weights():
@@ -256,12 +242,11 @@ class EMACallback(TrainerCallback):
         followed = self._training or follower.follows(self._trainer.model)
         return followed and follower.has_trained_weights()
 
-    def _selected(self) -> tuple[str, str | None]:
-        """`metric_for_best_model`, and the average that it is a metric of."""
-        metric = "eval_" + (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
-        names = sorted(self.average.names, key=len, reverse=True)
-        fits = (n for n in names if metric.startswith(f"eval_{n}_") or metric.endswith(f"/{n}"))
-        return metric, next(fits, None)
+    def _selected(self) -> str | None:
+        """The average that `metric_for_best_model` is a metric of."""
+        metric = (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        names = [name for name in self.average.names if metric.startswith(f"{name}_")]
+        return max(names, key=len, default=None)
 
 
 _ELSEWHERE = "if it is elsewhere, name it in TrainingArguments(resume_from_checkpoint=...) too"

@@ -19,18 +19,18 @@ _NO_SCORE = re.compile(r"^epoch$|^num_input_tokens_seen$|_(runtime|time|per_seco
 def scores(
     trainer: Any, average: Average, evaluate: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Each metric of each average, under both of its names."""
+    """Each metric of each average."""
     named: dict[str, Any] = {}
     for name in average.names:
         with _unseen(trainer), average.applied(name):
             found = evaluate()
         for key, value in found.items():
             if not _NO_SCORE.search(key):
-                named |= {ranked_name(key, name): value, f"{key}/{name}": value}
+                named[_metric_name(key, name)] = value
     return named
 
 
-def ranked_name(metric: str, average: str) -> str:
+def _metric_name(metric: str, average: str) -> str:
     """The Trainer minimises a metric only if its name ends in "loss"."""
     prefix, _, rest = metric.partition("_")
     return f"{prefix}_{average}_{rest}" if rest else f"{average}_{metric}"

@@ -23,7 +23,7 @@ def test_transformers_logs_every_average_resumes_and_saves(tmp_path, strategy):
         arguments = transformers.TrainingArguments(
             tmp_path / folder, max_steps=8, eval_strategy="steps", eval_steps=4, save_steps=4,
             learning_rate=0.05, per_device_train_batch_size=4, gradient_accumulation_steps=2,
-            metric_for_best_model="eval_loss/ema-0.9", greater_is_better=False,
+            metric_for_best_model="eval_ema-0.9_loss",
             use_cpu=True, report_to=[], disable_tqdm=True,
         )  # fmt: skip
         return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:9])
@@ -42,7 +42,7 @@ def test_transformers_logs_every_average_resumes_and_saves(tmp_path, strategy):
         saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         assert_same(snapshot(saved), callback.average.weights(name))
         assert make(saved, "other").evaluate()["eval_loss"] == pytest.approx(
-            logged[f"eval_loss/{name}"]
+            logged[f"eval_{name}_loss"]
         )
     _, resumed = train(str(tmp_path / "run/checkpoint-4"))
     assert_same(resumed.average.state_dict(), callback.average.state_dict())
@@ -115,7 +115,6 @@ def check_no_trace(folder, **changes):
     for part in "ab":
         raw = curve(trainer, f"eval_{part}_loss")
         assert curve(trainer, f"eval_ema-0_{part}_loss") == raw
-        assert curve(trainer, f"eval_{part}_loss/ema-0") == raw
         assert curve(trainer, f"eval_ema-0.9_{part}_loss") != raw
     return trainer, callback
 
@@ -139,7 +138,7 @@ def check_the_best_average_is_loaded(folder, metric, model=None):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(min(losses))
 
 
-@pytest.mark.parametrize("metric", ["eval_ema-0.9_loss", "ema-0.9_loss", "eval_loss/ema-0.9"])
+@pytest.mark.parametrize("metric", ["eval_ema-0.9_loss", "ema-0.9_loss"])
 def test_early_stopping_and_the_best_model_go_by_an_average(tmp_path, metric):
     check_the_best_average_is_loaded(tmp_path, metric)
 
