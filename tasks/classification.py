@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,14 +13,14 @@ from torch.utils.data import Subset
 from tasks import augmentation, history, randomness, supervised
 from tasks.augmentation import shift_and_flip
 from tasks.base import Context
-from tasks.data import image_folder, images
+from tasks.data import image_folder, images, notes
 from tasks.data.batches import IGNORED, InMemory, as_pair, collate_of, subset
 from tasks.data.image_folder import ImageFiles
 from tasks.data.pictures import Size
 from tasks.dataset import DatasetTask
 from tasks.preprocessing import Preprocessing, Statistics, first_inputs, published_with
 
-_MOST_NAMES = 12
+_FEW_CLASSES = 12  # so few different labels are classes, however few the samples
 
 
 class Classification(DatasetTask):
@@ -52,17 +51,6 @@ class Classification(DatasetTask):
         {'num_classes': 10, 'input_shape': (1, 8, 8), 'in_features': 64, 'in_chans': 1}
     """
 
-    # Mangled, since users' subclasses have such names for their own augmentation.
-    __transform: Any = None
-    __alphas: tuple[float, float] = (0, 0)
-    __smoothing: float = 0
-    __files: Sequence[ImageFiles] = ()
-    __older_format = False
-    __shape: Any = None
-    __unchecked = False
-    __labelled: Mapping[str, Tensor] = MappingProxyType({})
-    """For each split that has samples without a label, the indices of the others."""
-
     def __init__(
         self,
         data: Any,
@@ -86,6 +74,7 @@ class Classification(DatasetTask):
             raise ValueError(
                 "mixup and cutmix must be 0 or more, and label_smoothing from 0 to below 1"
             )
+        # These names are mangled, since subclasses often have a `_transform` of their own.
         self.__transform = augmentation.composed(transform) if transform else None
         self.__alphas, self.__smoothing = (mixup, cutmix), label_smoothing
         past = history.current()
@@ -101,20 +90,23 @@ class Classification(DatasetTask):
         self.__follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
-        if IGNORED in self.__labels and not self.__unchecked:
-            self.__labelled = self.__find_labelled()
-        if (classes := self._class_count) < 2:
+        if "train" in self.__labelled and any(self.__alphas):
+            raise ValueError("mixup and cutmix need a class for every label of -100; drop them")
+        if (classes := self.__class_count) < 2:
             raise ValueError("the data has one class; put pictures in one folder for each class")
         inputs = first_inputs(self.splits["train"], 1, self.image_size)
-        self.__shape = inputs.shape[1:]
-        if len(self.__shape) != 3 and (self.__transform or any(self.__alphas)):
+        if inputs.dim() != 4 and (self.__transform or any(self.__alphas)):
             raise ValueError(
-                f"the inputs have shape {tuple(self.__shape)}, and transform, mixup and cutmix "
+                f"the inputs have shape {tuple(inputs.shape[1:])}, and transform, mixup and cutmix "
                 "need pictures of (channels, height, width); drop them"
             )
         return {"num_classes": classes, **supervised.input_sizes(inputs)}
 
-    def __find_labelled(self) -> dict[str, Tensor]:
+    @cached_property
+    def __labelled(self) -> dict[str, Tensor]:
+        """For each split that has samples without a label, the indices of the others."""
+        if self.__unchecked or IGNORED not in self.__labels:
+            return {}
         found = {}
         for split, dataset in self.splits.items():
             has_label = torch.tensor(labels_of(dataset)) != IGNORED
@@ -122,16 +114,12 @@ class Classification(DatasetTask):
                 raise ValueError(f"every label of the {split} split is -100; give some a class")
             if not has_label.all():
                 found[split] = has_label.nonzero()[:, 0]
-        if "train" in found and any(self.__alphas):
-            raise ValueError("mixup and cutmix need a class for every label of -100; drop them")
         return found
 
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
         if context.pretrained:
             self.__follow(published_with(model, sized=not self.__older_format))
-        if self.__shape is not None:
-            self.__shape = first_inputs(self.splits["train"], 1, self.image_size).shape[1:]
         image_folder.cache(self.__files)
 
     def __follow(self, published: Mapping[str, Any]) -> None:
@@ -148,6 +136,10 @@ class Classification(DatasetTask):
         return Preprocessing(self.image_size, self.mean, self.std)
 
     @property
+    def __shape(self) -> torch.Size:
+        return first_inputs(self.splits["train"], 1, self.image_size).shape[1:]
+
+    @property
     def __prepares(self) -> bool:
         """False for a subclass with a `prepare` of its own, which may normalise by itself."""
         return type(self).prepare is Classification.prepare
@@ -157,10 +149,10 @@ class Classification(DatasetTask):
         return {_label(value) for dataset in self.splits.values() for value in _labels(dataset)}
 
     @cached_property
-    def _class_count(self) -> int:
+    def __class_count(self) -> int:
         labels = self.__labels
         count, samples = 1 + max(labels), sum(map(len, self.splits.values()))
-        if 2 * len(labels) < count or len(labels) > max(samples / 3, _MOST_NAMES):
+        if 2 * len(labels) < count or len(labels) > max(samples / 3, _FEW_CLASSES):
             warnings.warn(
                 f"the labels reach {count - 1}, and {len(labels)} of them occur in {samples} "
                 "samples; if they are amounts and no classes, use task=regression",
@@ -169,17 +161,16 @@ class Classification(DatasetTask):
         return count
 
     def data_summary(self) -> str:
-        if "_class_count" not in vars(self):  # a subclass reads its labels in its own way
-            return super().data_summary()
-        count, names = self._class_count, self.__class_names()
-        listed = ", ".join(map(repr, names[:_MOST_NAMES])) + ", ..." * (count > _MOST_NAMES)
-        classes = f"{count} classes: {listed}" if names else f"the classes 0 to {count - 1}"
+        count, names = self.__class_count, self.__class_names()
+        classes = (
+            f"{count} classes: {notes.listed(names)}" if names else f"the classes 0 to {count - 1}"
+        )
         return f"{super().data_summary()} of {classes}{self.__describe_pictures()}"
 
     def __describe_pictures(self) -> str:
-        if self.__shape is None or len(self.__shape) != 3 or not self.__prepares:
+        if not self.__prepares or len(shape := self.__shape) != 3:
             return ""
-        steps = self.__preprocessing.steps(self.__shape, cropped=bool(self.__files))
+        steps = self.__preprocessing.steps(shape, cropped=bool(self.__files))
         changes = {
             "transformed": self.__transform,
             f"shifted by up to {self.shift}": self.shift,
@@ -190,16 +181,16 @@ class Classification(DatasetTask):
         return f"\nPictures: {', '.join(steps)}; in training {random or 'not augmented'}"
 
     def export_metadata(self) -> dict[str, Any]:
-        if self.__shape is None or not self.__prepares:
-            return {}  # a subclass reads or prepares its data in its own way
-        names = self.__class_names() or list(map(str, range(self._class_count)))
+        if not self.__prepares:
+            return {}
+        names = self.__class_names() or list(map(str, range(self.__class_count)))
         steps = self.__preprocessing.metadata(self.__shape, cropped=bool(self.__files))
         return {"label_names": names} | steps
 
     def __class_names(self) -> list[str]:
         train = self.splits["train"]
         names = getattr(getattr(train, "dataset", train), "classes", None)
-        fit = isinstance(names, list | tuple) and len(names) == self._class_count
+        fit = isinstance(names, list | tuple) and len(names) == self.__class_count
         return list(map(str, names or ())) if fit else []
 
     def _source_of_batches(self) -> Any:
@@ -218,7 +209,7 @@ class Classification(DatasetTask):
             inputs = shift_and_flip(inputs, self.shift, self.flip, draws)
         inputs, labels = self.__preprocessing.normalised(inputs), labels.long()
         if position is not None and any(self.__alphas):
-            context, mix = self.context, augmentation.mixer(*self.__alphas, self._class_count)
+            context, mix = self.context, augmentation.mixer(*self.__alphas, self.__class_count)
             with randomness.seeded(randomness.derive(context.seed, "mix", position, context.rank)):
                 inputs, labels = mix(inputs, labels)
         if inputs.dtype == torch.float64:  # numpy's default, and seldom the model's

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from tasks.base import Context
 from tasks.data.batches import fetch
-from tasks.generation import Generation, frechet
+from tasks.generation import Generation
 from tasks.models import diffusers
-
-__all__ = ["Diffusion", "frechet"]
 
 
 class Diffusion(Generation):
@@ -55,11 +53,11 @@ class Diffusion(Generation):
 
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
-        self.__diffusers = diffusers.is_diffusers(model)
+        self._diffusers = diffusers.is_diffusers(model)
 
     def export_metadata(self) -> dict[str, Any]:
         steps = {"scheduler": diffusers.SCHEDULER, "num_inference_steps": self.sampling_steps}
-        return super().export_metadata() | (steps if self.__diffusers else {})
+        return super().export_metadata() | (steps if self._diffusers else {})
 
     def measure(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
         noise, times = torch.randn_like(batch), torch.rand(len(batch), device=batch.device)
@@ -79,15 +77,13 @@ class Diffusion(Generation):
 
     def velocity_of(self, model: nn.Module, x: Tensor, times: Tensor) -> Tensor:
         """Call a model of either convention, for the velocity towards the data in float32."""
-        return (
-            diffusers.velocity(model, x, times) if self.__diffusers else model(x, times)
-        ).float()
+        return (diffusers.velocity(model, x, times) if self._diffusers else model(x, times)).float()
 
     def pictures_from(self, model: nn.Module, noise: Tensor) -> Tensor:
         return self._sample(model, noise)
 
     def _sample(self, model: nn.Module, x: Tensor) -> Tensor:
-        if self.__diffusers:
+        if self._diffusers:
             return diffusers.sample(model, x, self.sampling_steps).clamp(-1, 1)
         # The midpoint rule: Euler steps shrink the samples, which would then favour blurry models.
         size = 1 / self.sampling_steps

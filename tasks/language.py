@@ -3,11 +3,9 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,6 +14,7 @@ from tasks.data import text
 from tasks.data.batches import IGNORED
 from tasks.data.chats import ChatReader, Chats
 from tasks.data.corpus import Corpus
+from tasks.data.notes import listed
 from tasks.data.older_runs import OlderChatReader, OlderCorpus
 from tasks.data.splits import Splits
 from tasks.data.templates import Templates
@@ -53,12 +52,6 @@ class Language(DatasetTask):
         python -m trainer task=language task.root=notes.txt +ema=warmup
     """
 
-    __chats: Sequence[Chats] = ()
-    __remarks: Sequence[str] = ()
-    __twins: Mapping[str, str | None] = MappingProxyType({})
-    __tokenizer_name: str | None = None
-    __older_chat_hashes = False
-
     def __init__(
         self,
         tokenizer: str,
@@ -74,9 +67,11 @@ class Language(DatasetTask):
         if block < 2 or eval_blocks < 1 or max_length < 2:
             raise ValueError("block and max_length must be 2 or more, and eval_blocks 1 or more")
         loaded = load_pretrained("AutoTokenizer", tokenizer)
-        self.block, self.__tokenizer_name = block, str(tokenizer)
+        self.block, self._tokenizer_name = block, str(tokenizer)
+        self._chats: list[Chats] = []
+        self._twins: Mapping[str, str | None] = {}
         past = history.current()
-        self.__older_chat_hashes = past.older_chat_hashes
+        self._older_chat_hashes = past.older_chat_hashes
         read, reader_of = (OlderCorpus, OlderChatReader) if past.unchecked else (Corpus, ChatReader)
         field = None if field is None else str(field)
         corpus = None if root is None else read(root, field)
@@ -88,22 +83,22 @@ class Language(DatasetTask):
             templates = Templates(loaded, past.templates)
             most = min(max_length, loaded.model_max_length)
             reader = reader_of(templates, field, most)
-            splits, content = self.__read_chats(corpus, reader, eval_blocks)
-            self.__twins = templates.twins
+            splits, content = self._read_chats(corpus, reader, eval_blocks)
+            self._twins = templates.twins
             reply = splits["train"].first_reply(loaded)
             remarks.append(f"Learned of the first: {reply[:150]!r}{'...' if reply[150:] else ''}")
         else:
-            splits, content = self.__read_text(corpus, loaded, eval_blocks)
+            splits, content = self._read_text(corpus, loaded, eval_blocks)
         if corpus and corpus.unread:
-            remarks.append(f"Keys that are not read: {str(sorted(corpus.unread)[:12])[1:-1]}")
-        self.__remarks = remarks
+            remarks.append(f"Keys that are not read: {listed(sorted(corpus.unread))}")
+        self._remarks = remarks
         digest = hashlib.sha256()
         for part in (part for values in content for part in values.view(-1).split(1 << 20)):
             digest.update(part.long().numpy().tobytes())
         self.digest = digest.hexdigest()
         super().__init__(splits, workers, eval_batch_size)
 
-    def __read_chats(
+    def _read_chats(
         self, corpus: Corpus, reader: ChatReader, eval_blocks: int
     ) -> tuple[Splits, list[Tensor]]:
         given = {
@@ -111,11 +106,11 @@ class Language(DatasetTask):
             for split in corpus.files
         }
         reader.warn()
-        self.__chats = [read.chats for read in given.values()]
-        content = [part for c in self.__chats for part in (c.tokens, c.learned, c.spans)]
+        self._chats = [read.chats for read in given.values()]
+        content = [part for c in self._chats for part in (c.tokens, c.learned, c.spans)]
         return split_chats(given, eval_blocks), content
 
-    def __read_text(
+    def _read_text(
         self, corpus: Corpus | None, tokenizer: Any, eval_blocks: int
     ) -> tuple[Splits, list[Tensor]]:
         files: Mapping[str, Any] = corpus.files if corpus else {"train": ["the reference"]}
@@ -130,54 +125,53 @@ class Language(DatasetTask):
         return split_text(given, block, eval_blocks), content
 
     def setup(self, model: nn.Module, context: Any) -> None:
-        if self.__chats:
-            check_length(model, max(int(c.spans.diff().max()) for c in self.__chats), "max_length")
+        if self._chats:
+            check_length(model, max(int(c.spans.diff().max()) for c in self._chats), "max_length")
         else:
             check_length(model, self.block, "block")
         super().setup(model, context)
 
     def data_summary(self) -> str:
         summary = super().data_summary()
-        if self.__chats:
-            count = sum(len(chats.tokens) for chats in self.__chats)
-            learned = sum(int(chats.learned.count_nonzero()) for chats in self.__chats)
+        if self._chats:
+            count = sum(len(chats.tokens) for chats in self._chats)
+            learned = sum(int(chats.learned.count_nonzero()) for chats in self._chats)
             summary = summary.replace("samples", f"chats of {count:,} tokens")
             summary += f"; the loss is on the assistant's {learned:,}"
-        return "\n".join([summary, *self.__remarks])
+        return "\n".join([summary, *self._remarks])
 
     def export_metadata(self) -> dict[str, Any]:
         metadata = {
-            "tokenizer": self.__tokenizer_name,
-            "training_templates": dict(self.__twins),
-            "older_chat_hashes": self.__older_chat_hashes,
+            "tokenizer": self._tokenizer_name,
+            "training_templates": dict(self._twins),
+            "older_chat_hashes": self._older_chat_hashes,
         }
         return {key: value for key, value in metadata.items() if value}
 
     def prepare(self, batch: Any, position: int | None) -> Any:
-        stored = isinstance(batch, list | tuple) and getattr(batch[0], "dtype", None) == torch.int32
-        return tuple(part.long() for part in batch) if stored else batch  # else a subclass's own
+        return tuple(part.long() for part in batch)  # they are stored in 32 bits
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         tokens, labels = batch[0][:, :-1], batch[-1][:, 1:]  # a text's tokens are its labels
         logits = model(input_ids=tokens, use_cache=False).logits.float()
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         losses = losses.view(len(tokens), -1)
-        if not self.__chats:
+        if not self._chats:
             return {"loss": losses.mean(1)}
         return {"loss": losses.sum(1), "tokens": (labels != IGNORED).sum(1)}
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if not self.__chats:
+        if not self._chats:
             return super().loss(model, batch)
         measured = self.measure(model, batch)
         return measured["loss"].sum() / measured["tokens"].sum()
 
     def batch_weight(self, batch: Any) -> Tensor | None:
-        return (batch[-1][:, 1:] != IGNORED).sum() if self.__chats else None
+        return (batch[-1][:, 1:] != IGNORED).sum() if self._chats else None
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         means = super().evaluate(model, split)
-        loss = means["loss"] / (means["tokens"] if self.__chats else 1)
+        loss = means["loss"] / (means["tokens"] if self._chats else 1)
         return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def state_dict(self) -> dict[str, Any]:

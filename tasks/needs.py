@@ -42,11 +42,6 @@ class Needs:
         if self.steps_per_update < 1:
             raise ValueError(f"steps_per_update is {self.steps_per_update}; use 1 or more")
 
-    @classmethod
-    def of(cls, task: Any) -> "Needs":
-        """Return a task's needs. An attribute of that name and another type is the task's own."""
-        return task.needs if isinstance(task.needs, cls) else cls()
-
 
 class Undeclared:
     """Stands in the context for a model that the task has not asked for."""

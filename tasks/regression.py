@@ -31,9 +31,6 @@ class Regression(DatasetTask):
         3
     """
 
-    __preprocessing = Preprocessing()
-    __older_format = False
-
     def __init__(
         self,
         data: Any,
@@ -44,8 +41,8 @@ class Regression(DatasetTask):
     ) -> None:
         super().__init__(complete_splits(data, pairs=True), workers, eval_batch_size)
         past = history.current()
-        self.__older_format, self.__preprocessing = past.older_format, Preprocessing(image_size)
-        self.__follow(past.preprocessing)
+        self._older_format, self._preprocessing = past.older_format, Preprocessing(image_size)
+        self._follow(past.preprocessing)
 
     def model_arguments(self) -> dict[str, Any]:
         inputs, targets = self.prepare(fetch(self.splits["train"], torch.tensor([0]), seed=0), None)
@@ -55,27 +52,27 @@ class Regression(DatasetTask):
     def setup(self, model: nn.Module, context: Context) -> None:
         super().setup(model, context)
         if context.pretrained:
-            self.__follow(published_with(model, sized=not self.__older_format))
+            self._follow(published_with(model, sized=not self._older_format))
 
-    def __follow(self, published: Mapping[str, Any]) -> None:
-        self.__preprocessing = self.__preprocessing.following(published, self.splits["train"])
+    def _follow(self, published: Mapping[str, Any]) -> None:
+        self._preprocessing = self._preprocessing.following(published, self.splits["train"])
 
     def data_summary(self) -> str:
         if len(shape := self.model_arguments().get("input_shape", ())) != 3:
             return super().data_summary()
-        steps = self.__preprocessing.steps(shape, cropped=False)
+        steps = self._preprocessing.steps(shape, cropped=False)
         return f"{super().data_summary()}\nPictures: {', '.join(steps)}"
 
     def export_metadata(self) -> dict[str, Any]:
         shape = self.model_arguments().get("input_shape", ())
-        return self.__preprocessing.metadata(shape, cropped=False)
+        return self._preprocessing.metadata(shape, cropped=False)
 
     def prepare(self, batch: Any, position: int | None) -> tuple[Tensor, Tensor]:
         if not (len(as_pair(batch)) == 2 and all(isinstance(part, Tensor) for part in batch)):
             raise ValueError("each sample must be an (input, target) pair of tensors or numbers")
         inputs, targets = batch
-        inputs = images.to_float(inputs, self.__preprocessing.size, antialias=True)
-        inputs = self.__preprocessing.normalised(inputs)
+        inputs = images.to_float(inputs, self._preprocessing.size, antialias=True)
+        inputs = self._preprocessing.normalised(inputs)
         inputs = inputs.float() if inputs.dtype == torch.float64 else inputs  # numpy's default
         return inputs[:, None] if inputs.dim() == 1 else inputs, targets.float()
 

@@ -6,12 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.base import Context
-from tasks.data import split_files
+from tasks.data import notes, split_files
 from tasks.data.labelled_texts import read_texts
 from tasks.dataset import DatasetTask
 from tasks.models.language import check_length, load_pretrained, padding_id
-
-_MOST_NAMES = 12
 
 
 class TextClassification(DatasetTask):
@@ -67,14 +65,12 @@ class TextClassification(DatasetTask):
         super().setup(model, context)
 
     def data_summary(self) -> str:
-        names = ", ".join(map(repr, self.classes[:_MOST_NAMES]))
-        names += ", ..." if len(self.classes) > _MOST_NAMES else ""
         texts = super().data_summary().replace("samples", "texts")
-        summary = f"{texts} of {len(self.classes)} classes: {names}"
+        summary = f"{texts} of {len(self.classes)} classes: {notes.listed(self.classes)}"
         if cut := sum(int((s.lengths == self.max_length).sum()) for s in self.splits.values()):
             summary += f"\n{cut:,} of them are cut at {self.max_length} tokens"
         if self._unread:
-            summary += f"\nColumns that are not read: {str(self._unread[:_MOST_NAMES])[1:-1]}"
+            summary += f"\nColumns that are not read: {notes.listed(self._unread)}"
         return summary
 
     def export_metadata(self) -> dict[str, Any]:

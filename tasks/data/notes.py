@@ -1,7 +1,10 @@
-"""What had to be left out of the data or changed in it, counted by kind."""
+"""Telling the user what the data holds, and what had to be left out or changed in it."""
 
 import warnings
 from collections import Counter
+from collections.abc import Sequence
+
+_MOST_LISTED = 12
 
 
 class Notes:
@@ -26,3 +29,9 @@ class Notes:
     def warn(self) -> None:
         for line in self.lines():
             warnings.warn(line, stacklevel=1)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, quoted."""
+    first = ", ".join(map(repr, names[:_MOST_LISTED]))
+    return f"{first}, ..." if len(names) > _MOST_LISTED else first

@@ -3,7 +3,8 @@ import scipy.linalg
 import torch
 
 from tasks import Context
-from tasks.diffusion import Diffusion, frechet
+from tasks.diffusion import Diffusion
+from tasks.generation import frechet
 from tasks.models.denoisers import UNet
 from tests.cli import board
 

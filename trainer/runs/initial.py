@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import ema
-from tasks import DatasetTask, Needs, Task
+from tasks import DatasetTask, Task
 from trainer import console
 from trainer.config.schema import Config, Train
 from trainer.errors import UserError, blaming
@@ -43,7 +43,7 @@ def load(task: Task, facts: dict[str, Any], model: nn.Module, config: Config) ->
         problem = f"train.init_from is {run}, whose weights do not fit this model"
         raise UserError(f"{problem}; use its kind of data and its model ({built})") from error
     console.say("\n".join(filter(None, [f"Starting from {said}", new_head])))
-    if run and Needs.of(task).trained:  # such a task goes on with what the model knows
+    if run and task.needs.trained:  # such a task goes on with what the model knows
         _compare_data(run, config)
 
 
@@ -63,7 +63,7 @@ def read_file(
     try:
         return model, _read(path, model, layout, classes)
     except ValueError:
-        if not (name := Needs.of(task).averaged_part):
+        if not (name := task.needs.averaged_part):
             raise
     return (part := model.get_submodule(name)), _read(path, part, layout, classes)
 

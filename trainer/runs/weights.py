@@ -10,7 +10,7 @@ from torch import nn
 
 import ema
 from ema.schedules import Schedule, decode
-from tasks import Needs, Task
+from tasks import Task
 from tasks.history import History
 from trainer import console
 from trainer.config.schema import Config
@@ -120,7 +120,7 @@ class Weights:
 
     def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
         """The last checkpoint's teacher and reference, since a task may evaluate with them."""
-        found, needs = {}, Needs.of(task)
+        found, needs = {}, task.needs
         for need in ["teacher"] * needs.teacher + ["reference"] * needs.reference:
             saved = self._checkpoint
             state = ema.unwrapped_state_dict(saved["model"])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tasks import Context, Needs, Task, randomness
+from tasks import Context, Task, randomness
 from tasks.history import History, Record, following
 from trainer import console
 from trainer.config import secrets
@@ -122,7 +122,7 @@ def set_up(
     place = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
     with blaming("task"):
         task.setup(model, Context(device, config.seed, *place, pretrained=pretrained, **more))
-    if phases := Needs.of(task).phases:
+    if phases := task.needs.phases:
         task.phase = phases[-1]  # as after a step
     if config.train.metric or config.train.direction:
         chosen: Any = config.train.selection(task.metric, task.direction)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ema.sharding import reshard
-from tasks import Needs, Task, randomness
+from tasks import Task, randomness
 from trainer.errors import UserError
 from trainer.parallel.runtime import Runtime, batch_norms
 
@@ -40,7 +40,7 @@ class Evaluator:
                 for norm in norms:
                     norm.reset_running_stats()
                     norm.train().momentum = None
-                for phase in Needs.of(self.task).phases or [""]:
+                for phase in self.task.needs.phases or [""]:
                     if phase:
                         self.task.phase = phase
                     for batch in self.task.calibration_batches(batches):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from tasks import Needs, Task
+from tasks import Task
 from trainer.config import schema
 from trainer.config.instantiate import instantiate, locate, parameter_names
 from trainer.errors import UserError, suggest
@@ -80,7 +80,7 @@ def build_phases(
     runtime: Runtime,
     may_take_model: bool,
 ) -> list[Phase]:
-    names = Needs.of(task).phases
+    names = task.needs.phases
     for name in config.phases.keys() - set(names):
         fix = suggest(name, names) if names else "drop it"
         raise UserError(f"phases.{name} is no phase of {type(task).__name__}; {fix}")

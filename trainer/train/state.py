@@ -71,7 +71,7 @@ class TrainState:
 
     @cached_property
     def needs(self) -> Needs:
-        return Needs.of(self.task)
+        return self.task.needs
 
     @property
     def names(self) -> list[str]:
