@@ -103,7 +103,7 @@ def version(tensor: Tensor) -> int:
 def unique_versions(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Gives the tensors counts that they have at no other time, and puts the old ones back.
 
-    One more would not do: the next optimizer step, or the next block, would reach the same count.
+    One more would not do: the next optimizer step, or the next swap, would reach the same count.
     """
     listed = tuple(tensors)
     before, offset = tuple(map(version, listed)), next(_VERSION_OFFSETS)

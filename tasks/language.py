@@ -38,13 +38,13 @@ class Language(DatasetTask):
             Python language reference that ships with Python.
         field: the key of each record's text or chat, if it is none of the usual ones.
         block: tokens in each sample of a text.
-        eval_blocks: the most blocks or chats in a validation or test split that is not given.
+        eval_blocks: the most samples or chats in a validation or test split that is not given.
         workers, eval_batch_size: see `DatasetTask`.
         max_length: the tokens at which a chat is cut.
 
     Raises:
         ValueError: if the file cannot be read as text, is over 2 GB, or has fewer than three
-            blocks or chats, or if it has chats and the tokenizer has no template.
+            samples or chats, or if it has chats and the tokenizer has no template.
         OSError: if the tokenizer cannot be loaded.
 
     Example::
@@ -69,7 +69,7 @@ class Language(DatasetTask):
         loaded = load_pretrained("AutoTokenizer", tokenizer)
         self.block, self._tokenizer_name = block, str(tokenizer)
         self._chats: list[Chats] = []
-        self._twins: Mapping[str, str | None] = {}
+        self._training_templates: Mapping[str, str | None] = {}
         past = history.current()
         self._older_chat_hashes = past.older_chat_hashes
         read, reader_of = (OlderCorpus, OlderChatReader) if past.unchecked else (Corpus, ChatReader)
@@ -84,7 +84,7 @@ class Language(DatasetTask):
             most = min(max_length, loaded.model_max_length)
             reader = reader_of(templates, field, most)
             splits, content = self._read_chats(corpus, reader, eval_blocks)
-            self._twins = templates.twins
+            self._training_templates = templates.recorded
             reply = splits["train"].first_reply(loaded)
             remarks.append(f"Learned of the first: {reply[:150]!r}{'...' if reply[150:] else ''}")
         else:
@@ -143,7 +143,7 @@ class Language(DatasetTask):
     def export_metadata(self) -> dict[str, Any]:
         metadata = {
             "tokenizer": self._tokenizer_name,
-            "training_templates": dict(self._twins),
+            "training_templates": dict(self._training_templates),
             "older_chat_hashes": self._older_chat_hashes,
         }
         return {key: value for key, value in metadata.items() if value}

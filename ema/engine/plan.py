@@ -1,6 +1,6 @@
 """An update's arithmetic, planned once as a list of passes that own their scratch space.
 
-On a CPU a pass is one block, which is read from memory once and then from cache by every average.
+On a CPU a pass is one chunk, which is read from memory once and then from cache by every average.
 On an accelerator a pass is a list of tensors for one `foreach` call: all of them where the types
 match, and else as many as fit the scratch space.
 """
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ema.engine import blocks
+from ema.engine import chunks
 from ema.torch_private import foreach_copy_, foreach_lerp_
 
 _QUICK_CAT = 1 << 15  # below this many elements, torch.cat on the CPU is a plain memcpy
@@ -118,8 +118,8 @@ class Plan:
 
     def _packed(self, tensors: list[Tensor], stack: Tensor, largest: int) -> _Pass:
         place = Place(tensors[0].device, tensors[0].dtype)
-        flat = [blocks.in_memory_order(tensor)[0].view(-1) for tensor in tensors]
-        most = _QUICK_CAT if blocks.is_host(place.device) else stack.shape[1] + 1
+        flat = [chunks.in_memory_order(tensor)[0].view(-1) for tensor in tensors]
+        most = _QUICK_CAT if chunks.is_host(place.device) else stack.shape[1] + 1
         parts = [flat[span] for span in spans([len(tensor) for tensor in flat], most)]
         scratch = self._room(place, "gather", largest)[: stack.shape[1]]
         outputs = scratch.split([sum(map(len, part)) for part in parts])
@@ -130,18 +130,18 @@ class Plan:
         converted: dict[tuple[Place, Place], list[Piece]] = defaultdict(list)
         for live, stack in pairs:
             source, target = Place(live.device, live.dtype), Place(stack.device, stack.dtype)
-            on_host = blocks.is_host(live.device) and blocks.is_host(stack.device)
+            on_host = chunks.is_host(live.device) and chunks.is_host(stack.device)
             matches = source == target == _working_place(stack)
-            if matches and (len(stack) == 1 if on_host else blocks.is_dense(live)):
+            if matches and (len(stack) == 1 if on_host else chunks.is_dense(live)):
                 direct[source].append((live, stack))
-            elif on_host or not blocks.is_dense(live):  # that would slow its whole list down
-                pieces = _pieces(live, stack, blocks.block_size(live.device))
-                yield from (_Pass([part], [block]) for part, block in pieces)
+            elif on_host or not chunks.is_dense(live):  # that would slow its whole list down
+                pieces = _pieces(live, stack, chunks.chunk_size(live.device))
+                yield from (_Pass([part], [chunk]) for part, chunk in pieces)
             else:
                 converted[source, target] += _pieces(live, stack, live.numel())
         groups = list(direct.values())
         for places, flat in converted.items():
-            size = max(blocks.block_size(place.device, self._elements) for place in places)
+            size = max(chunks.chunk_size(place.device, self._elements) for place in places)
             groups += _filling(flat, size)
         for group in groups:
             yield _Pass([source for source, _ in group], [stack for _, stack in group])
@@ -161,7 +161,7 @@ class Plan:
                 if work.device not in self._noise:
                     self._noise[work.device] = _noise_table().to(work.device)
             elif len(part.stacks) == 1 and stack.dim() == 2:
-                part.broadcasts = blocks.is_host(stack.device)
+                part.broadcasts = chunks.is_host(stack.device)
 
     def _room(self, place: Place, role: str, size: int) -> Tensor:
         if len(self._scratch.get((place, role), ())) < size:
@@ -181,7 +181,7 @@ def spans(sizes: Sequence[int], most: int) -> Iterator[slice]:
 
 
 def _pieces(live: Tensor, stack: Tensor, size: int) -> Iterator[Piece]:
-    for source, first in blocks.blocks(size, live, stack[0]):
+    for source, first in chunks.chunks(size, live, stack[0]):
         shape, strides = (len(stack), *first.shape), (stack.stride(0), *first.stride())
         yield source, first.as_strided(shape, strides)
 

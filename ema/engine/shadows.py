@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ema.engine import blocks, offload, pooling
+from ema.engine import chunks, offload, pooling
 from ema.engine.plan import Place, Plan, spans
 
 SMALL = 1 << 13  # below this many elements, a copy into a pack costs less than a call
@@ -99,7 +99,7 @@ class Shadows:
         small = defaultdict(list)
         for name, live in self.live.items():
             place, stack = places[name], self.stacks.get(name)
-            if 0 < live.numel() < SMALL and blocks.is_dense(live):
+            if 0 < live.numel() < SMALL and chunks.is_dense(live):
                 small[live.device, live.dtype, place].append(name)
             elif (
                 stack is None
@@ -109,7 +109,7 @@ class Shadows:
                 self._allocate([name], place)
         for (_, _, place), names in small.items():
             sizes = [self.live[name].numel() for name in names]
-            for span in spans(sizes, blocks.block_size(place.device)):
+            for span in spans(sizes, chunks.chunk_size(place.device)):
                 self._packs.append((names[span], self._allocate(names[span], place)))
 
     def _allocate(self, names: list[str], place: Place) -> Tensor:

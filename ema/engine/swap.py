@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ema import sharding, torch_private
 from ema.checks import some
-from ema.engine.blocks import block_size, blocks
 from ema.engine.caches import changing_weights
+from ema.engine.chunks import chunk_size, chunks
 from ema.engine.entries import Entry, has_memory
 from ema.sharding import local
 
@@ -65,7 +65,7 @@ class Swap:
         for outer in self.touching(tensors.values()):
             outer.back_up_raw()
         counted = {name: t for name, t in tensors.items() if not t.is_inference()}
-        # A graph built outside the block stays valid after it. Autograd refuses to run one across
+        # A graph built before the swap stays valid after it. Autograd refuses to run one across
         # its edge, where it would silently use the other weights.
         undo.enter_context(torch_private.unique_versions(counted.values()))
         undo.enter_context(torch_private.empty_parametrization_cache())
@@ -164,20 +164,20 @@ def write(live: Tensor, value: Tensor) -> None:
 
 def _exchange(live: Tensor, value: Tensor) -> None:
     with torch.inference_mode():
-        for block, kept in blocks(block_size(live.device), live, value):
-            raw = block.clone()
-            block.copy_(kept)
+        for chunk, kept in chunks(chunk_size(live.device), live, value):
+            raw = chunk.clone()
+            chunk.copy_(kept)
             kept.copy_(raw)
-            del raw  # before the next block is cloned
+            del raw  # before the next chunk is cloned
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """The sums of the bit patterns in each block. As integers they are exact, also of a NaN."""
+    """The sums of the bit patterns in each chunk. As integers they are exact, also of a NaN."""
     sums = [tensor.new_zeros((), dtype=torch.int64)]
     if tensor.numel():
         integer = torch.int16 if tensor.element_size() == 2 else torch.int32
-        for (block,) in blocks(block_size(tensor.device) // 4, tensor):  # the sum widens a copy
-            sums.append(block.contiguous().view(-1).view(integer).sum())
+        for (chunk,) in chunks(chunk_size(tensor.device) // 4, tensor):  # the sum widens a copy
+            sums.append(chunk.contiguous().view(-1).view(integer).sum())
     return torch.stack(sums)
 
 

@@ -116,6 +116,8 @@ class Attributes:
                     del table[name]
             elif (value := self._saved[key, name].put_back()) is not table.get(name, table):
                 table[name] = value
-        for key, table in self._tables.items() if only is None else ():
+        if only is not None:
+            return
+        for key, table in self._tables.items():
             if list(table) != self._orders[key]:
                 _refill(table, {name: table[name] for name in self._orders[key]})

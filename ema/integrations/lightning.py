@@ -65,7 +65,7 @@ class EMACallback(Callback):
         self._loaded = False  # whether a state was loaded for this call
         self._validator = Validator()
         self._scores: dict[str, Any] = {}
-        self._block: ExitStack | None = None  # while a stage has an average in the module
+        self._undo_apply: ExitStack | None = None  # while a stage has an average in the module
         self._applied: str | None = None  # the name of that average
         self._selected_by: str | None = None  # the metric that selected the module's weights
         self._earlier_metrics: dict[str, Any] = {}  # from before this validation
@@ -124,7 +124,7 @@ class EMACallback(Callback):
             self._follower.note_weights()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._earlier_metrics = dict(trainer.callback_metrics) if self._block else {}
+        self._earlier_metrics = dict(trainer.callback_metrics) if self._undo_apply else {}
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # They are reduced over the ranks already, as far as the module asked for it.
@@ -135,7 +135,7 @@ class EMACallback(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs before the hook of `ModelCheckpoint`, which Lightning always puts last."""
         for key, value in trainer.callback_metrics.items():
-            if self._block and value is not self._earlier_metrics.get(key):
+            if self._undo_apply and value is not self._earlier_metrics.get(key):
                 self._full_names[key] = f"{key}/{self._applied}"
 
     def on_load_checkpoint(
@@ -177,9 +177,9 @@ class EMACallback(Callback):
         if self._follower and self._loaded and trainer.state.fn != "fit":
             self._follower.note_weights()
         if name := self._name_for(stage, trainer, average):
-            with ExitStack() as block:
+            with ExitStack() as stack:
                 self._applied = name
-                self._apply(block)
+                self._apply(stack)
                 return run()
         if stage != "validate" or average is None:
             return run()
@@ -257,10 +257,10 @@ class EMACallback(Callback):
             self._follower.detach()
         self._follower, self._validator, self._full_names = None, Validator(), {}
 
-    def _apply(self, block: ExitStack) -> None:
-        self._block = block
-        block.callback(setattr, self, "_block", None)
-        block.enter_context(self.average.applied(self._applied))
+    def _apply(self, stack: ExitStack) -> None:
+        self._undo_apply = stack
+        stack.callback(setattr, self, "_undo_apply", None)
+        stack.enter_context(self.average.applied(self._applied))
 
 
 def _ours(trainer: Any) -> list[EMACallback]:
@@ -287,9 +287,9 @@ def _save_raw_weights(
 ) -> None:
     with ExitStack() as undo:
         for callback in _ours(trainer):
-            if block := callback._block:
-                block.close()
-                undo.callback(callback._apply, block)
+            if stack := callback._undo_apply:
+                stack.close()
+                undo.callback(callback._apply, stack)
         save(*given, **named)
 
 

@@ -39,21 +39,21 @@ class Marked(NamedTuple):
 
 
 class Templates:
-    """For each of a tokenizer's templates, the one to train with: TRL's marked twin, if it has one.
+    """For each of a tokenizer's templates, the one to train with: TRL's marked version, if any.
 
     Attributes:
-        twins: by the hash of the tokenizer's template, or None where there is none. A run records
-            them, so that another version of TRL does not change its tokens.
+        recorded: TRL's version or None, by the hash of the tokenizer's template. A run keeps
+            them, so that another release of TRL does not change its tokens.
     """
 
-    def __init__(self, tokenizer: Any, twins: Mapping[str, str | None]) -> None:
-        self.tokenizer, self.twins = tokenizer, dict(twins)
+    def __init__(self, tokenizer: Any, recorded: Mapping[str, str | None]) -> None:
+        self.tokenizer, self.recorded = tokenizer, dict(recorded)
 
     def marked(self, chat: Chat) -> "Template":
         source = self._source(chat)
-        if (key := hashlib.sha256(source.encode()).hexdigest()[:16]) not in self.twins:
-            self.twins[key] = _twin(self.tokenizer, source)
-        return Template(self.tokenizer, self.twins[key] or source, chat)
+        if (key := hashlib.sha256(source.encode()).hexdigest()[:16]) not in self.recorded:
+            self.recorded[key] = _training_template(self.tokenizer, source)
+        return Template(self.tokenizer, self.recorded[key] or source, chat)
 
     def _source(self, chat: Chat) -> str:
         if not self.tokenizer.chat_template:
@@ -127,7 +127,7 @@ class Template:
         return range(bisect_right(ends, _shared(answered, asked)), last)
 
 
-def _twin(tokenizer: Any, source: str) -> str | None:
+def _training_template(tokenizer: Any, source: str) -> str | None:
     trl, asked = require("trl", extra="language"), copy.copy(tokenizer)
     asked.chat_template = source  # of several, it would take the default
     try:

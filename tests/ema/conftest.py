@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import ema
-from ema.engine import blocks, offload, plan, shadows
+from ema.engine import chunks, offload, plan, shadows
 
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
-PATHS = ["as shipped", "tiny blocks", "as on a GPU", "offloaded"]
+PATHS = ["as shipped", "tiny chunks", "as on a GPU", "offloaded"]
 
 
 class Rig:
@@ -57,10 +57,10 @@ def take_path(monkeypatch, path):
     if path == "as shipped":
         return
     if path == "as on a GPU":
-        monkeypatch.setattr(blocks, "is_host", lambda _: False)
+        monkeypatch.setattr(chunks, "is_host", lambda _: False)
     if path == "offloaded":
         monkeypatch.setattr(offload, "suits", lambda *_: True)
     monkeypatch.setattr(shadows, "SMALL", 6)
-    monkeypatch.setattr(blocks, "BLOCK", 16)
-    monkeypatch.setattr(blocks, "DEVICE_BLOCKS", (24, 512))
+    monkeypatch.setattr(chunks, "CHUNK", 16)
+    monkeypatch.setattr(chunks, "DEVICE_CHUNKS", (24, 512))
     monkeypatch.setattr(plan, "_QUICK_CAT", 8)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ema
-from ema.engine.blocks import BLOCK
+from ema.engine.chunks import CHUNK
 from ema.engine.shadows import SMALL
 from tests.ema.conftest import PATHS, STRATEGIES, Rig, take_path
 from tests.helpers import assert_same, snapshot
@@ -91,14 +91,14 @@ def test_against_float64(strategy, tree, schedules, every, start, path, actions)
 @settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(DTYPES, st.lists(SCHEDULES, min_size=1, max_size=2), st.permutations(EACH_ACTION))
 def test_at_full_size(strategy, dtype, schedules, actions):
-    """As shipped: packed tensors, one that is updated alone, and one that spans two blocks."""
-    sizes = [[3], [SMALL - 1], [SMALL], [1025, BLOCK // 1024]]
+    """As shipped: packed tensors, one that is updated alone, and one that spans two chunks."""
+    sizes = [[3], [SMALL - 1], [SMALL], [1025, CHUNK // 1024]]
     model = grow([(size, dtype, "turned") for size in sizes], [])
     play(strategy, model, dict(zip("ab", schedules, strict=False)), 1, 0, actions)
 
 
 def meddle(r, draws, dtype, state):
-    """What people do inside a block."""
+    """What people do inside a chunk."""
     for _ in range(4):
         tensor = draws.choice(list(r.model.state_dict(keep_vars=True).values()))
         match draws.randrange(8):

@@ -6,7 +6,7 @@ from torch import nn
 
 import ema
 from benchmarks import counts
-from ema.engine import blocks
+from ema.engine import chunks
 from tests.helpers import assert_same
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -50,14 +50,14 @@ def averaged(dtype, kept_in=None):
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float16])
 def test_it_gives_the_bits_of_the_plan_for_a_cpu(monkeypatch, dtype):
     expected = averaged(dtype)
-    monkeypatch.setattr(blocks, "is_host", lambda _: False)
+    monkeypatch.setattr(chunks, "is_host", lambda _: False)
     assert_same(averaged(dtype), expected)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_it_rounds_to_bfloat16_without_bias(monkeypatch, dtype):
     exact = averaged(dtype)
-    monkeypatch.setattr(blocks, "is_host", lambda _: False)
+    monkeypatch.setattr(chunks, "is_host", lambda _: False)
     for found, expected in zip(averaged(dtype, BF16), exact, strict=True):
         for name, value in found.items():
             error = value.float() - expected[name]

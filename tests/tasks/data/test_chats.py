@@ -10,7 +10,6 @@ import torch
 import transformers
 
 from tasks import Context
-from tasks.data import templates
 from tasks.history import History, following
 from tasks.language import Language
 from tasks.models.language import causal_lm
@@ -36,7 +35,7 @@ COPY = "{# which TRL does not know #}"
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma", "qwen2_5", "phi3", "gptoss", "cohere"])
-def test_a_plain_template_gives_the_mask_of_its_marked_twin(name):
+def test_a_plain_template_gives_the_mask_of_its_marked_version(name):
     ours = learned(trls(name).rstrip("\n") + COPY, TWO_TURNS)
     assert ours == learned(trls(f"{name}_training"), TWO_TURNS) and len(ours) == 2
     assert "Say" not in "".join(ours)
@@ -313,14 +312,15 @@ def test_a_model_without_a_template():
         learned("", TWO_TURNS)
 
 
-def test_a_run_keeps_its_twin_and_exports_the_models_own_template(cli, monkeypatch):
+def test_a_run_keeps_its_training_template_and_exports_the_models_own_template(cli, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(save_tiny_lm(Path("lm")))
     tokenizer.chat_template = trls("glm4_7")
     tokenizer.save_pretrained("lm")
     run = cli.train(
         "run", "task=language model.name=lm task.root=lm/chats.jsonl task.max_length=64"
     )
-    monkeypatch.setattr(templates, "_twin", lambda *_: None)  # as another version of TRL may
+    # As another release of TRL may:
+    monkeypatch.setattr("trl.get_training_chat_template", lambda *_, **__: None)
     assert cli.json("evaluate run")["val"]["loss"] == run.summary()["best"]["value"]
     cli("export run -o out")
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == trls("glm4_7")

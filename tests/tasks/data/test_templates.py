@@ -60,5 +60,5 @@ def test_a_template_as_it_is_published(name):
 
 
 @pytest.mark.parametrize("name", names(n for n in NAMES if not n.endswith("_training")))
-def test_a_changed_copy_that_has_no_marked_twin(name):
+def test_a_changed_copy_that_has_no_marked_version(name):
     assert not refused_chats(trls(name) + "{# a copy #}") & {"plain", "turns", "weights"}

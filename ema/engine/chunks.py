@@ -1,12 +1,12 @@
-"""Cutting tensors into blocks of a size that suits their device."""
+"""Cutting tensors into chunks of a size that suits their device."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-BLOCK = 1 << 20  # elements that stay in a CPU's cache
-DEVICE_BLOCKS = (1 << 22, 1 << 28)  # the smallest and the largest on an accelerator
+CHUNK = 1 << 20  # elements that stay in a CPU's cache
+DEVICE_CHUNKS = (1 << 22, 1 << 28)  # the smallest and the largest on an accelerator
 _DEVICE_PASSES = 64
 
 
@@ -14,10 +14,10 @@ def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def block_size(device: torch.device, elements: int = 0) -> int:
-    """An accelerator pays for each call, so its blocks grow with the `elements` to be covered."""
-    least, most = DEVICE_BLOCKS
-    return BLOCK if is_host(device) else min(max(elements // _DEVICE_PASSES, least), most)
+def chunk_size(device: torch.device, elements: int = 0) -> int:
+    """An accelerator pays for each call, so its chunks grow with the `elements` to be covered."""
+    least, most = DEVICE_CHUNKS
+    return CHUNK if is_host(device) else min(max(elements // _DEVICE_PASSES, least), most)
 
 
 def in_memory_order(*tensors: Tensor) -> list[Tensor]:
@@ -30,7 +30,7 @@ def is_dense(tensor: Tensor) -> bool:
     return in_memory_order(tensor)[0].is_contiguous()
 
 
-def blocks(size: int, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+def chunks(size: int, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Matching views, each of at most `size` elements, that together cover tensors of one shape."""
     views = in_memory_order(*tensors)
     if all(view.is_contiguous() for view in views):
@@ -39,4 +39,4 @@ def blocks(size: int, *tensors: Tensor) -> Iterator[Sequence[Tensor]]:
         yield from zip(*(view.split(slices) for view in views), strict=True)
     else:
         for parts in zip(*views, strict=True):
-            yield from blocks(size, *parts)
+            yield from chunks(size, *parts)
