@@ -200,12 +200,7 @@ class Stumbling(GAN):
 
 
 class Curriculum(Classification):
-    """Written before the trainer knew of needs."""
-
-    needs, phases, steps_per_update = ("sleep",), ("easy", "hard"), 4
-
-    def after_step(self):
-        raise AssertionError("only its own code calls this")
+    needs = ("sleep",)
 
 
 class Centred(nn.Linear):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 import ema
-from tasks import Task
+from tasks import Needs, Task
 from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.parallel.runtime import Runtime, batch_norms
@@ -20,6 +20,8 @@ _ACTING = "+ema=rollout_linear or +ema=rollout"
 def check(task: Task, config: Config, runtime: Runtime) -> None:
     """What can be refused before the model is built."""
     needs, name = task.needs, type(task).__name__
+    if not isinstance(needs, Needs):
+        raise UserError(f"{name}.needs is no tasks.Needs; give your own attribute another name")
     # A sharded model has no view, and its submodules cannot be called apart from it.
     whole = needs.phases or needs.averaged_part or needs.teacher or needs.reference
     modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not whole]

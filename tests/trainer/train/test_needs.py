@@ -9,7 +9,7 @@ import torch
 
 from tasks.models.language import lora
 from tasks.models.vision import cnn
-from tests.cli import ROOT, assert_same_run, state
+from tests.cli import ROOT, state
 from tests.helpers import assert_same
 from trainer.store.metrics import curves
 from trainer.train.needs import frozen_copy
@@ -57,9 +57,8 @@ def test_acting_without_an_acting_average_warns_once(cli):
         assert run.summary()["active"] == (None if count else "ema-0.9")
 
 
-def test_a_tasks_own_attributes_are_not_taken_for_needs(cli):
-    run = cli.train("run", f"model=mlp +ema=warmup {OWN}.Curriculum")
-    assert_same_run(run, cli.train("plain", "model=mlp +ema=warmup"))
+def test_an_attribute_called_needs_must_be_one(cli):
+    assert "Curriculum.needs is no tasks.Needs" in cli.fails(f"{OWN}.Curriculum")
 
 
 def test_the_examples_in_the_docs(cli):
