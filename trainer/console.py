@@ -38,6 +38,18 @@ def number(value: float | None) -> str:
     return f"{value:.4f}" if 0.001 <= abs(value) < 10 or value == 0 else f"{value:.4g}"
 
 
+def size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def counted(count: float, noun: str) -> str:
+    """
+    >>> counted(1, "epoch"), counted(2.5, "epoch"), counted(1200, "snapshot")
+    ('1 epoch', '2.5 epochs', '1200 snapshots')
+    """
+    return f"1 {noun}" if count == 1 else f"{count:g} {noun}s"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     """The first `text_columns` and the last column, which has notes, are aligned to the left."""
     sides = ["left"] * text_columns + ["right"] * (len(header) - text_columns - 1) + ["left"]

@@ -51,6 +51,10 @@ class Train(Section, frozen=True):
     init_weights: Literal["averaged", "raw", "last"] = "averaged"
     init_format: Text | None = None  # for a file that can be read in several ways
 
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
     def selection(self, metric: str, direction: str) -> tuple[str, str]:
         """The metric that selects weights and its direction, given the task's own."""
         if self.metric in (None, metric):

@@ -9,6 +9,7 @@ from torch import nn
 import ema
 from ema.schedules import Schedule
 from trainer import console
+from trainer.config.schema import Config
 from trainer.parallel import ranks
 from trainer.parallel.sharding import from_main
 from trainer.runs import grid
@@ -19,15 +20,15 @@ from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, RAW, load_into
 
 
-def search(monitor: Monitor, stops: StopRequests) -> str | None:
+def search(monitor: Monitor, stops: StopRequests, config: Config) -> str | None:
     """Returns the name of the average that won. The raw weights are only in the checkpoint then."""
     state, run = monitor.state, monitor.checkpoints.run
     step, task = state.progress.step, state.task
-    schedules = grid.schedules(state.config.ema, step)
+    schedules = grid.schedules(config.ema, step)
     rows, scores = [grid.raw_row(step, monitor.metrics[RAW]["val"])], {}
     monitor.bar.close()
     # With the facts at hand no task is built, which would need the other ranks.
-    fresh_model = cache(partial(Weights(run, state.config).new_model, state.facts))
+    fresh_model = cache(partial(Weights(run, config).new_model, state.facts))
     with console.ProgressBar(len(schedules), unit="average") as bar:
         for done, (name, schedule) in enumerate(schedules.items(), start=1):
             if stop := state.runtime.highest(max(stops.pending, default=0)):

@@ -1,4 +1,4 @@
-"""From settings to objects."""
+"""From a run's settings to its task, model, optimizers and averages."""
 
 import operator
 from collections.abc import Callable
@@ -13,18 +13,19 @@ from tasks.history import History, Record, following
 from trainer import console
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate, locate
-from trainer.config.schema import Config
+from trainer.config.schema import Config, Phase
 from trainer.errors import UserError, blaming
 from trainer.parallel import activations, blocks, meta, ranks
 from trainer.parallel.runtime import Runtime, batch_norms
 from trainer.store.run import Run
 from trainer.train import data_history, groups, needs
-from trainer.train.averaging import attach_averages
+from trainer.train.averaging import build_averaging, build_recorder
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.optimizers import build_phases
 from trainer.train.state import TrainState
 
 Creator = Callable[[Callable[[], nn.Module]], nn.Module]
+Loader = Callable[[Task, dict[str, Any], nn.Module, Config], None]
 
 
 class Built(NamedTuple):
@@ -34,21 +35,71 @@ class Built(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """A task for training, with what it has recorded of its data."""
+    """A task for training, and which samples are in each of its splits."""
 
     task: Task
     records: list[Record]
 
 
+def build(
+    config: Config,
+    run: Run,
+    fresh: bool,
+    prepared: Prepared | None = None,
+    load_initial: Loader | None = None,
+) -> TrainState:
+    """Everything that training needs. `fresh` is false if a checkpoint will replace the weights."""
+    train, runtime = config.train, Runtime(config.train)
+    task, records = prepared or prepare(config, run, runtime)
+    facts = facts_of(task)
+
+    create = _creator(runtime.parallel, train.build_on_meta, config.model["_target_"])
+    model, found, base = build_model(config, run, facts, create)
+    if runtime.parallel == "fsdp":  # sharding sends rank 0's weights to the others
+        base.follow_main()
+        if load_initial:
+            ranks.on_main(partial(load_initial, task, facts, model, config))
+        # Only rank 0 may have drawn weights, and the task's `setup` may draw too.
+        randomness.set_states(ranks.on_main(randomness.get_states))
+    elif load_initial:
+        load_initial(task, facts, model, config)
+    if fresh:
+        runtime.check_precision(model)
+    if train.blocks:
+        blocks.find(model, train.blocks)  # so that one process notices a wrong glob too
+    if train.activation_checkpointing:
+        activations.checkpoint_blocks(model, train.blocks)
+    model = runtime.place(model)
+
+    shared = Phase(optimizer=config.optimizer, lr_schedule=config.lr_schedule, clip=train.clip)
+    _, direction = train.selection(task.metric, task.direction)
+    phases = build_phases(
+        config.phases, shared, direction, task, model, found, runtime, run.version > 1
+    )
+    samples = train.samples_per_step
+    averaging = build_averaging(config.ema, task, model, phases, runtime.device, samples, fresh)
+    averaging.recorder = build_recorder(averaging, model, base, run.path / "snapshots")
+    if task.needs.reference:
+        averaging.reference = needs.frozen_copy(model)
+
+    state = TrainState(train, runtime, task, model, phases, averaging, facts, records, found, base)
+    fields = needs.context_fields(task, model, averaging, state.acting)
+    set_up(task, model, config, run, runtime.device, **fields)
+    if config.ema.buffers == "recompute" and batch_norms(model):
+        _check_calibration(task)
+    randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
+    return state
+
+
 def prepare(config: Config, run: Run, runtime: Runtime) -> Prepared:
-    history = data_history.for_training(run, config)
+    history = data_history.for_training(run, config.task, config.train.init_from)
     task = build_task(config, run, runtime, history)
     data_history.check_for_training(history)
     return Prepared(task, history.found)
 
 
 def build_task(config: Config, run: Run, runtime: Runtime, history: History) -> Task:
-    """The task, which still needs its `set_up`. It seeds what `build_model` then draws."""
+    """The task, before its `set_up`. This also sets the seed from which the model is drawn."""
     prepare_process(config, run, runtime.device)
     built: list[Any] = []
     facts = {"published_crop": _preprocesses_as_published(config, run)}
@@ -58,7 +109,8 @@ def build_task(config: Config, run: Run, runtime: Runtime, history: History) -> 
         task = built[0] if built else instantiate("task", config.task, facts=facts)
     if not isinstance(task, Task):
         raise UserError(f"task._target_ is {config.task['_target_']}; subclass tasks.Task")
-    needs.check(task, config, runtime)
+    starts_trained = bool(config.train.init_from or config.pretrained)
+    needs.check(task, runtime.parallel, bool(config.ema.strategy), starts_trained)
     return task
 
 
@@ -101,11 +153,10 @@ def _instantiate_model(settings: dict[str, Any], facts: dict[str, Any]) -> nn.Mo
     return model
 
 
-def _creator(runtime: Runtime, builder: str) -> Creator:
+def _creator(parallel: str | None, on_meta: bool | None, builder: str) -> Creator:
     """Whether all ranks build a whole model, or only rank 0 does."""
-    if runtime.parallel != "fsdp":
+    if parallel != "fsdp":
         return ranks.on_each
-    on_meta = runtime.settings.build_on_meta
     if on_meta is None:
         on_meta = meta.is_declared(locate("model._target_", builder))
         if not on_meta:
@@ -119,9 +170,9 @@ def set_up(
 ) -> None:
     """`more` are the context's fields that come from averages."""
     pretrained = _preprocesses_as_published(config, run)
-    place = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
+    share = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
     with blaming("task"):
-        task.setup(model, Context(device, config.seed, *place, pretrained=pretrained, **more))
+        task.setup(model, Context(device, config.seed, *share, pretrained=pretrained, **more))
     if phases := task.needs.phases:
         task.phase = phases[-1]  # as after a step
     if config.train.metric or config.train.direction:
@@ -129,42 +180,9 @@ def set_up(
         task.metric, task.direction = chosen
 
 
-def build(
-    config: Config,
-    run: Run,
-    fresh: bool,
-    prepared: Prepared | None = None,
-    load_initial: Callable[[Task, dict[str, Any], nn.Module, Config], None] | None = None,
-) -> TrainState:
-    """`fresh` is false when a checkpoint will replace the weights."""
-    runtime = Runtime(config.train)
-    task, records = prepared or prepare(config, run, runtime)
-    facts = facts_of(task)
-    create = _creator(runtime, config.model["_target_"])
-    model, found, base = build_model(config, run, facts, create)
-    if runtime.parallel == "fsdp":  # sharding sends rank 0's weights to the others
-        base.follow_main()
-        if load_initial:
-            ranks.on_main(partial(load_initial, task, facts, model, config))
-        # Only rank 0 may have drawn weights, and the task's `setup` may draw too.
-        randomness.set_states(ranks.on_main(randomness.get_states))
-    elif load_initial:
-        load_initial(task, facts, model, config)
-    if fresh:
-        runtime.check_precision(model)
-    if config.train.blocks:
-        blocks.find(model, config.train.blocks)  # so that one process notices a wrong glob too
-    if config.train.activation_checkpointing:
-        activations.checkpoint_blocks(model, config.train.blocks)
-    model = runtime.place(model)
-    phases = build_phases(config, task, model, found, runtime, may_take_model=run.version > 1)
-    state = TrainState(config, runtime, task, model, phases, facts, records, found, base)
-    if config.ema.strategy:
-        attach_averages(state, run.path, fresh)
-    set_up(task, model, config, run, runtime.device, **needs.provide(state))
-    uncalibrated = type(task).calibration_batches is Task.calibration_batches
-    if config.ema.buffers == "recompute" and uncalibrated and batch_norms(model):
+def _check_calibration(task: Task) -> None:
+    try:
+        task.calibration_batches(1)
+    except NotImplementedError:
         problem = f"ema.buffers is recompute, but {type(task).__name__} has no calibration_batches"
-        raise UserError(f"{problem}; add that method, or use average")
-    randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
-    return state
+        raise UserError(f"{problem}; add that method, or use average") from None

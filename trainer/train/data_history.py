@@ -1,4 +1,4 @@
-"""What a run's own past, or that of its initial weights, fixes of its task's data."""
+"""The splits and classes that a task must keep: those of its run, or of its initial weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 from tasks import Task
 from tasks.history import History, Source
 from trainer import console
-from trainer.config.schema import Config
 from trainer.errors import UserError
 from trainer.parallel import ranks
 from trainer.store import metadata, splits
@@ -15,18 +14,18 @@ from trainer.store.checkpoints import Checkpoints
 from trainer.store.run import Run
 
 
-def for_training(run: Run, config: Config) -> History:
-    """Without a checkpoint a run starts over, on the data as it is now."""
+def for_training(run: Run, task: dict[str, Any], init_from: str | None) -> History:
+    """`task` is its settings. Without a checkpoint a run starts over, on today's data."""
     if Checkpoints(run).exist():
         return of_run(run)
     new = History(older_format=run.older_format, unchecked=run.unchecked)
-    if run.older_format or not config.train.init_from:
+    if run.older_format or not init_from:
         return new
-    path = Path(config.train.init_from).expanduser()
+    path = Path(init_from).expanduser()
     if earlier := source_run(path):
         found = metadata.of_run(earlier) | metadata.of_splits(earlier)
         theirs = _data_of(earlier.config().task, earlier.launch_folder())
-        records, same = splits.load(earlier), theirs == _data_of(config.task, Path.cwd())
+        records, same = splits.load(earlier), theirs == _data_of(task, Path.cwd())
     else:
         found, records, same = metadata.read(path), [], False
     source = Source(
@@ -56,7 +55,7 @@ def of_run(run: Run) -> History:
 
 
 def source_run(path: Path) -> Run | None:
-    """The run that these initial weights are, or whose best weights they are."""
+    """The run, if the path is a run's folder or one of its files of best weights."""
     is_best = path.match("checkpoints/best-*.pt")
     folder = path.parents[1] if is_best else path
     return Run(folder) if (folder / "run.json").exists() else None
@@ -76,7 +75,7 @@ def check_for_training(history: History) -> None:
 def check_for_scoring(run: Run, task: Task, history: History) -> None:
     if added := _added(history):
         console.warn(f"{added} new since {run} began, and left out of its splits")
-    if history.found and not history.records:  # an older run has only what a resume compares
+    if history.found and not history.records:  # an older run recorded only sizes and a digest
         before, now = Checkpoints(run).newest_task_state(), task.state_dict()
         if any(before.get(key) != now.get(key) for key in before.keys() & {"sizes", "digest"}):
             raise UserError(

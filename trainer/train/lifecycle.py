@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tasks import Task
 from trainer import console
 from trainer.config.schema import Config, InEpochs, flatten
 from trainer.errors import Diverged, Interrupted, UserError, blaming
@@ -24,19 +25,20 @@ from trainer.train.build import Prepared, build, prepare
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, TrainState
+from trainer.train.step import FirstBatchFailed
 
 _STATUSES = {None: "finished", Interrupted: "interrupted", KeyboardInterrupt: "interrupted"}
 
 
 def count_epochs(run: Run, config: Config) -> tuple[Config, Prepared | None]:
-    """The settings with every length in steps, and the task if that had to be asked."""
+    """The settings with every length in steps, and the task if it was built to count them."""
     if not isinstance(config, InEpochs):
         return config, None
     with console.short_warnings():
         prepared = prepare(config, run, Runtime(config.train))
     if not (samples := prepared.task.epoch_size()):
         raise UserError(f"{type(prepared.task).__name__} has no epochs; give every length in steps")
-    steps_per_epoch = math.ceil(samples / (config.train.batch_size * config.train.accumulate))
+    steps_per_epoch = math.ceil(samples / config.train.samples_per_step)
     return config.in_steps(steps_per_epoch), prepared
 
 
@@ -64,9 +66,7 @@ def execute(
         checkpoints, stops = Checkpoints(run), StopRequests()
         if finished and (origin is not None or not checkpoints.newest_is_damaged()):
             summary = run.summary()
-            longer = f"; to go on: {run.command('resume')} train.steps=N"
-            early = summary["step"] < config.train.steps  # then the report says how to go on
-            console.say(f"{run} has finished already{'' if early else longer}")
+            report.finished_already(run, summary, config.train.steps)
         else:
             tracking = trackers.find(config.loggers)
             latest = checkpoints.latest(resuming=True)
@@ -75,8 +75,8 @@ def execute(
             state = build(config, run, fresh, prepared, load_initial)
             log_lengths = _restore(state, run, latest)
             advice.announce(state, run, chose_decay)
-            summary = _train(state, checkpoints, tracking, log_lengths, stops)
-        report.show(run, config, summary, sweep)
+            summary = _train(config, state, checkpoints, tracking, log_lengths, stops)
+        report.show(run, summary, config.train, config.ema.search, sweep)
         if sweep:
             stops.honour_late()
     return summary["best"]["value"] if summary["best"] else math.nan
@@ -97,6 +97,7 @@ def _restore(state: TrainState, run: Run, latest: Path | None) -> dict[str, int]
 
 
 def _train(
+    config: Config,
     state: TrainState,
     checkpoints: Checkpoints,
     tracking: list[Tracker],
@@ -106,46 +107,62 @@ def _train(
     """Returns the summary."""
     run, task = checkpoints.run, state.task
     with stops, ExitStack() as stack:
-        ranks.on_main(lambda: run.save_config(state.config))
+        ranks.on_main(lambda: run.save_config(config))
         part, metadata = state.needs.averaged_part, task.export_metadata()
         ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))
         ranks.on_main(lambda: splits.save(run, state.records))
-        loggers = Loggers(run, _settings(state, run), tracking, state.progress.step, lengths)
+        settings = _logged_settings(config, state, run)
+        loggers = Loggers(run, settings, tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
-        monitor = Monitor(state, checkpoints, loggers)
+        monitor = Monitor(state, config.checkpoint, checkpoints, loggers)
         stack.enter_context(_saying_what_is_kept(monitor, run))
         stack.enter_context(monitor.bar)
         batches = task.batches()
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
 
         monitor.write_summary("running")
-        loop.train(state, monitor, _blamed(batches), stops)
-        if state.recorder:
-            state.recorder.snapshot()
+        try:
+            loop.train(state, monitor, _reporting_bad_data(batches), stops)
+        except FirstBatchFailed as error:
+            raise _unsuitable_model(config, task, error) from error.__cause__
+        if state.averaging.recorder:
+            state.averaging.recorder.snapshot()
         monitor.score_best()
-        found = {AUTO: auto.search(monitor, stops)} if state.config.ema.search else {}
+        found = {AUTO: auto.search(monitor, stops, config)} if config.ema.search else {}
         delivered = monitor.delivered()
         ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, delivered))
         last = {"selected": monitor.leader(), "metrics": monitor.metrics}
         return monitor.write_summary("finished", delivered=delivered, **last, **found)
 
 
-def _blamed(batches: Iterator[Any]) -> Iterator[Any]:
+def _reporting_bad_data(batches: Iterator[Any]) -> Iterator[Any]:
     """Some faults of the data show only when it is put into batches."""
     with blaming("task", ValueError):
         yield from batches
 
 
-def _settings(state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
-    """For the loggers, by weights. An average's decay is its cap or, if it has none, its last."""
-    shared = run.origin()["choices"] | flatten(state.config.plain())
-    last = max(1, int(state.config.train.steps / state.steps_per_update))
+def _unsuitable_model(config: Config, task: Task, error: FirstBatchFailed) -> UserError:
+    fix = "choose a model that suits this task and its data"
+    if "image_size" in config.task:
+        fix += ", or set task.image_size"
+    return UserError(
+        f"the model {config.model['_target_']} fails on the first batch of the task "
+        f"{type(task).__name__}: {error}; {fix}"
+    )
+
+
+def _logged_settings(config: Config, state: TrainState, run: Run) -> dict[str, dict[str, Any]]:
+    """The settings that the loggers show for raw and for each average."""
+    shared = run.origin()["choices"] | flatten(config.plain())
     shared = {key: value for key, value in shared.items() if key not in ("ema.decay", "loggers")}
-    decays = {
-        name: {"ema.decay": getattr(s, "decay", s(last))} for name, s in state.schedules.items()
-    }
-    names = state.names + [AUTO] * state.config.ema.search
-    return {name: shared | {"ema.weights": name} | decays.get(name, {}) for name in names}
+    names, averaging = [*state.names, AUTO] if config.ema.search else state.names, state.averaging
+    settings = {name: shared | {"ema.weights": name} for name in names}
+    updates = max(1, int(config.train.steps / averaging.steps_per_update))
+    for name in settings.keys() & averaging.schedules.keys():
+        schedule = averaging.schedules[name]
+        # Its cap or, if it has none, its last decay.
+        settings[name]["ema.decay"] = getattr(schedule, "decay", schedule(updates))
+    return settings
 
 
 @contextmanager

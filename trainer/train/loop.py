@@ -15,13 +15,13 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
 
     A checkpoint is written before its step is logged and evaluated, so a resume does both again.
     """
-    settings, progress = state.config.train, state.progress
+    settings, progress = state.settings, state.progress
     guard = BufferGuard(state.model)
     turns = [phase for phase in state.phases for _ in range(phase.steps)]
     while True:
         done = progress.step >= settings.steps
         stop = state.runtime.highest(max(stops.pending, default=0))
-        if monitor.may_end() or stop or progress.step % state.config.checkpoint.every == 0:
+        if stop or monitor.checkpoint_is_due():
             monitor.checkpoint()
         if stop:
             stops.honour(stop)
@@ -32,9 +32,7 @@ def train(state: TrainState, monitor: Monitor, batches: Iterator[Any], stops: St
         if done:
             return
 
-        switch_every = state.config.ema.switch_every
-        if state.averages and switch_every and progress.step and progress.step % switch_every == 0:
-            state.averages.copy_to()
+        state.averaging.switch_if_due(progress.step)
         for phase in turns:
             while not take_step(state, phase, batches, guard):
                 progress.skipped += 1

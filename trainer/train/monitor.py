@@ -12,6 +12,7 @@ import torch
 import ema
 from ema.sharding import local, whole_on_host
 from trainer import console
+from trainer.config.schema import Checkpoint
 from trainer.errors import Diverged, UserError
 from trainer.parallel import ranks
 from trainer.parallel.sharding import from_main
@@ -27,14 +28,20 @@ from trainer.train.state import RAW, TrainState, load_into
 
 
 class Monitor:
-    def __init__(self, state: TrainState, checkpoints: Checkpoints, loggers: Loggers) -> None:
+    def __init__(
+        self, state: TrainState, settings: Checkpoint, checkpoints: Checkpoints, loggers: Loggers
+    ) -> None:
+        self._settings = settings
         self.state, self.checkpoints, self.loggers = state, checkpoints, loggers
         self.evaluator = Evaluator(state.task, state.runtime)
         self.saved_step = state.progress.step
-        self.bar = console.ProgressBar(state.config.train.steps, self.saved_step)
+        self.bar = console.ProgressBar(state.settings.steps, self.saved_step)
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
         self._earlier_best: dict[str, Any] = {}
+
+    def checkpoint_is_due(self) -> bool:
+        return self.may_end() or self.state.progress.step % self._settings.every == 0
 
     def checkpoint(self) -> None:
         state, step = self.state, self.state.progress.step
@@ -45,7 +52,7 @@ class Monitor:
         if state.runtime.highest(int(not finite)):
             raise Diverged(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
-        best, keep = state.progress.best_files, state.config.checkpoint.keep
+        best, keep = state.progress.best_files, self._settings.keep
         self.checkpoints.save(shared, state.rank_state(), best, keep)
         self.saved_step = step
         self.write_summary("running")
@@ -63,7 +70,7 @@ class Monitor:
 
     def may_end(self) -> bool:
         """Whether the run ends at this step, unless its evaluation finds a new best."""
-        settings, progress = self.state.config.train, self.state.progress
+        settings, progress = self.state.settings, self.state.progress
         if progress.step >= settings.steps:
             return True
         waited = progress.step - (progress.best["step"] if progress.best else 0)
@@ -73,17 +80,17 @@ class Monitor:
     def evaluate(self) -> bool:
         """Score all weights on validation. If the run ends here, on test too, and return True."""
         state, step = self.state, self.state.progress.step
-        last = step >= state.config.train.steps
+        last = step >= state.settings.steps
         for name in state.names:
             self.metrics[name] = {}
-            with self._holding(name):
+            with self._applied(name):
                 self._score(name, "val")
                 self._keep_if_best(name)
                 if last:
                     self._score(name, "test")
                 self.loggers.pictures(step, name, self.evaluator.pictures())
-            if state.averages and name != RAW:
-                decay, distance = state.averages.decays[name], state.averages.distance(name)
+            if (averages := state.averaging.averages) and name != RAW:
+                decay, distance = averages.decays[name], averages.distance(name)
                 self.loggers.row(step, name, "ema", {"decay": decay, "distance": distance})
         self._publish_best()
         scores = self._scores()
@@ -93,13 +100,14 @@ class Monitor:
         for phase in state.phases:
             if isinstance(phase.lr_schedule, Plateau):
                 phase.lr_schedule.observe(scores[RAW])  # so that training depends on no average
-        for name in state.names if self.may_end() and not last else ():
-            with self._holding(name):
-                self._score(name, "test")
+        if self.may_end() and not last:  # patience has run out
+            for name in state.names:
+                with self._applied(name):
+                    self._score(name, "test")
         return self.may_end()
 
     def add_final(self, name: str, val: dict[str, float]) -> None:
-        """Enter the weights that the model holds, and their score, in the last evaluation."""
+        """Add the model's present weights, which scored `val`, to the last evaluation."""
         step = self.state.progress.step
         self.metrics[name] = {"val": val}
         self.loggers.row(step, name, "val", val)
@@ -110,7 +118,7 @@ class Monitor:
 
     def calibrate(self) -> None:
         """Give the average that the model holds its own statistics, if the run asks for that."""
-        if (settings := self.state.config.ema).buffers == "recompute":
+        if (settings := self.state.averaging.settings).buffers == "recompute":
             self.evaluator.recompute_statistics(settings.recompute_batches)
 
     def score_best(self) -> None:
@@ -127,13 +135,14 @@ class Monitor:
         self._earlier_best = {"weights": best["weights"], "step": best["step"], **scores}
 
     def delivered(self) -> dict[str, Any]:
-        """The best weights that are at hand, with their step and metrics."""
+        """The best weights that could be scored on test, with their step and metrics."""
         step, best = self.state.progress.step, self.state.progress.best
         if self._earlier_best and best and best["step"] < step:  # `auto` may have beaten them
             return self._earlier_best
         return {"weights": self.leader(), "step": step, **self.metrics[self.leader()]}
 
     def leader(self) -> str:
+        """The best weights of the latest evaluation."""
         return select(self._scores(), self.state.task.direction)
 
     def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
@@ -145,14 +154,16 @@ class Monitor:
         return summary
 
     @contextmanager
-    def _holding(self, name: str) -> Iterator[None]:
-        with self.state.applied(name):
-            if name != RAW:
-                self.calibrate()
+    def _applied(self, name: str) -> Iterator[None]:
+        if name == RAW:
+            yield
+            return
+        with self.state.averaging.applied(name):
+            self.calibrate()
             yield
 
     def _load(self, path: Path) -> None:
-        """Rank 0 reads the weights. The file only names a frozen base, which the model has."""
+        """Rank 0 reads the weights. A frozen base is not in the file, and stays as it is."""
         stored: dict[str, Any] = {}
 
         def read() -> tuple[list[str], dict[str, Any]]:
@@ -177,7 +188,7 @@ class Monitor:
         """Save the weights that the model holds, if they are the best of this name so far."""
         state = self.state
         value = self.metrics[name]["val"][state.task.metric]
-        kept, each = state.progress.best_of, state.config.checkpoint.best_of_each
+        kept, each = state.progress.best_of, self._settings.best_of_each
         rivals = [kept.get(name)] if each else [state.progress.best, *kept.values()]
         if all(self._beats(value, rival) for rival in rivals):
             self._keep(name, beside=kept if each else {})
@@ -192,6 +203,7 @@ class Monitor:
         state.progress.best_of = beside | {name: best}
 
     def _publish_best(self) -> None:
+        """The summary names the new files before the old ones are removed."""
         progress = self.state.progress
         if new := [best for best in progress.best_of.values() if best["step"] == progress.step]:
             for best in new:

@@ -2,6 +2,7 @@
 
 import glob
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,50 +10,49 @@ from torch import nn
 
 import ema
 from tasks import Needs, Task
-from trainer.config.schema import Config
 from trainer.errors import UserError
-from trainer.parallel.runtime import Runtime, batch_norms
-from trainer.train.state import TrainState
+from trainer.parallel.runtime import batch_norms
+from trainer.train.averaging import Averaging
 
 _ACTING = "+ema=rollout_linear or +ema=rollout"
 
 
-def check(task: Task, config: Config, runtime: Runtime) -> None:
-    """What can be refused before the model is built."""
+def check(task: Task, parallel: str | None, has_averages: bool, starts_trained: bool) -> None:
+    """Refuse a run that cannot give the task what it needs, before the model is built."""
     needs, name = task.needs, type(task).__name__
     if not isinstance(needs, Needs):
         raise UserError(f"{name}.needs is no tasks.Needs; give your own attribute another name")
     # A sharded model has no view, and its submodules cannot be called apart from it.
-    whole = needs.phases or needs.averaged_part or needs.teacher or needs.reference
-    modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not whole]
-    if runtime.parallel and runtime.parallel not in modes:
-        others = "".join(f"train.parallel={mode}, or " for mode in modes)
-        problem = f"{name} cannot run with train.parallel={runtime.parallel}"
-        raise UserError(f"{problem}; use {others}one process")
-    if needs.acting and not config.ema.strategy:
+    needs_whole_model = needs.phases or needs.averaged_part or needs.teacher or needs.reference
+    modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not needs_whole_model]
+    if parallel and parallel not in modes:
+        fix = ", or ".join([*(f"train.parallel={mode}" for mode in modes), "one process"])
+        raise UserError(f"{name} cannot run with train.parallel={parallel}; use {fix}")
+    if needs.acting and not has_averages:
         raise UserError(f"{name} needs an average that acts; add {_ACTING}")
-    if needs.teacher and not config.ema.strategy:
+    if needs.teacher and not has_averages:
         raise UserError(f"{name} needs an average as its teacher; add +ema=teacher")
-    if needs.trained and not (config.train.init_from or config.pretrained):
+    if needs.trained and not starts_trained:
         raise UserError(f"{name} needs a model that is trained already; add train.init_from=RUN")
 
 
-def provide(state: TrainState) -> dict[str, Any]:
+def context_fields(
+    task: Task, model: nn.Module, averaging: Averaging, acting: Callable[[], Any]
+) -> dict[str, Any]:
     """The fields of the task's context that come from averages."""
-    name, needs, averages = type(state.task).__name__, state.needs, state.averages
+    name, needs, averages = type(task).__name__, task.needs, averaging.averages
     acts = averages is not None and averages.acts
     if needs.acting and not acts:
         raise UserError(f"{name} needs an average that acts, and none does; use {_ACTING}")
-    fields: dict[str, Any] = {"acting": state.acting if acts else _NothingActs(name)}
+    fields: dict[str, Any] = {"acting": acting if acts else _NothingActs(name)}
     if needs.teacher and averages is not None:
         fields["teacher"] = averages.view()
-        live = averages.trainable_only or state.config.ema.buffers == "copy"
-        if live and any(norm.training for norm in batch_norms(state.model)):
+        copies_buffers = averages.trainable_only or averaging.settings.buffers == "copy"
+        if copies_buffers and any(norm.training for norm in batch_norms(model)):
             fix = "for its own, use ema.strategy=state_dict and ema.buffers=average"
             warnings.warn(f"the teacher has the live BatchNorm statistics; {fix}", stacklevel=1)
-    if needs.reference:
-        state.reference = frozen_copy(state.model)
-        fields["reference"] = state.reference.view()
+    if averaging.reference is not None:
+        fields["reference"] = averaging.reference.view()
     return fields
 
 
@@ -63,6 +63,8 @@ def frozen_copy(model: nn.Module) -> ema.Average:
 
 
 class _NothingActs:
+    """Stands in for `context.acting`, and warns once."""
+
     def __init__(self, task: str) -> None:
         self._task, self._warned = task, False
 

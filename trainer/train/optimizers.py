@@ -1,7 +1,7 @@
 """The optimizers and their schedules: one for the whole model, or one for each phase of a task."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +17,16 @@ from trainer.errors import UserError, suggest
 from trainer.parallel.runtime import Runtime
 from trainer.train.groups import Group, for_optimizer
 
-# timm's factory takes either, and groups a model in its own way, so that must be asked for.
+# timm's factory takes parameters or a model. It gets the model only if these options need it.
 _NEED_THE_MODEL = ("layer_decay", "filter_bias_and_bn", "param_group_fn", "fallback_list")
 
 
 @dataclass
 class Phase:
+    """One optimizer, and the part of the model that it trains."""
+
     name: str
-    """Its submodule's, which is empty for the whole model."""
+    """The name of its submodule, which is empty for the whole model."""
     steps: int
     clip: float | None
     forward: Any
@@ -36,7 +38,7 @@ class Phase:
     called: bool = False
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        """Call `forward`, and note that: under DDP nothing else shares the gradients."""
+        """Call `forward` and record the call, since DDP syncs gradients only through it."""
         self.called = True
         return self.forward(*inputs, **options)
 
@@ -54,17 +56,17 @@ class Phase:
         return {"optimizer": optimizer, "lr_schedule": self.lr_schedule.state_dict()}
 
     def load_state_dict(self, model: nn.Module, saved: dict[str, Any], averages: Any) -> None:
-        """The `averages` go along for a strategy that travels in the optimizer's state."""
+        """`averages` is their saved state, for a strategy that keeps it in the optimizer's."""
         index = {name: index for index, name in enumerate(self._names(model))}
         slots = {index[name]: slots for name, slots in saved["optimizer"]["state"].items()}
-        travelling = {} if averages is None else {"ema": averages}
+        with_averages = {} if averages is None else {"ema": averages}
         # Whether it is fused goes with the device, which may have changed.
         fused = {n: group.get("fused") for n, group in enumerate(self.optimizer.param_groups)}
         groups = [
             group | {"fused": fused.get(n)} if "fused" in group else group
             for n, group in enumerate(saved["optimizer"]["param_groups"])
         ]
-        self.optimizer.load_state_dict({"state": slots, "param_groups": groups} | travelling)
+        self.optimizer.load_state_dict({"state": slots, "param_groups": groups} | with_averages)
         self.lr_schedule.load_state_dict(saved["lr_schedule"])
 
     def _names(self, model: nn.Module) -> list[str]:
@@ -73,15 +75,25 @@ class Phase:
 
 
 def build_phases(
-    config: schema.Config,
+    settings: Mapping[str, schema.Phase],
+    shared: schema.Phase,
+    direction: str,
     task: Task,
     model: nn.Module,
     groups: list[Group],
     runtime: Runtime,
     may_take_model: bool,
 ) -> list[Phase]:
+    """One phase for each that the task names, or else one for the whole model.
+
+    Args:
+        settings: those of single phases, by name.
+        shared: the run's optimizer, schedule and clipping, which they are laid over.
+        direction: that of the validation metric, which a plateau schedule watches.
+        may_take_model: whether an optimizer may be given the model in place of its parameters.
+    """
     names = task.needs.phases
-    for name in config.phases.keys() - set(names):
+    for name in settings.keys() - set(names):
         fix = suggest(name, names) if names else "drop it"
         raise UserError(f"phases.{name} is no phase of {type(task).__name__}; {fix}")
     parts = {name: submodule(task, model, name) for name in names or ("",)}
@@ -91,21 +103,20 @@ def build_phases(
             raise UserError(
                 f"{name} is in none of the task's phases; move it into one, or freeze it"
             )
-    _, direction = config.train.selection(task.metric, task.direction)
     phases = []
     for name, part in parts.items():
-        own, prefix = config.phases.get(name, schema.Phase()), name and f"phases.{name}."
+        own, prefix = settings.get(name, schema.Phase()), f"phases.{name}." if name else ""
         if name and not any(parameter.requires_grad for parameter in part.parameters()):
             raise UserError(f"the phase {name} has nothing to train; leave some of it unfrozen")
-        wrapped = runtime.wrap(part)
-        settings = _laid_over(config.optimizer, own.optimizer)
-        optimizer = build_optimizer(
-            f"{prefix}optimizer", settings, model, part, groups, may_take_model
+        forward, without_sync = runtime.wrap(part)
+        target = _laid_over(shared.optimizer, own.optimizer)
+        optimizer = _build_optimizer(
+            f"{prefix}optimizer", target, model, part, groups, may_take_model
         )
-        settings = _laid_over(config.lr_schedule, own.lr_schedule)
-        lr_schedule = build_lr_schedule(f"{prefix}lr_schedule", settings, optimizer, direction)
-        clip = own.clip or config.train.clip
-        phases.append(Phase(name, own.steps, clip, *wrapped, optimizer, lr_schedule))
+        target = _laid_over(shared.lr_schedule, own.lr_schedule)
+        lr_schedule = _build_lr_schedule(f"{prefix}lr_schedule", target, optimizer, direction)
+        clip = own.clip or shared.clip
+        phases.append(Phase(name, own.steps, clip, forward, without_sync, optimizer, lr_schedule))
     return phases
 
 
@@ -124,7 +135,7 @@ def _laid_over(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return shared | own if own.get("_target_") in (None, shared["_target_"]) else own
 
 
-def build_optimizer(
+def _build_optimizer(
     key: str,
     settings: dict[str, Any],
     model: nn.Module,
@@ -149,8 +160,8 @@ def build_optimizer(
     if unknown := [name for name in options if name not in optimizer.defaults]:
         problem = f"train.groups has {unknown[0]}, which {type(optimizer).__name__} does not take"
         raise UserError(f"{problem}; {suggest(unknown[0], [*optimizer.defaults, 'frozen'])}")
-    for group in optimizer.param_groups if takes_model else ():
-        if "lr_scale" in group:  # timm leaves its layer decay to its own schedulers
+    for group in optimizer.param_groups:
+        if takes_model and "lr_scale" in group:  # timm leaves its layer decay to its own schedulers
             group["lr"] = group["lr"] * group.pop("lr_scale")
     return optimizer
 
@@ -167,7 +178,7 @@ def _suits_fused(parameter: nn.Parameter) -> bool:
     return parameter.device.type == "cuda" and parameter.is_floating_point()
 
 
-def build_lr_schedule(key: str, settings: dict[str, Any], optimizer: Any, direction: str) -> Any:
+def _build_lr_schedule(key: str, settings: dict[str, Any], optimizer: Any, direction: str) -> Any:
     target = locate(f"{key}._target_", settings["_target_"])
     watches = isinstance(target, type) and issubclass(target, ReduceLROnPlateau)
     facts = {"mode": direction} if watches else {}

@@ -5,13 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from trainer import console
-from trainer.config.schema import Config
+from trainer.config.schema import Train
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
 from trainer.train.state import AUTO
 
 
-def show(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) -> None:
+def finished_already(run: Run, summary: dict[str, Any], steps: int) -> None:
+    message = f"{run} has finished already"
+    if summary["step"] >= steps:  # else it stopped early, and `show` says how to go on
+        message += f"; to go on: {run.command('resume')} train.steps=N"
+    console.say(message)
+
+
+def show(
+    run: Run, summary: dict[str, Any], settings: Train, searched: bool, sweep: Path | None
+) -> None:
+    """The final scores, and where to look next. `searched` is `ema.search`."""
     console.say(f"\n{_table(summary)}\n")
     if (best := summary["best"]) and (run.path / "checkpoints" / best["file"]).exists():
         score = f"val {summary['metric']} {console.number(best['value'])}"
@@ -20,8 +30,8 @@ def show(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) 
         )
     if winner := summary.get(AUTO):
         console.say(f"auto is {winner}, the best of the averages in {run}/posthoc.png")
-    if summary["step"] < config.train.steps:
-        waited = f"train.patience={config.train.patience} evaluations without a new best"
+    if summary["step"] < settings.steps:
+        waited = f"train.patience={settings.patience} evaluations without a new best"
         console.say(f"Stopped early at step {summary['step']}, after {waited}")
         console.say(f"To go on: {run.command('resume')} train.patience=N")
     if summary["skipped"]:
@@ -32,7 +42,7 @@ def show(run: Run, config: Config, summary: dict[str, Any], sweep: Path | None) 
     console.say(f"         then open {VALIDATION_CURVES}")
     for picture in sorted((run.path / summary["selected"]).glob("*.png")):
         console.say(f"Picture: {run}/{summary['selected']}/{picture.name}, of the last step")
-    if (run.path / "snapshots").exists() and not config.ema.search:
+    if (run.path / "snapshots").exists() and not searched:
         console.say(f"Decays:  {run.command('posthoc')}")
 
 

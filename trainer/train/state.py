@@ -1,6 +1,6 @@
-"""Everything that a run changes as it goes, and its state."""
+"""Everything that a run changes as it trains, and what a checkpoint holds of it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import ema
-from ema.schedules import Schedule
 from ema.sharding import reshard
 from tasks import Needs, Task, randomness
 from tasks.history import Record
-from trainer.config.schema import Config
+from trainer.config.schema import Train
 from trainer.errors import blaming
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
+from trainer.train.averaging import Averaging
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
 from trainer.train.optimizers import Phase
@@ -33,11 +33,11 @@ class Progress:
     pending_metrics: list[dict[str, float]] = field(default_factory=list)
     """The loss and other figures of each optimizer step since the last training row."""
     diagnostics: dict[str, float] = field(default_factory=dict)
-    """The task's figures for the next training row. After a resume it may not have them."""
+    """The task's figures for the next training row, which a resumed task may have lost."""
     best: dict[str, Any] | None = None
     """The step, name, value and file of the best weights on validation so far."""
     best_of: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The same for each of the weights."""
+    """The same for raw and for each average."""
     acted: bool = False
     """Whether the task has used an acting average."""
 
@@ -48,25 +48,18 @@ class Progress:
 
 @dataclass
 class TrainState:
-    config: Config
+    settings: Train
     runtime: Runtime
     task: Task
     model: nn.Module
     phases: list[Phase]
+    averaging: Averaging
     facts: dict[str, Any]
     """What the task told the model's builder."""
     records: list[Record]
-    """What the splits of the task's data hold."""
+    """Which samples are in each split."""
     groups: list[Group]
     base: FrozenBase
-    schedules: dict[str, Schedule] = field(default_factory=dict)
-    """Each average's decay schedule, by its name."""
-    averages: ema.Average | None = None
-    recorder: ema.posthoc.Recorder | None = None
-    reference: ema.Average | None = None
-    """The weights of step 0, in an average that is never updated."""
-    steps_per_update: float = 1
-    """Below 1 if the averages follow an optimizer that takes several steps in its turn."""
     progress: Progress = field(default_factory=Progress)
 
     @cached_property
@@ -76,39 +69,30 @@ class TrainState:
     @property
     def names(self) -> list[str]:
         """The weights that each evaluation scores."""
-        return [RAW, *(self.averages.names if self.averages else [])]
-
-    @property
-    def averagers(self) -> dict[str, Any]:
-        present = {"ema": self.averages, "recorder": self.recorder, "reference": self.reference}
-        return {name: averager for name, averager in present.items() if averager is not None}
+        averages = self.averaging.averages
+        return [RAW, *averages.names] if averages else [RAW]
 
     @property
     def active(self) -> str | None:
-        """The average that training reads, whose decay is therefore no free choice afterwards."""
-        if self.averages is None:
+        """The average that training reads, if any. Another decay would have changed the run."""
+        if (averages := self.averaging.averages) is None:
             return None
-        copied_back, acted = self.config.ema.switch_every, self.progress.acted
-        read = self.needs.teacher or self.needs.acting or acted or copied_back
-        return self.averages.names[0] if read else None
+        switches, acted = self.averaging.settings.switch_every, self.progress.acted
+        is_read = self.needs.teacher or self.needs.acting or acted or switches
+        return averages.names[0] if is_read else None
 
     def update_averages(self) -> None:
         if self.needs.teacher or self.needs.phases:  # these are called without DDP's broadcast
             self.runtime.share_buffers(self.model)
-        if self.averages is not None and self.progress.step % self.needs.steps_per_update == 0:
-            self.averages.update()
-        if self.recorder is not None:
-            self.recorder.update()
+        averages, recorder = self.averaging.averages, self.averaging.recorder
+        if averages is not None and self.progress.step % self.needs.steps_per_update == 0:
+            averages.update()
+        if recorder is not None:
+            recorder.update()
 
     def acting(self) -> AbstractContextManager[None]:
         self.progress.acted = True
-        return self.applied()
-
-    def applied(self, name: str | None = None) -> AbstractContextManager[None]:
-        if self.averages is None or name == RAW:
-            return nullcontext()
-        options = {"in_place": True} if self.config.ema.swap_in_place else {}
-        return self.averages.applied(name, **options)  # a subclass may not know the option
+        return self.averaging.applied()
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every rank, or sharded over them."""
@@ -120,11 +104,11 @@ class TrainState:
         shared = {
             "model": self.model.state_dict(),
             "buffers": list(ema.unwrapped_state_dict(buffers)),
-            "averaged": self._averaged_names(),
-            **phases.get("", {"phases": phases}),
+            "averaged": _averaged_names(self.model, self.averaging.averages),
+            **phases.get("", {"phases": phases}),  # a sole optimizer is at the top level
             "scaler": self.runtime.scaler.state_dict(),
             "progress": asdict(self.progress),
-            **{name: averager.state_dict() for name, averager in self.averagers.items()},
+            **{key: part.state_dict() for key, part in self.averaging.stateful.items()},
         }
         return self.base.left_out(shared)
 
@@ -138,34 +122,36 @@ class TrainState:
             self.model.load_state_dict(shared["model"])
         with blaming("cannot resume"):
             saved = shared.get("phases", {"": shared})
-            wanted = {*(phase.name for phase in self.phases), *self.averagers}
+            wanted = {*(phase.name for phase in self.phases), *self.averaging.stateful}
             if missing := wanted - saved.keys() - shared.keys():
                 lacking = min(missing) or "optimizer for the whole model"
                 raise ValueError(f"the task has changed, and the checkpoint has no {lacking}")
             for phase in self.phases:
                 phase.load_state_dict(self.model, saved[phase.name], shared.get("ema"))
             self.runtime.scaler.load_state_dict(shared["scaler"])
-            for name, averager in self.averagers.items():
-                averager.load_state_dict(shared[name])
+            for key, part in self.averaging.stateful.items():
+                part.load_state_dict(shared[key])
             self.task.load_state_dict(own["task"])
         self.progress = Progress(**shared["progress"])
         if "random" in own:
             randomness.set_states(own["random"], self.runtime.device)
-        else:
-            seed = randomness.derive(self.config.seed, self.progress.step, self.task.context.rank)
+        else:  # saved at another world size
+            context = self.task.context
+            seed = randomness.derive(context.seed, self.progress.step, context.rank)
             randomness.seed_all(seed, self.runtime.device)
 
-    def _averaged_names(self) -> dict[str, str]:
-        """From the model's names to the averages', which differ if a strategy takes only a part."""
-        averaged = self.averages.named_tensors() if self.averages else []
-        known = {_memory(tensor): name for name, tensor in averaged}
-        own: dict[str, Any] = dict(self.model.named_parameters(remove_duplicate=False))
-        own |= self.model.named_buffers(remove_duplicate=False)
-        found = {name: known[_memory(t)] for name, t in own.items() if _memory(t) in known}
-        placed = set(found.values())
-        # One that is in no tensor of the model keeps its name, so that an export refuses it.
-        strays = {name: name for name, _ in averaged if name not in placed}
-        return strays | ema.unwrapped_state_dict(found)
+
+def _averaged_names(model: nn.Module, averages: ema.Average | None) -> dict[str, str]:
+    """From the model's names to the averages', which differ if a strategy takes only a part."""
+    averaged = averages.named_tensors() if averages else []
+    known = {_memory(tensor): name for name, tensor in averaged}
+    own: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    own |= model.named_buffers(remove_duplicate=False)
+    found = {name: known[_memory(t)] for name, t in own.items() if _memory(t) in known}
+    matched = set(found.values())
+    # An averaged tensor that the model lacks keeps its name, so that an export refuses it.
+    unmatched = {name: name for name, _ in averaged if name not in matched}
+    return unmatched | ema.unwrapped_state_dict(found)
 
 
 def _memory(tensor: torch.Tensor) -> object:

@@ -20,11 +20,15 @@ from trainer.train.optimizers import Phase
 from trainer.train.state import TrainState
 
 _MISMATCHES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError)
-_OF_BLOCKS = ("mixed torch.Tensor and DTensor", "RegisterPostBackwardFunction")
+_SIGNS_OF_WRONG_BLOCKS = ("mixed torch.Tensor and DTensor", "RegisterPostBackwardFunction")
+
+
+class FirstBatchFailed(Exception):
+    """The failure was outside the user's code, so the model does not suit the task."""
 
 
 class BufferGuard:
-    """A non-finite forward pass would stay in BatchNorm's statistics for good."""
+    """Undoes a skipped step's changes to buffers, or a NaN would stay in BatchNorm for good."""
 
     def __init__(self, model: nn.Module) -> None:
         self._tables = list(filter(None, map(buffer_table, model.modules())))
@@ -42,7 +46,7 @@ class BufferGuard:
             if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer)
         ]
         layout = [(id(buffer), buffer.shape, buffer.dtype) for _, _, buffer in slots]
-        self._slots = slots  # holds the buffers, so that their ids stay theirs
+        self._slots = slots  # keeps the buffers alive, so that no id is reused
         if layout != self._layout:
             self._allocate(layout)
         with torch.no_grad():
@@ -96,7 +100,7 @@ def take_step(state: TrainState, phase: Phase, batches: Iterator[Any], guard: Bu
 
 
 def _read(figures: list[Tensor]) -> list[float]:
-    """A step's one wait for the device."""
+    """Read in one transfer, so that a step waits for the device only once."""
     if figures[0].is_cpu:
         return [figure.item() for figure in figures]
     return torch.stack(figures).tolist()
@@ -106,7 +110,7 @@ def _backward(
     state: TrainState, phase: Phase, parameters: list[nn.Parameter], batches: Iterator[Any]
 ) -> dict[str, Tensor]:
     """Accumulate a step's gradients, and return this rank's means of the loss and its figures."""
-    count, runtime = state.config.train.accumulate, state.runtime
+    count, runtime = state.settings.accumulate, state.runtime
     forward: Any = phase if phase.name and runtime.parallel else phase.forward
     only = None
     if phase.name:  # its loss may pass through other phases, which must get no gradients from it
@@ -124,8 +128,10 @@ def _backward(
                 _explain_mismatch(state, error)
                 raise
         if forward is phase and not phase.called:
-            problem = f"the loss of the phase {phase.name} goes around its `model` argument"
-            raise UserError(f"{problem}, so the ranks would drift apart; call that, not self.model")
+            raise UserError(
+                f"loss() did not call `model` in the phase {phase.name}, so DDP cannot sync "
+                "gradients; call that argument, not self.model"
+            )
         for name, value in figures.items():
             value = value.detach().float().reshape(())
             means[name] = means[name] + value if name in means else value
@@ -134,7 +140,7 @@ def _backward(
 
 def _with_shares(state: TrainState, batches: Iterator[Any]) -> Iterator[tuple[Any, float | Tensor]]:
     """A step's batches, each with the share that it has in this rank's loss."""
-    count, task, runtime = state.config.train.accumulate, state.task, state.runtime
+    count, task, runtime = state.settings.accumulate, state.task, state.runtime
     first = next(batches)
     drawn = chain([first], islice(batches, count - 1))
     if count * ranks.WORLD_SIZE == 1 or task.batch_weight(first) is None:
@@ -167,8 +173,10 @@ def _on(device: torch.device, figure: Tensor) -> Tensor:
 
 
 def _explain_mismatch(state: TrainState, error: Exception) -> None:
-    """A failure at the first step, outside the user's code, is a model that does not suit."""
-    if state.runtime.parallel == "fsdp" and any(sign in str(error) for sign in _OF_BLOCKS):
+    """Raise a clearer error if the cause is the choice of blocks, or of the model."""
+    if state.runtime.parallel == "fsdp" and any(
+        sign in str(error) for sign in _SIGNS_OF_WRONG_BLOCKS
+    ):
         raise UserError(
             "the model changes a block's input in place, or uses a block's weights outside it "
             f"({describe(error).splitlines()[0]:.100}{last_line(error)}); name other modules in "
@@ -176,12 +184,7 @@ def _explain_mismatch(state: TrainState, error: Exception) -> None:
         ) from error
     # Memory, the compiler and the ranks have errors of their own types.
     if type(error) in _MISMATCHES and not state.progress.step and not users_line(error):
-        resize = ", or set task.image_size" * ("image_size" in state.config.task)
-        raise UserError(
-            f"the model {state.config.model['_target_']} fails on the first batch of the task "
-            f"{type(state.task).__name__}: {describe(error).splitlines()[0]}{last_line(error)}; "
-            f"choose a model that suits this task and its data{resize}"
-        ) from error
+        raise FirstBatchFailed(f"{describe(error).splitlines()[0]}{last_line(error)}") from error
 
 
 def gradient_norm(parameters: list[nn.Parameter]) -> Tensor:

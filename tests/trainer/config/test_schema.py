@@ -34,7 +34,7 @@ def test_every_config_file_composes(choice):
     for section in (config.task, config.model, config.optimizer, config.lr_schedule):
         assert callable(locate(choice, section["_target_"]))
     if config.ema.strategy:
-        assert all(0 <= schedule(5) <= 1 for schedule in build_schedules(config).values())
+        assert all(0 <= schedule(5) <= 1 for schedule in build_schedules(config.ema, 32).values())
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_bad_settings_end_with_one_line_and_leave_nothing(cli, line, parts):
 
 
 def test_averages_that_cannot_fit_are_refused(cli, monkeypatch):
-    monkeypatch.setattr("trainer.train.advice._capacity", lambda device: 50_000)
+    monkeypatch.setattr("trainer.train.averaging._capacity", lambda device: 50_000)
     assert "3 averages need" in cli.fails("+ema=constant ema.decay=[0.5,0.9,0.99]")
 
 

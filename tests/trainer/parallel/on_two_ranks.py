@@ -95,9 +95,11 @@ def the_trainer_agrees_across_ranks(mode):
     batches, guard = run.task.batches(), BufferGuard(run.model)
     for _ in range(3):
         assert step.take_step(run, run.phases[0], batches, guard)
-        run.averages.update()
-    assert_same(*ranks.on_all(lambda: run.averages.weights()["1.running_var"]))
-    with mock.patch.object(run.averages, "state_dict", wraps=run.averages.state_dict) as copying:
+        run.averaging.averages.update()
+    assert_same(*ranks.on_all(lambda: run.averaging.averages.weights()["1.running_var"]))
+    with mock.patch.object(
+        run.averaging.averages, "state_dict", wraps=run.averaging.averages.state_dict
+    ) as copying:
         run.shared_state()
     assert copying.called == (mode == "fsdp" or ranks.IS_MAIN)
     if mode == "fsdp":

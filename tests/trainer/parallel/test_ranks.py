@@ -86,7 +86,7 @@ def test_the_library_and_batch_norm_on_two_ranks():
 @pytest.mark.slow
 def test_a_phase_that_goes_around_ddp_is_refused(cli):
     line = f"{SHORT} task=gan task._target_=tests.user_code.Bypassing"
-    assert "the ranks would drift apart" in finish(start(line, ranks=2), code=1)
+    assert "so DDP cannot sync gradients" in finish(start(line, ranks=2), code=1)
 
 
 @pytest.mark.slow

@@ -6,13 +6,14 @@ from hydra import compose, initialize_config_dir
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
 from trainer.train import advice
-from trainer.train.averaging import build_schedules
+from trainer.train.averaging import Averaging, build_schedules
 
 
 def describe(line, capsys):
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         config = from_hydra(compose("config", line.split()), {"ema": "chosen"})
-    advice.describe(config, build_schedules(config), "rollout" in line, "ema.decay" in line)
+    averaging = Averaging(config.ema, build_schedules(config.ema, config.train.samples_per_step))
+    advice.describe(averaging, config.train.steps, "rollout" in line, "ema.decay" in line)
     return capsys.readouterr()
 
 
@@ -47,6 +48,7 @@ def test_half_life_holds_across_batch_sizes(capsys):
         "ema=half_life ema.half_life=6400 train.batch_size=16 train.accumulate=4", capsys
     )
     assert said.out.startswith(f"half_life-100: final decay {0.5**0.01:.6g}")
+    assert "half-life 100 steps" in said.out
 
 
 @pytest.mark.parametrize(
