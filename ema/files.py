@@ -2,9 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError
@@ -22,7 +23,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         path: the file to create or replace, in a folder that exists.
 
     Yields:
-        A path beside it to write to, which becomes `path` if the block ends without an exception,
+        A path beside it to write to, which becomes `path` if the `with` ends without an exception,
         and is otherwise deleted. It gets the permissions of any new file in that folder.
 
     Example:
@@ -41,17 +42,38 @@ def atomic_write(path: Path) -> Iterator[Path]:
     try:
         mode = _mode_of_new_file(partial)
         yield partial
-        if stat.S_IMODE(partial.stat().st_mode) != mode:  # safetensors makes its files private
-            partial.chmod(mode)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        _finish(partial, mode)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def atomic_output(path: Path, move: Callable[[Path, Path], object] = os.replace) -> Iterator[Path]:
+    """`atomic_write` for a command's output, which may be a folder, and gets its parents made.
+
+    The path that it yields has the same name, in a hidden folder that no other process shares.
+    `move` puts the finished output in its place.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", ".", path.parent) as aside:
+        partial = Path(aside, path.name)
+        mode = _mode_of_new_file(partial)
+        yield partial
+        for file in filter(Path.is_file, Path(aside).rglob("*")):
+            _finish(file, mode)
+        move(partial, path)
+
+
+def _finish(path: Path, mode: int) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != mode:  # safetensors makes its files private
+        path.chmod(mode)
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 def _mode_of_new_file(path: Path) -> int:
-    """Tried out, because reading the umask means setting it, for all threads."""
+    """Found by making one, because reading the umask means setting it, for all threads."""
     path.unlink(missing_ok=True)
     path.touch()
     mode = stat.S_IMODE(path.stat().st_mode)

@@ -32,9 +32,11 @@ _HARMLESS = {
 
 
 class _PassesForDict(type):
-    """torch sets items only where the type equals dict, and any class may be a dict's subclass.
+    """The type of the stand-ins' classes, which compare equal to `dict` and to each other.
 
-    It calls only what equals a class that was allowed, and `getattr` gives stand-ins later.
+    torch sets items only on an object whose type equals `dict`, and the real class may have been a
+    subclass of that. torch also calls only what equals an allowed class, and a stand-in for a
+    nested class is made after the allowed ones were listed.
     """
 
     def __eq__(cls, other: object) -> bool:

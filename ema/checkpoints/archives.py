@@ -10,7 +10,7 @@ from typing import IO, Any
 _LOCAL_HEADER, _CENTRAL_HEADER, _CRC_AT = 30, 46, 16  # from the zip format
 
 
-class Part(io.RawIOBase):
+class FileSlice(io.RawIOBase):
     """A stretch of a file as a file, since a distributed checkpoint puts archives in a row."""
 
     def __init__(self, path: Path, start: int, length: int, mode: str = "rb") -> None:
@@ -38,8 +38,8 @@ class Part(io.RawIOBase):
         self._file.close()
 
 
-def is_plain(path: Path) -> bool:
-    """Whether it is such an archive, with nothing compressed."""
+def is_uncompressed(path: Path) -> bool:
+    """Whether it is a zip archive with nothing compressed, as `torch.save` writes one."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
@@ -47,20 +47,23 @@ def is_plain(path: Path) -> bool:
 
 
 def first_storage(file: Any) -> int:
-    """Where the first bytes of a tensor's memory lie; 0 if there are none."""
+    """The offset of the first tensor's bytes in the archive; 0 if it has none."""
     with zipfile.ZipFile(file) as archive:
         stored = (entry for entry in archive.infolist() if _is_storage(entry))
         first = min(stored, key=lambda entry: entry.header_offset, default=None)
-    return _start(file, first) if first else 0
+    return _data_offset(file, first) if first else 0
 
 
 def update_checksums(file: Any) -> None:
-    """After the tensors were written in place. torch does not look at these, but others do."""
+    """Call this once the tensors are written, since `skip_data` leaves their checksums wrong.
+
+    torch ignores them, but Python's `zipfile` and `unzip` would refuse the file.
+    """
     with zipfile.ZipFile(file) as archive:
         entries, position = archive.infolist(), archive.start_dir
     for entry in entries:
         if _is_storage(entry):
-            file.seek(_start(file, entry))
+            file.seek(_data_offset(file, entry))
             checksum = 0
             for left in range(entry.file_size, 0, -(1 << 20)):
                 checksum = zlib.crc32(file.read(min(left, 1 << 20)), checksum)
@@ -74,6 +77,6 @@ def _is_storage(entry: zipfile.ZipInfo) -> bool:
     return entry.file_size > 0 and entry.filename.partition("/")[2].startswith("data/")
 
 
-def _start(file: IO[bytes], entry: zipfile.ZipInfo) -> int:
+def _data_offset(file: IO[bytes], entry: zipfile.ZipInfo) -> int:
     file.seek(entry.header_offset + 26)  # the lengths of its name and its extra field
     return entry.header_offset + _LOCAL_HEADER + sum(struct.unpack("<2H", file.read(4)))

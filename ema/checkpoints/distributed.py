@@ -1,164 +1,157 @@
-"""A folder of `torch.distributed.checkpoint`, which our own checkpoints are too."""
+"""Reading and writing a folder of `torch.distributed.checkpoint`.
+
+Each rank saves its shard of a tensor as a `torch.save` archive, and `.metadata` tells where each
+lies. torch's own reader unpickles that file without limits, and loads whole shards.
+"""
 
 import pickle
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ema import unpickling
-from ema.checkpoints import archives, files, layouts, names, signs
-from ema.checkpoints.lazy import (
-    Box,
-    InFile,
-    Room,
-    Saved,
-    Stored,
-    cut_short,
-    hollow,
-    shape_of,
-)
-from ema.checks import some
-from ema.engine.naming import clean_name
+from ema.checkpoints import archives, json_files, names, signs
+from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.errors import cut_short, refusing_damage
+from ema.checkpoints.lazy import Chunk, FileTensor, LazyTensor, OutputTensors, meta_like, shape_of
 
 _DATA = "__0_0.distcp"
 
 
-@dataclass(frozen=True, eq=False)
-class _Chunk:
-    """A box of a tensor, which one rank saved as an archive of its own."""
+class DistributedFolder(LazyCheckpoint):
+    """`stored` has every tensor under its key in the folder, the optimizer's too."""
 
-    path: Path
-    start: int
-    length: int
-    box: Box
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        metadata = _metadata(path)
+        self.stored = _tensors(path, metadata)
+        self._paths = paths = _paths_without_training_state(metadata, self.stored)
+        kept = [key for key in self.stored if key in paths]
+        model = [key for key in kept if not _is_extra(paths[key])]
+        self._names = {key: key for key in kept}
+        parents = {paths[key][:-1] for key in model if self.stored[key].like.dim()}
+        if len(parents) == 1:  # they are one state dict, so they get its names
+            model = [key for key in model if paths[key][:-1] in parents]
+            self._names |= {key: str(paths[key][-1]) for key in model}
+        self.weights = {self._names[key]: self.stored[key] for key in model}
+        self.extras = {key: self.stored[key] for key in sorted({*kept} - {*model})}
+        counts = {keys[-1]: key for key, keys in paths.items() if keys[-1] in names.STEP_KEYS}
+        self.step = names.step_in({n: _value(path, metadata, key) for n, key in counts.items()})
+
+    def load(self) -> Any:
+        """The weights under `state_dict`, and the other tensors nested as they were saved."""
+        content: dict[Any, Any] = {}
+        for key, tensor in self.extras.items():
+            *parents, last = self._paths[key]
+            inner = content
+            for parent in parents:
+                inner = inner.setdefault(parent, {})
+            inner[last] = tensor.load()
+        return content | {"state_dict": super().load(), "global_step": self.step}
+
+    @contextmanager
+    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+        """Copies the shards that are kept into one file, where they are then overwritten."""
+        metadata, places = _metadata(self.path), {}
+        path.mkdir(parents=True, exist_ok=True)
+        with (path / _DATA).open("wb") as file:
+            for index, place in metadata.storage_data.items():
+                if index.fqn in self._paths:
+                    places[index] = replace(place, relative_path=_DATA, offset=file.tell())
+                    with _archive(self.path, place) as archive:
+                        shutil.copyfileobj(archive, file)
+        metadata.storage_data, metadata.storage_meta = places, None
+        for table in (metadata.state_dict_metadata, metadata.planner_data or {}):
+            for key in table.keys() - self._paths.keys():
+                del table[key]
+        (path / names.DISTRIBUTED).write_bytes(pickle.dumps(metadata))
+        yield {self._names[key]: tensor for key, tensor in _tensors(path, metadata).items()}
+        for index, place in places.items():
+            if index.fqn in self._names:
+                with _archive(path, place, "rb+") as archive:
+                    archives.update_checksums(archive)
+
+
+@dataclass(frozen=True, eq=False)
+class _Shard:
+    folder: Path
+    place: Any
+    """torch's record of its file, offset and length."""
+    chunk: Chunk
+    """The part of the whole tensor that it holds."""
 
     @cached_property
-    def stored(self) -> InFile:
-        with archives.Part(self.path, self.start, self.length) as part:
-            tensor, offset = _load(part, self.path, "meta"), archives.first_storage(part)
-        offset += self.start + tensor.storage_offset() * tensor.element_size()
-        return InFile(self.path, hollow(tensor), offset)
+    def tensor(self) -> FileTensor:
+        like = _load(self.folder, self.place, "meta")
+        with _archive(self.folder, self.place) as archive:
+            offset = self.place.offset + archives.first_storage(archive)
+        offset += like.storage_offset() * like.element_size()
+        return FileTensor(self.folder / self.place.relative_path, meta_like(like), offset)
 
 
 @dataclass(frozen=True, eq=False)
-class _Chunked:
-    path: Path
-    like: Tensor
-    chunks: list[_Chunk]
+class _ShardedTensor(LazyTensor):
+    shards: list[_Shard]
 
-    def read(self, box: Box) -> Tensor:
-        values = torch.empty(shape_of(box), dtype=self.like.dtype, device="cpu")
-        for chunk, in_chunk, in_box in self._overlaps(box):
-            values[in_box] = chunk.read(in_chunk)
+    def read(self, chunk: Chunk) -> Tensor:
+        values = torch.empty(shape_of(chunk), dtype=self.like.dtype, device="cpu")
+        for shard, in_shard, in_chunk in self._overlaps(chunk):
+            values[in_chunk] = shard.read(in_shard)
         return values
 
-    def write(self, box: Box, values: Tensor) -> None:
-        for chunk, in_chunk, in_box in self._overlaps(box):
-            chunk.write(in_chunk, values[in_box])
+    def write(self, chunk: Chunk, values: Tensor) -> None:
+        for shard, in_shard, in_chunk in self._overlaps(chunk):
+            shard.write(in_shard, values[in_chunk])
 
-    def _overlaps(self, box: Box) -> Iterator[tuple[InFile, Box, Box]]:
-        for chunk in self.chunks:
-            pairs = zip(box, chunk.box, strict=True)
+    def _overlaps(self, chunk: Chunk) -> Iterator[tuple[FileTensor, Chunk, Chunk]]:
+        """Each shard that meets the chunk, and where the overlap lies in each of the two."""
+        for shard in self.shards:
+            pairs = zip(chunk, shard.chunk, strict=True)
             common = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
             if all(start < stop for start, stop in common):
-                yield chunk.stored, _within(chunk.box, common), _within(box, common)
+                yield shard.tensor, _within(shard.chunk, common), _within(chunk, common)
 
 
-def is_ours(folder: Path) -> bool:
-    return all(
-        (folder / name).is_file() for name in (names.DISTRIBUTED, "manifest.json", "state.pt")
-    )
+def is_distributed(folder: Path) -> bool:
+    return (folder / names.DISTRIBUTED).is_file()
 
 
-def read(folder: Path) -> Saved:
-    metadata = _metadata(folder)
-    stored = _tensors(folder, metadata)
-    if is_ours(folder):
-        return _own(folder, stored)
-    # The keys that led to each entry of the nested state dict that was saved.
-    paths = {
-        key: (metadata.planner_data or {}).get(key, (key,)) for key in metadata.state_dict_metadata
-    }
+def _paths_without_training_state(
+    metadata: Any, tensors: dict[str, LazyTensor]
+) -> dict[str, tuple[Any, ...]]:
+    """For each entry, the keys that led to it in the nested state dict that was saved."""
+    paths = {}
+    for key in metadata.state_dict_metadata:
+        path = tuple((metadata.planner_data or {}).get(key, (key,)))
+        # A program may have flattened the dict itself, to keys such as "model/0.weight".
+        paths[key] = path if len(path) > 1 else tuple(key.split("/"))
     optimizers = {p[: p.index("param_groups")] for p in paths.values() if "param_groups" in p[1:]}
-    paths = {
-        k: path
-        for k, path in paths.items()
+    return {
+        key: path
+        for key, path in paths.items()
         if not any(map(names.is_training_key, path[:-1]))
         and not any(path[: len(prefix)] == prefix for prefix in optimizers)
-        and (k in stored or not names.is_training_key(path[-1]))
+        and (key in tensors or not names.is_training_key(path[-1]))
     }
-    kept = {key: tensor for key, tensor in stored.items() if key in paths}
-    extras = {
-        key
-        for key in kept
-        if paths[key][0] == "train_state" or any(map(signs.names_an_average, paths[key][:-1]))
-    }
-    parents = {paths[key][:-1] for key in kept.keys() - extras if kept[key].like.dim()}
-    renamed = {key: key for key in kept}
-    if len(parents) == 1:  # one state dict, whose own names they get
-        extras |= {key for key in kept if paths[key][:-1] not in parents}
-        renamed |= {key: str(paths[key][-1]) for key in kept.keys() - extras}
-    counts = {path[-1]: key for key, path in paths.items() if path[-1] in names.STEP_KEYS}
-    step = names.step_in({name: _value(folder, metadata, key) for name, key in counts.items()})
-    tensors = {renamed[key]: tensor for key, tensor in kept.items()}
-    return Saved(folder, tensors, partial(_like, folder, set(paths), renamed), extras, step)
 
 
-def _own(folder: Path, stored: dict[str, Stored]) -> Saved:
-    """The raw weights of one of our runs."""
-    model = {clean_name(name): tensor for name, tensor in layouts.under(stored, "model/").items()}
-    saved = Saved(folder, model, _refuse_to_imitate)
-    with files.naming(folder):
-        saved.step = names.step_in(files.read_json(folder / "manifest.json"))
-        entries = files.load_beside(folder / "state.pt")["model"]
-    if lacking := [name for name in map(clean_name, entries) if name not in model]:
-        what = f"The run's checkpoints hold no tensor for {some(lacking, 2)}, as for a frozen base"
-        saved.notes.append(f"{what}. A file of the average lacks them too; a folder has them.")
-    return saved
-
-
-@contextmanager
-def _like(source: Path, keys: set[str], renamed: Mapping[str, str], folder: Path) -> Iterator[Room]:
-    metadata, places = _metadata(source), {}
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _DATA).open("wb") as file:
-        for index, place in metadata.storage_data.items():
-            if index.fqn in keys:
-                places[index] = replace(place, relative_path=_DATA, offset=file.tell())
-                with archives.Part(
-                    source / place.relative_path, place.offset, place.length
-                ) as part:
-                    shutil.copyfileobj(part, file)
-    metadata.storage_data, metadata.storage_meta = places, None
-    for table in (metadata.state_dict_metadata, metadata.planner_data or {}):
-        for key in table.keys() - keys:
-            del table[key]
-    (folder / names.DISTRIBUTED).write_bytes(pickle.dumps(metadata))
-    yield {renamed[key]: tensor for key, tensor in _tensors(folder, metadata).items()}
-    for place in (place for index, place in places.items() if index.fqn in renamed):
-        with archives.Part(folder / _DATA, place.offset, place.length, "rb+") as part:
-            archives.update_checksums(part)
-
-
-def _refuse_to_imitate(path: Path) -> NoReturn:
-    raise ValueError(
-        "a run's checkpoint is no use without its run; write a .safetensors or .pt file"
-    )
+def _is_extra(path: tuple[Any, ...]) -> bool:
+    return path[0] == "train_state" or any(map(signs.names_an_average, path[:-1]))
 
 
 def _metadata(folder: Path) -> Any:
     path = folder / names.DISTRIBUTED
-    with files.naming(path), files.refusing_damage():
+    with refusing_damage(path):
         metadata = unpickling.load_metadata(path)
         places = list(metadata.storage_data.values())
-    size = cache(lambda name: files.inside(path, name).stat().st_size)
+    size = cache(lambda name: json_files.named_by(path, name).stat().st_size)
     for place in places:
         if place.transform_descriptors:
             raise ValueError(f"{folder} is compressed; save it again without extensions")
@@ -167,37 +160,39 @@ def _metadata(folder: Path) -> Any:
     return metadata
 
 
-def _tensors(folder: Path, metadata: Any) -> dict[str, Stored]:
+def _tensors(folder: Path, metadata: Any) -> dict[str, LazyTensor]:
     places = {(index.fqn, index.offset): place for index, place in metadata.storage_data.items()}
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     for key, entry in metadata.state_dict_metadata.items():
-        if hasattr(entry, "chunks"):
-            like = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-            chunks = []
-            for chunk in filter(lambda chunk: chunk.sizes.numel(), entry.chunks):
-                place = places[key, chunk.offsets]
-                box = tuple(
-                    slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)
-                )
-                chunks.append(_Chunk(folder / place.relative_path, place.offset, place.length, box))
-            if sum(chunk.sizes.numel() for chunk in entry.chunks) < like.numel():
-                raise ValueError(f"{folder} holds only a part of {key}; save it from every rank")
-            tensors[key] = _Chunked(folder, like, chunks)
+        if not hasattr(entry, "chunks"):  # it is no tensor
+            continue
+        like = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+        parts = [part for part in entry.chunks if part.sizes.numel()]
+        if sum(part.sizes.numel() for part in parts) < like.numel():
+            raise ValueError(f"{folder} holds only a part of {key}; save it from every rank")
+        shards = [_Shard(folder, places[key, part.offsets], _chunk_of(part)) for part in parts]
+        tensors[key] = _ShardedTensor(folder, like, shards)
     return tensors
 
 
 def _value(folder: Path, metadata: Any, key: str) -> Any:
     place = next(place for index, place in metadata.storage_data.items() if index.fqn == key)
-    path = folder / place.relative_path
-    with archives.Part(path, place.offset, place.length) as part:
-        return _load(part, path, "cpu")
+    return _load(folder, place, "cpu")
 
 
-def _load(part: Any, path: Path, device: str) -> Any:
-    with files.naming(path), files.refusing_damage():
-        return torch.load(part, map_location=device, weights_only=True)
+def _load(folder: Path, place: Any, device: str) -> Any:
+    with _archive(folder, place) as archive, refusing_damage(folder / place.relative_path):
+        return torch.load(archive, map_location=device, weights_only=True)
 
 
-def _within(box: Box, common: list[tuple[int, int]]) -> Box:
-    pairs = zip(box, common, strict=True)
+def _archive(folder: Path, place: Any, mode: str = "rb") -> Any:
+    return archives.FileSlice(folder / place.relative_path, place.offset, place.length, mode)
+
+
+def _chunk_of(part: Any) -> Chunk:
+    return tuple(slice(start, start + n) for start, n in zip(part.offsets, part.sizes, strict=True))
+
+
+def _within(chunk: Chunk, common: list[tuple[int, int]]) -> Chunk:
+    pairs = zip(chunk, common, strict=True)
     return tuple(slice(start - part.start, stop - part.start) for part, (start, stop) in pairs)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.checkpoints import files, huggingface, layouts, signs
+from ema.checkpoints import huggingface, layouts, signs
+from ema.checkpoints.errors import would_run_code
 from ema.checks import ShapeError, some
 from ema.engine.entries import Entry, identity
 from ema.engine.naming import clean_name
@@ -15,7 +16,7 @@ _PREFIXES = ("module.", "model.")
 
 
 def fit(
-    found: layouts.Found,
+    found: layouts.DetectedLayout,
     tensors: Mapping[str, Any] | list[Tensor | None],
     entries: Mapping[str, Entry],
     state: Mapping[str, Any] | None = None,
@@ -45,7 +46,7 @@ def fit(
         named = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     if tensors is found.weights and found.partial:
         return checked(named, [])
-    if tensors is found.weights and found.raw is not None:  # those give what is not averaged
+    if tensors is found.weights and found.raw is not None:  # the raw weights fill in the rest
         needed = [name for name, entry in entries.items() if entry.trainable]
     try:
         return checked(named, needed)
@@ -56,7 +57,7 @@ def fit(
 
 
 def _by_name(
-    found: layouts.Found, tensors: Mapping[str, Any], expected: Mapping[str, Any]
+    found: layouts.DetectedLayout, tensors: Mapping[str, Any], expected: Mapping[str, Any]
 ) -> dict[str, Any]:
     kept = {name: value for name, value in tensors.items() if name not in found.optional}
     options = []
@@ -110,7 +111,7 @@ def check_fit(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
         wanted = expected[name]
         for _, item in signs.walk(value):  # a module's extra state may be any object
             if isinstance(item, StandIn):
-                raise ValueError(files.would_run_code(f"{type(item).__name__} in {name}"))
+                raise ValueError(would_run_code(f"{type(item).__name__} in {name}"))
         if not isinstance(wanted, Tensor) or nn.parameter.is_lazy(wanted):
             continue
         if not isinstance(value, Tensor):

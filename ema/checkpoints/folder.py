@@ -1,165 +1,109 @@
-"""A checkpoint that is a folder: files of weights at any depth, and the files beside them."""
+"""Reading and writing a checkpoint that is made of several others: shards, or a whole folder."""
 
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
-from ema.checkpoints import archives, distributed, files, names, safetensors_file, signs, torch_file
+from ema.checkpoints import json_files, names
+from ema.checkpoints.base import LazyCheckpoint
 from ema.checkpoints.huggingface import ADAPTER_SCALE
-from ema.checkpoints.lazy import Room, Saved
+from ema.checkpoints.lazy import OutputTensors
+from ema.checkpoints.listing import MAIN_LABELS, Listing
+from ema.checkpoints.torch_file import TorchFile
 from ema.checks import some
 
-_MAIN = ("model", "diffusion_pytorch_model", "adapter_model")
-_SETTINGS = "training_args.bin"  # a pickle of transformers, which holds no weights
-_NOT_OF_THE_MODEL = re.compile(r"\..*|checkpoint-\d+|runs|wandb")
+
+class _Composite(LazyCheckpoint):
+    """Its `path` is the folder that holds the pieces and the side files."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._pieces: list[tuple[str, LazyCheckpoint]] = []
+
+    def _add(self, piece: LazyCheckpoint, prefix: str = "", of_the_model: bool = True) -> None:
+        self._pieces.append((prefix, piece))
+        target = self.weights if of_the_model else self.extras
+        target |= {prefix + name: tensor for name, tensor in piece.weights.items()}
+        self.extras |= {prefix + name: tensor for name, tensor in piece.extras.items()}
+        self.notes += piece.notes
+        self.refusal = self.refusal or piece.refusal
+        if self.step is None:
+            self.step, self.epoch = piece.step, piece.epoch
+
+    @contextmanager
+    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+        def place_of(own: Path) -> Path:
+            place = path / own.relative_to(self.path)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            return place
+
+        for file in self.side_files:
+            shutil.copyfile(file, place_of(file))
+        output: OutputTensors = {}
+        with ExitStack() as stack:
+            for prefix, piece in self._pieces:
+                tensors = stack.enter_context(piece.write_like(place_of(piece.path)))
+                output |= {prefix + name: tensor for name, tensor in tensors.items()}
+            yield output
 
 
-def read(path: Path) -> Saved:
-    """Any checkpoint: a file or a folder."""
-    if path.is_dir():
-        return distributed.read(path) if distributed.is_ours(path) else _folder(path)
-    return safetensors_file.read(path) if files.is_safetensors(path) else torch_file.read(path)
+class Shards(_Composite):
+    """One state dict in several files, with Hugging Face's index."""
+
+    def __init__(self, index: Path, shards: list[tuple[LazyCheckpoint, list[str]]]) -> None:
+        """Each shard comes with the names that the index puts there."""
+        super().__init__(index.parent)
+        self.side_files = [index]
+        for shard, listed in shards:
+            if missing := [name for name in listed if name not in shard.weights]:
+                problem = f"{shard.path} lacks {some(missing)}"
+                raise ValueError(f"{problem}, which {index.name} puts there")
+            self._add(shard)
 
 
-def holds_weights(path: Path) -> bool:
-    """As far as the names tell."""
-    if path.name.startswith("."):
-        return False
-    if path.is_dir():
-        return any(map(holds_weights, _contents(path))) or _is_distributed(path)
-    return (
-        path.suffix in names.SUFFIXES
-        and path.name != _SETTINGS
-        and not names.is_training_file(path)
-    )
+class Folder(_Composite):
+    """Models at any depth. The names of all but the main one start with their part, as `vae/`."""
+
+    def __init__(self, path: Path, listing: Listing, parts: Mapping[str, LazyCheckpoint]) -> None:
+        super().__init__(path)
+        for label, part in parts.items():
+            if part.keys():
+                continue
+            file = listing.parts.pop(label)
+            is_optimizer = isinstance(part, TorchFile) and part.is_optimizer
+            (listing.training_state if is_optimizer else listing.side_files).append(file)
+        if not listing.parts:
+            raise ValueError(f"{path} holds no weights; name the checkpoints, or their folder")
+        self.side_files, self.notes = listing.side_files, _notes(listing)
+        # A distributed checkpoint has the whole model. Files in its folder hold other state.
+        models = ["model"] if listing.parts.get("model") == path else listing.trained
+        for label in listing.parts:
+            is_main = [label] == listing.main[:1]
+            prefix = "" if is_main else re.sub(f"/({'|'.join(MAIN_LABELS)})$", "", label) + "/"
+            self._add(parts[label], prefix, of_the_model=label in models)
+        if others := [label for label in listing.trained if label not in models]:
+            self.notes.append(f"Not counted among the model's weights: {some(others)}.")
+        if state := json_files.read(path / "trainer_state.json"):
+            self.step = names.step_in(state)
+        if adapter := json_files.read(path / "adapter_config.json"):
+            self.settings = {name: adapter.get(name) or None for name in ADAPTER_SCALE}
 
 
-def _folder(folder: Path) -> Saved:
-    parts, beside, notes = _sorted_out(folder)
-    if not parts:
-        raise ValueError(f"{folder} holds no weights; name the checkpoints, or their folder")
-    trained = [label for label in parts if not signs.names_an_average(label)] or list(parts)
-    main = next((label for label in trained if label in _MAIN or not trained[1:]), None)
-    prefixed: list[tuple[str, Saved]] = []
-    saved = Saved(folder, {}, partial(_like, folder, beside, prefixed), notes=notes)
-    for label, pieces in parts.items():
-        prefix = "" if label == main else re.sub(f"/({'|'.join(_MAIN)})$", "", label) + "/"
-        for piece in pieces:
-            prefixed.append((prefix, piece))
-            saved.tensors |= {prefix + name: tensor for name, tensor in piece.tensors.items()}
-            extras = piece.extras if label in trained else piece.tensors
-            saved.extras |= {prefix + name for name in extras}
-            saved.notes += piece.notes
-            if saved.step is None:
-                saved.step, saved.epoch = piece.step, piece.epoch
-    if (state := folder / "trainer_state.json").is_file():
-        saved.step = names.step_in(_json(state))
-    if (adapter := folder / "adapter_config.json").is_file():
-        config = _json(adapter)
-        saved.settings = {name: config.get(name) or None for name in ADAPTER_SCALE}
-    if kept := [label for label in parts if label not in trained]:
-        saved.notes.append(f"{some(kept)} holds an average already, and was averaged on its own.")
-    return saved
-
-
-def _sorted_out(folder: Path) -> tuple[dict[str, list[Saved]], list[Path], list[str]]:
-    """The weights by part of the model, the files to copy, and notes on the others."""
-    paths = list(_walk(folder))
-    indexes = {path: _shards(path) for path in paths if re.search(r"\.index\..*json$", path.name)}
-    shards = {shard for listed in indexes.values() for shard in listed}
-    by_label, beside, left_out, unread = defaultdict(list), [], [], []
-    training = [path.name for path in sorted(folder.iterdir()) if names.is_training_file(path)]
-    for path in (path for path in paths if path not in shards):
-        if names.is_other_format(path):  # a copy would pass the last weights off as the average
-            left_out.append(path.name)
-        elif path.suffix == ".pkl" and not archives.is_plain(path):  # such as a tokenizer
-            beside.append(path)
-            unread.append(path.name)
-        elif path in indexes or path.is_dir() or holds_weights(path):
-            # The same weights have the same label, whether they are .bin, .safetensors or sharded.
-            name = re.sub(r"\.(safetensors|bin|index|json)\b|^pytorch_", "", path.name)
-            by_label[
-                "model" if path == folder else path.with_name(name).relative_to(folder).as_posix()
-            ].append(path)
-        else:
-            beside.append(path)
-    parts = {}
-    for label, copies in by_label.items():
-        path, *others = sorted(
-            copies, key=lambda path: (".safetensors" not in path.name, path.name)
-        )
-        left_out += [other.name for other in others]
-        if path in indexes:
-            beside.append(path)
-            parts[label] = [_shard(shard, listed, path) for shard, listed in indexes[path].items()]
-        elif (piece := distributed.read(path) if path.is_dir() else read(path)).tensors:
-            parts[label] = [piece]
-        elif piece.is_optimizer:
-            training.append(path.name)
-        else:
-            beside.append(path)
-    said = {
-        "Left out, as training state": training,
-        "Left out, as other copies of the weights": left_out,
+def _notes(listing: Listing) -> list[str]:
+    unread = [file for file in listing.side_files if file.suffix == ".pkl"]
+    files = {
+        "Left out, as training state": listing.training_state,
+        # A copy of them would pass the last weights off as the average.
+        "Left out, as other copies of the weights": listing.other_copies,
         "Not read, and copied from the last checkpoint": unread,
     }
-    return parts, beside, [f"{what}: {some(found, 8)}." for what, found in said.items() if found]
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Its files at any depth, with a distributed checkpoint as one."""
-    if _is_distributed(folder):
-        yield folder
-    for path in _contents(folder):
-        if path.is_dir():
-            yield from _walk(path)
-        elif path.suffix != ".distcp":
-            yield path
-
-
-def _contents(folder: Path) -> list[Path]:
-    wanted = (path for path in sorted(folder.iterdir()) if not names.is_training_file(path))
-    return [path for path in wanted if not _NOT_OF_THE_MODEL.fullmatch(path.name)]
-
-
-def _is_distributed(folder: Path) -> bool:
-    return (folder / names.DISTRIBUTED).is_file()
-
-
-def _shard(path: Path, listed: list[str], index: Path) -> Saved:
-    shard = read(path)
-    if missing := [name for name in listed if name not in shard.tensors]:
-        raise ValueError(f"{path} lacks {some(missing)}, which {index.name} puts there")
-    return shard
-
-
-def _shards(index: Path) -> dict[Path, list[str]]:
-    with files.naming(index.parent):
-        return files.shards(index)
-
-
-def _json(path: Path) -> dict[str, object]:
-    with files.naming(path.parent):
-        return files.read_json(path)
-
-
-@contextmanager
-def _like(
-    source: Path, beside: list[Path], pieces: list[tuple[str, Saved]], folder: Path
-) -> Iterator[Room]:
-    def place_of(path: Path) -> Path:
-        (target := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        return target
-
-    for path in beside:
-        shutil.copyfile(path, place_of(path))
-    with ExitStack() as stack:
-        yield {
-            prefix + name: tensor
-            for prefix, piece in pieces
-            for name, tensor in stack.enter_context(piece.lay_out(place_of(piece.path))).items()
-        }
+    notes = [
+        f"{what}: {some((path.name for path in paths), 8)}."
+        for what, paths in files.items()
+        if paths
+    ]
+    if averages := [label for label in listing.parts if label not in listing.trained]:
+        notes.append(f"{some(averages)} holds an average already, and was averaged on its own.")
+    return notes

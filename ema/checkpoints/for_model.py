@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema.checkpoints import files, folder_layouts
+from ema.checkpoints import folder_layouts
+from ema.checkpoints.errors import prefixed_with
 from ema.checkpoints.fitting import fit
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state
@@ -47,7 +48,8 @@ def read_checkpoint(
     What a layout does not average comes from the file's raw weights, or else from `model`.
 
     Args:
-        path: a torch or safetensors file, or a Hugging Face folder or its index of shards.
+        path: a torch or safetensors file, an index of shards, or a folder with one model, such as
+            one of Hugging Face or of `torch.distributed.checkpoint`.
         model: gives the names and shapes that the weights must have. It is not changed.
         format: which reading to take of a file that has several; the error names them. "plain"
             takes the model's weights as raw, and ignores any average.
@@ -68,8 +70,8 @@ def read_checkpoint(
         >>> model.load_state_dict(found.weights)
         <All keys matched successfully>
     """
-    with files.naming(path):
-        found = folder_layouts.find(Path(path), format)
+    found = folder_layouts.detect(Path(path), format)
+    with prefixed_with(path):
         live = ModelLive(model)
         entries, base = live.entries(), plain_state(live.model or model)
         base = {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in base.items()}

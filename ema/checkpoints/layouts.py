@@ -1,4 +1,7 @@
-"""Where other projects keep their averages: one recogniser for each layout."""
+"""Where other projects keep their averages: one recogniser for each layout.
+
+To add a layout, write its function and list it in `_LAYOUTS`, at the end of this file.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ema.checkpoints import files, packed, signs
+from ema.checkpoints import packed, signs
+from ema.checkpoints.errors import UndecidedError, would_run_code
 from ema.checks import is_number, some
 from ema.schedules import Constant, InversePower, Ramp, Schedule, Warmup
 from ema.unpickling import StandIn
@@ -21,18 +25,18 @@ _LIT_EMA = "model_ema."
 
 
 @dataclass
-class Found:
-    """What a file holds, under the file's own names. A list is in parameter order."""
+class DetectedLayout:
+    """A file's average and raw weights, under its own names. A list is in parameter order."""
 
     format: str
     weights: Mapping[str, Any] | list[Tensor | None] | None
     raw: Mapping[str, Any] | list[Tensor | None] | None = None
     step: Any = None
     decay: Any = None
-    schedule: Schedule | None = None  # only if the file tells how to go on
+    schedule: Schedule | None = None  # only if the file tells how its average continues
     start: int = 0
-    partial: bool = False  # by name, but of the averaged tensors only
-    where: str = "the top level"  # of the average, for a message
+    partial: bool = False  # `weights` has only the tensors that were averaged
+    where: str = "the top level"  # the average's place in the file, for a message
     submodules: Collection[str] = ("",)  # prefixes of the file's modules that the model may be
     optional: Collection[str] = ()  # names that the model need not have
     adapter_config: Mapping[str, Any] = field(default_factory=dict)
@@ -40,15 +44,6 @@ class Found:
     def __post_init__(self) -> None:
         self.step = int(self.step) if is_number(self.step) else None
         self.decay = float(self.decay) if is_number(self.decay) else None
-
-
-class UndecidedError(ValueError):
-    """Only the user knows how to read the file. `choices` tells what each format would do."""
-
-    def __init__(self, problem: str, choices: Mapping[str, str]) -> None:
-        ways = ", and ".join(f"format={name!r} {effect}" for name, effect in choices.items())
-        super().__init__(f"{problem}; {ways}")
-        self.problem = problem
 
 
 def unplaced(where: str) -> UndecidedError:
@@ -63,14 +58,17 @@ def is_own(saved: Any) -> bool:
     return True
 
 
-def recognise(saved: Any, format: str | None = None) -> Found:
+def recognise(saved: Any, format: str | None = None) -> DetectedLayout:
     """The one way to read `saved`, or the way that `format` names."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"unknown layout: found a {type(saved).__name__}, not a dict")
+    saved = _with_state_dicts(saved)
     if format == PLAIN:
-        if (raw := _tensors(saved) or _raw(saved) or _tensors(saved.get("params"))) is None:
+        if (
+            raw := as_state_dict(saved) or _raw(saved) or as_state_dict(saved.get("params"))
+        ) is None:
             raise _unknown(saved)
-        return Found(PLAIN, None, raw, optional=set(filter(signs.names_an_average, raw)))
+        return DetectedLayout(PLAIN, None, raw, optional=set(filter(signs.names_an_average, raw)))
     if found := readings(saved):
         chosen = choose(found if format else _without_unlikely(found, saved), format)
         if not format and (second := signs.second_average(saved, chosen.weights, chosen.raw)):
@@ -82,20 +80,20 @@ def recognise(saved: Any, format: str | None = None) -> Found:
         raise _unknown(saved)
     if stray := signs.stray_average(saved, last.weights or last.raw):
         if isinstance(pickled := saved.get(stray), StandIn):
-            raise UndecidedError(files.would_run_code(type(pickled).__name__), RAW_ALONE)
+            raise UndecidedError(would_run_code(type(pickled).__name__), RAW_ALONE)
         raise unplaced(stray)
     return choose([last], format)
 
 
-def readings(saved: Any) -> list[Found]:
+def readings(saved: Any) -> list[DetectedLayout]:
     """Every layout with an average that `saved` could have."""
     if not isinstance(saved, Mapping):
         return []
-    found = [reading for recogniser in _RECOGNISERS if (reading := recogniser(saved))]
+    found = [reading for recogniser in _LAYOUTS if (reading := recogniser(saved))]
     return found + list(_nested(saved))
 
 
-def choose(found: list[Found], format: str | None) -> Found:
+def choose(found: list[DetectedLayout], format: str | None) -> DetectedLayout:
     choices = {each.format: f"takes {each.where}" for each in found}
     if format is None and len(choices) > 1:
         places = " or in ".join(each.where for each in found)
@@ -105,7 +103,9 @@ def choose(found: list[Found], format: str | None) -> Found:
     return next(each for each in found if format in (None, each.format))
 
 
-def _without_unlikely(found: list[Found], saved: Mapping[str, Any]) -> list[Found]:
+def _without_unlikely(
+    found: list[DetectedLayout], saved: Mapping[str, Any]
+) -> list[DetectedLayout]:
     """mmengine's `ema_state_dict` has the raw weights, and everybody else's has the average."""
     if all(each.format != "mmengine" for each in found):
         return found
@@ -120,11 +120,11 @@ def _without_unlikely(found: list[Found], saved: Mapping[str, Any]) -> list[Foun
 def _unknown(saved: Mapping[str, Any]) -> ValueError:
     for value in (saved, *saved.values()):
         if isinstance(value, StandIn) and signs.has_weights(value):
-            return ValueError(files.would_run_code(type(value).__name__))
+            return ValueError(would_run_code(type(value).__name__))
     return ValueError(f"unknown layout: found the keys {some(saved, most=10) or '(none)'}")
 
 
-def _tensors(value: Any) -> Mapping[str, Any] | None:
+def as_state_dict(value: Any) -> Mapping[str, Any] | None:
     """`value`, if it is a state dict."""
     named = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     if not named or not any(isinstance(item, Tensor) for item in value.values()):
@@ -133,8 +133,33 @@ def _tensors(value: Any) -> Mapping[str, Any] | None:
     return value if plain else None
 
 
+def _with_state_dicts(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`saved` with a state dict in place of each pickled module at its top level."""
+    if _is_module(saved):
+        return _state_dict_of(saved)
+    if not any(map(_is_module, saved.values())):
+        return saved
+    return {key: _state_dict_of(v) if _is_module(v) else v for key, v in saved.items()}
+
+
+def _is_module(value: Any) -> bool:
+    tables = ("_parameters", "_buffers", "_modules")
+    return isinstance(value, StandIn) and all(isinstance(value.get(key), dict) for key in tables)
+
+
+def _state_dict_of(module: Mapping[str, Any], outer: tuple[Any, ...] = ()) -> dict[str, Tensor]:
+    unsaved = module.get("_non_persistent_buffers_set", ())
+    own = {**module["_parameters"], **module["_buffers"]}
+    state = {name: t for name, t in own.items() if isinstance(t, Tensor) and name not in unsaved}
+    for prefix, child in module["_modules"].items():
+        if _is_module(child) and child not in outer:  # a module may refer to its parent
+            inner = _state_dict_of(child, (*outer, module))
+            state |= {f"{prefix}.{name}": tensor for name, tensor in inner.items()}
+    return state
+
+
 def _raw(saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    return next(filter(None, (_tensors(saved.get(key)) for key in _RAW_KEYS)), None)
+    return next(filter(None, (as_state_dict(saved.get(key)) for key in _RAW_KEYS)), None)
 
 
 def under(saved: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
@@ -155,28 +180,30 @@ def _constant(decay: Any) -> Schedule | None:
     return Constant(decay) if is_number(decay) else None
 
 
-def _own(saved: Mapping[str, Any]) -> Found | None:
+def _own(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if not is_own(saved):
         return None
     name, average = next(iter(saved["averages"].items()))
     decay = (saved["schedules"][name] or {}).get("decay")
-    return Found(OWN_FORMAT, saved["copied"] | average, None, saved["step"], decay, partial=True)
+    return DetectedLayout(
+        OWN_FORMAT, saved["copied"] | average, None, saved["step"], decay, partial=True
+    )
 
 
-def _onetrainer(saved: Mapping[str, Any]) -> Found | None:
+def _onetrainer(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "ema_parameters" not in saved:
         return None
     # The step is not saved, and starting the warm-up again would wipe the average.
     decay = saved.get("decay")
     weights = list(saved["ema_parameters"])
-    return Found("onetrainer", weights, decay=decay, schedule=_constant(decay))
+    return DetectedLayout("onetrainer", weights, decay=decay, schedule=_constant(decay))
 
 
-def _diffusers(saved: Mapping[str, Any]) -> Found | None:
+def _diffusers(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "shadow_params" not in saved or "optimization_step" not in saved:
         return None
     decay, start = saved["decay"], saved.get("update_after_step", 0)
-    found = Found(
+    found = DetectedLayout(
         "diffusers", list(saved["shadow_params"]), None, saved["optimization_step"], decay
     )
     if saved.get("min_decay"):
@@ -188,30 +215,32 @@ def _diffusers(saved: Mapping[str, Any]) -> Found | None:
     return found
 
 
-def _torch_ema(saved: Mapping[str, Any]) -> Found | None:
+def _torch_ema(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "shadow_params" not in saved or "decay" not in saved or "optimization_step" in saved:
         return None
     step, decay, raw = saved.get("num_updates"), saved["decay"], saved.get("collected_params")
     schedule = Constant(decay) if step is None else Warmup(decay)
-    return Found("torch_ema", list(saved["shadow_params"]), raw or None, step, decay, schedule)
+    return DetectedLayout(
+        "torch_ema", list(saved["shadow_params"]), raw or None, step, decay, schedule
+    )
 
 
-def _openfold(saved: Mapping[str, Any]) -> Found | None:
-    if not _tensors(saved.get("params")):
+def _openfold(saved: Mapping[str, Any]) -> DetectedLayout | None:
+    if not as_state_dict(saved.get("params")):
         return None
     decay = saved.get("decay")
-    return Found("openfold", saved["params"], decay=decay, schedule=_constant(decay))
+    return DetectedLayout("openfold", saved["params"], decay=decay, schedule=_constant(decay))
 
 
-def _rt_detr(saved: Mapping[str, Any]) -> Found | None:
-    if not _tensors(saved.get("module")):
+def _rt_detr(saved: Mapping[str, Any]) -> DetectedLayout | None:
+    if not as_state_dict(saved.get("module")):
         return None
     decay, warmups = saved.get("decay"), saved.get("warmups")
     schedule = Ramp(decay, warmups) if decay and warmups else None
-    return Found("rt_detr", saved["module"], None, saved.get("updates"), decay, schedule)
+    return DetectedLayout("rt_detr", saved["module"], None, saved.get("updates"), decay, schedule)
 
 
-def _lsgm(saved: Mapping[str, Any]) -> Found | None:
+def _lsgm(saved: Mapping[str, Any]) -> DetectedLayout | None:
     optimizer = _first(saved, "optimizerG", "dae_optimizer") or saved
     if not isinstance(optimizer, Mapping) or "param_groups" not in optimizer:
         return None
@@ -222,52 +251,56 @@ def _lsgm(saved: Mapping[str, Any]) -> Found | None:
     weights = [slots.get(index, {}).get("ema") for index in order]
     raw, decay = _first(saved, "netG_dict", "dae_state_dict"), _argument(saved, "ema_decay")
     step = saved.get("global_step")
-    return Found("lsgm", weights, raw, step, decay, _constant(decay), where="the optimizer")
+    return DetectedLayout(
+        "lsgm", weights, raw, step, decay, _constant(decay), where="the optimizer"
+    )
 
 
-def _timm(saved: Mapping[str, Any]) -> Found | None:
+def _timm(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if not signs.has_weights(saved.get("state_dict_ema")):
         return None
     decay = _argument(saved, "model_ema_decay")
     weights = saved["state_dict_ema"]
-    return Found(
+    return DetectedLayout(
         "timm", weights, _raw(saved), None, decay, _constant(decay), where="state_dict_ema"
     )
 
 
-def _ema_pytorch(saved: Mapping[str, Any]) -> Found | None:
+def _ema_pytorch(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "initted" not in saved or not (weights := under(saved, "ema_model.")):
         return None
-    return Found("ema_pytorch", weights, under(saved, "online_model.") or None, saved.get("step"))
+    return DetectedLayout(
+        "ema_pytorch", weights, under(saved, "online_model.") or None, saved.get("step")
+    )
 
 
-def _averaged_model(saved: Mapping[str, Any]) -> Found | None:
+def _averaged_model(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "n_averaged" not in saved or not (weights := under(saved, "module.")):
         return None
-    return Found("averaged_model", weights, step=saved["n_averaged"])
+    return DetectedLayout("averaged_model", weights, step=saved["n_averaged"])
 
 
-def _lightning(saved: Mapping[str, Any]) -> Found | None:
+def _lightning(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if "current_model_state" not in saved:
         return None
     step = saved.get("averaging_state", {}).get("n_averaged")
-    return Found(
+    return DetectedLayout(
         "lightning", saved["state_dict"], saved["current_model_state"], step, where="state_dict"
     )
 
 
-def _mmengine(saved: Mapping[str, Any]) -> Found | None:
-    inner = _tensors(saved.get("ema_state_dict"))
-    if inner is None or not _tensors(saved.get("state_dict")) or readings(inner):
+def _mmengine(saved: Mapping[str, Any]) -> DetectedLayout | None:
+    inner = as_state_dict(saved.get("ema_state_dict"))
+    if inner is None or not as_state_dict(saved.get("state_dict")) or readings(inner):
         return None
     swapped = dict(inner)  # mmengine exchanges the two before it saves
     step = swapped.pop("steps", None)
-    return Found("mmengine", saved["state_dict"], swapped, step, where="state_dict")
+    return DetectedLayout("mmengine", saved["state_dict"], swapped, step, where="state_dict")
 
 
-def _latent_diffusion(saved: Mapping[str, Any]) -> Found | None:
+def _latent_diffusion(saved: Mapping[str, Any]) -> DetectedLayout | None:
     """`LitEma` keeps each trainable parameter as a buffer, under its name without the dots."""
-    state = _tensors(saved) or _raw(saved) or {}
+    state = as_state_dict(saved) or _raw(saved) or {}
     shadows = under(state, _LIT_EMA)
     decay, step = shadows.pop("decay", None), shadows.pop("num_updates", None)
     if decay is None or step is None or not shadows:
@@ -280,7 +313,9 @@ def _latent_diffusion(saved: Mapping[str, Any]) -> Found | None:
         if len(names) > len(shadows):
             raise unplaced(f"{_LIT_EMA}*, whose names fit several weights,")
         weights = {scope + name: shadows[name.replace(".", "")] for name in names}
-        found = Found("latent_diffusion", weights, state, partial=True, where=f"{_LIT_EMA}*")
+        found = DetectedLayout(
+            "latent_diffusion", weights, state, partial=True, where=f"{_LIT_EMA}*"
+        )
         found.decay = float(f"{decay:.7g}")  # it was saved as float32
         found.step = None if step < 0 else int(step)  # -1 turns the warm-up off
         found.schedule = Constant(found.decay) if step < 0 else Warmup(found.decay)
@@ -290,7 +325,7 @@ def _latent_diffusion(saved: Mapping[str, Any]) -> Found | None:
     return None
 
 
-def _nested(saved: Mapping[str, Any]) -> Iterator[Found]:
+def _nested(saved: Mapping[str, Any]) -> Iterator[DetectedLayout]:
     """A training checkpoint with another layout, or bare weights, under one of the usual keys."""
     places = {key: saved.get(key) for key in ("ema", "model_ema", "ema_state_dict")}
     if isinstance(callbacks := saved.get("callbacks"), Mapping):
@@ -319,14 +354,14 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[Found]:
         yield found
 
 
-def _plain(saved: Mapping[str, Any]) -> Found | None:
-    if (raw := _tensors(saved) or _raw(saved)) is None:
+def _plain(saved: Mapping[str, Any]) -> DetectedLayout | None:
+    if (raw := as_state_dict(saved) or _raw(saved)) is None:
         return None
     # Stable Diffusion's files without an average still have these two numbers.
-    return Found(PLAIN, None, raw, optional={f"{_LIT_EMA}decay", f"{_LIT_EMA}num_updates"})
+    return DetectedLayout(PLAIN, None, raw, optional={f"{_LIT_EMA}decay", f"{_LIT_EMA}num_updates"})
 
 
-_RECOGNISERS: list[Callable[[Mapping[str, Any]], Found | None]] = [
+_LAYOUTS: list[Callable[[Mapping[str, Any]], DetectedLayout | None]] = [
     _own,
     _onetrainer,
     _diffusers,

@@ -1,14 +1,14 @@
 """What the names of a checkpoint's files and entries tell."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ema.checkpoints.lazy import as_count
+from torch import Tensor
 
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
-SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 DISTRIBUTED = ".metadata"
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num")
 
@@ -38,6 +38,11 @@ def is_training_file(path: Path) -> bool:
     return of_our_callback or bool(_TRAINING_FILE.fullmatch(path.name))
 
 
+def is_index(path: Path) -> bool:
+    """Whether it lists shards, as `model.safetensors.index.json` does, with a variant or not."""
+    return bool(re.search(r"\.index\..*json$", path.name))
+
+
 def is_other_format(path: Path) -> bool:
     return bool(_OTHER_FORMATS.fullmatch(path.name))
 
@@ -45,6 +50,22 @@ def is_other_format(path: Path) -> bool:
 def step_in(entries: Mapping[Any, Any]) -> int | None:
     counts = (as_count(entries.get(key)) for key in STEP_KEYS)
     return next((count for count in counts if count is not None), None)
+
+
+def as_count(value: object) -> int | None:
+    """A step or an epoch, however a file holds it.
+
+    >>> import torch
+    >>> [as_count(value) for value in (5, "5", 5.0, torch.tensor([5]), 0.5, "five", True)]
+    [5, 5, 5, 5, None, None, None]
+    """
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return int(value) if 0 <= value < math.inf and value == int(value) else None
 
 
 def numbers(name: str) -> dict[str, int]:

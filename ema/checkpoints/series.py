@@ -2,22 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ema.checkpoints import finding, names
-from ema.checkpoints import folder as folders
+from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.errors import ArgumentError
 from ema.checkpoints.finding import Source
-from ema.checkpoints.lazy import Saved
 from ema.checks import check_count, some
 
 MAX_STEPS = 10_000_000  # a schedule is evaluated at each
 
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|ba)", r"e|ep|epochs?"
-_NO_TIME = r"seed|fold|run|trial|rank|v|version|\w*(acc|accuracy|loss|score)"
+_NOT_A_STEP = r"seed|fold|run|trial|rank|v|version|\w*(acc|accuracy|loss|score)"
 _SHARD = re.compile(r"(consolidated\.|rank[-_]?|shard[-_]?)\d+|\d+-of-\d+")
 
 
@@ -25,7 +25,7 @@ _SHARD = re.compile(r"(consolidated\.|rank[-_]?|shard[-_]?)\d+|\d+-of-\d+")
 class Series:
     """Checkpoints in the order in which they were given or found."""
 
-    checkpoints: list[Saved]
+    checkpoints: list[LazyCheckpoint]
     steps: list[int] | None
     times: list[Any] | None
     """What orders them: the steps, or anything else that counts up."""
@@ -44,26 +44,33 @@ class Series:
         return replace(self, **parts)
 
 
-def find(sources: Source | Iterable[Source], steps: Sequence[int] | None = None) -> Series:
+def find(
+    sources: Source | Iterable[Source],
+    steps: Sequence[int] | None,
+    reader: Callable[[Path], LazyCheckpoint],
+) -> Series:
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     notes: list[str] = []
-    checkpoints = [folders.read(path) for path in finding.checkpoints(listed, notes)]
+    checkpoints = [reader(path) for path in finding.checkpoints(listed, notes)]
     if steps is None:
         _refuse_shards(checkpoints)
-        series = _timed(checkpoints)
+        series = _with_inferred_steps(checkpoints)
         if series.times is None:
             _refuse_doubles(checkpoints)
         return replace(series, notes=notes + series.notes)
     steps = [check_count(step, "a step", least=0) for step in steps]
     series = Series(checkpoints, steps, steps, notes=notes)
     check_pairing(series, steps, "steps", risky=steps == sorted(steps))
-    if not _tell_apart(steps):
+    if not _all_differ(steps):
         raise ValueError("two of the steps are the same; give each checkpoint its own")
     return series
 
 
 def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool) -> None:
-    """Values go with the checkpoints in the order given, which a shell's glob gets wrong."""
+    """Values go with the checkpoints in the order given, and a shell sorts 1000 before 500.
+
+    `risky` says that the values look as if they were meant for the numeric order.
+    """
     paths = [saved.path for saved in series.checkpoints]
     if len(values) != len(paths):
         problem = f"there are {len(values)} {what} for {len(paths)} checkpoints ({some(paths)})"
@@ -76,28 +83,27 @@ def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool)
         )
 
 
-def _refuse_shards(checkpoints: list[Saved]) -> None:
-    seen: dict[str, Saved] = {}
+def _refuse_shards(checkpoints: list[LazyCheckpoint]) -> None:
+    seen: dict[str, LazyCheckpoint] = {}
     for saved in checkpoints:
         if (other := seen.setdefault(_SHARD.sub("", str(saved.path)), saved)) is not saved:
-            raise ValueError(
-                f"{other.path} and {saved.path} seem to be parts of one checkpoint; give the "
-                "checkpoints' folders or, if each file is a whole model, `steps`"
-            )
+            problem = f"{other.path} and {saved.path} seem to be parts of one checkpoint"
+            fix = "give the checkpoints' folders or, if each file is a whole model, {}"
+            raise ArgumentError(problem, fix, "steps")
 
 
-def _refuse_doubles(checkpoints: list[Saved]) -> None:
-    """Such as last.ckpt. Models that all have the same step are different runs' results."""
+def _refuse_doubles(checkpoints: list[LazyCheckpoint]) -> None:
+    """Two saves of one step in one folder, as last.ckpt is of the newest."""
     stated = [saved for saved in checkpoints if (saved.epoch, saved.step) != (None, None)]
-    seen: dict[object, Saved] = {}
-    for saved in stated if len({(saved.epoch, saved.step) for saved in stated}) > 1 else ():
+    if len({(saved.epoch, saved.step) for saved in stated}) == 1:
+        return  # these are the results of different runs
+    seen: dict[object, LazyCheckpoint] = {}
+    for saved in stated:
         other = seen.setdefault((saved.path.parent, saved.epoch, saved.step), saved)
         if other is not saved:
             when = f"epoch {saved.epoch}" if saved.step is None else f"step {saved.step:,}"
-            raise ValueError(
-                f"{other.path} and {saved.path} are both of {when}; leave one out or, if they "
-                "differ, give `steps`"
-            )
+            problem = f"{other.path} and {saved.path} are both of {when}"
+            raise ArgumentError(problem, "leave one out or, if they differ, give {}", "steps")
 
 
 def _is_numbered_by_accelerate(path: Path) -> bool:
@@ -106,7 +112,8 @@ def _is_numbered_by_accelerate(path: Path) -> bool:
     return bool(named) and any(path.glob("random_states_*.pkl"))
 
 
-def _timed(checkpoints: list[Saved]) -> Series:
+def _with_inferred_steps(checkpoints: list[LazyCheckpoint]) -> Series:
+    """Tries the steps in the files, then those in the names, and then any count that orders."""
     columns = _numbers_in_names([saved.path for saved in checkpoints])
     stated: list[Any] = [saved.step for saved in checkpoints]
     epochs: list[Any] = [saved.epoch for saved in checkpoints]
@@ -122,13 +129,13 @@ def _timed(checkpoints: list[Saved]) -> Series:
             return Series(checkpoints, None, named, "Accelerate's names count the saves")
         note = "The steps are from the names. If those count epochs or saves, give the true ones."
         return Series(checkpoints, named, named, notes=[note])
-    if _tell_apart(epochs):
+    if _all_differ(epochs):
         return Series(checkpoints, None, epochs, "the checkpoints count epochs, not steps")
     for steps in filter(None, (stated, named)):
         pairs = list(zip(epochs, steps, strict=True))
-        if None not in steps + epochs and _tell_apart(pairs):
+        if None not in steps + epochs and _all_differ(pairs):
             return Series(checkpoints, None, pairs, "their count restarts in each epoch")
-    why = "neither the checkpoints nor their names tell a step of its own for each"
+    why = "no unique step could be inferred for each checkpoint"
     return Series(checkpoints, None, None, why)
 
 
@@ -137,8 +144,8 @@ def _steps_in_names(columns: dict[str, list[int]], epochs: list[Any]) -> list[in
     found = [column for word, column in columns.items() if re.fullmatch(_STEP, word)] or [
         column
         for word, column in columns.items()
-        if _tell_apart(column)
-        and not re.fullmatch(f"{_NO_TIME}|{_EPOCH}", word)
+        if _all_differ(column)
+        and not re.fullmatch(f"{_NOT_A_STEP}|{_EPOCH}", word)
         and epochs not in (column, [count - 1 for count in column])
     ]
     return found[0] if len(found) == 1 else None
@@ -156,11 +163,11 @@ def _numbers_in_names(paths: list[Path]) -> dict[str, list[int]]:
 
 def _count_up(steps: list[Any], epochs: list[Any]) -> bool:
     """Whether they are steps of the run, and do not restart with each epoch."""
-    if not _tell_apart(steps):
+    if not _all_differ(steps):
         return False
     by_step = [epoch for _, epoch in sorted(zip(steps, epochs, strict=True))]
     return None in epochs or all(a <= b for a, b in pairwise(by_step))
 
 
-def _tell_apart(counts: list[Any]) -> bool:
+def _all_differ(counts: list[Any]) -> bool:
     return None not in counts and len(set(counts)) == len(counts)

@@ -11,10 +11,13 @@ from pathlib import Path
 from torch import Tensor
 
 from ema.checkpoints import output, series
+from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.errors import ArgumentError
 from ema.checkpoints.finding import Source
-from ema.checkpoints.lazy import Room
+from ema.checkpoints.lazy import OutputTensors
+from ema.checkpoints.reader import open_checkpoint
 from ema.checkpoints.series import MAX_STEPS, Series
-from ema.checks import check_count
+from ema.checks import is_number
 from ema.posthoc import blend, movement, profiles, weighting
 from ema.schedules import Decay, as_schedule
 
@@ -50,8 +53,9 @@ class CheckpointAverage:
         self.paths, self.steps = [saved.path for saved in found.checkpoints], found.steps
         self.coefficients, self._target = coefficients, target
         negligible = sum(total < _NEGLIGIBLE for total in accumulate(map(abs, coefficients)))
-        # It takes a few checkpoints to tell how far the weights moved.
-        self._first = negligible if target is None else max(0, min(negligible, len(self.paths) - 3))
+        self._first = negligible
+        if target is not None:  # predicting its error takes at least three checkpoints
+            self._first = max(0, min(negligible, len(self.paths) - 3))
         self._read, self._last = found.checkpoints[self._first :], found.checkpoints[-1]
         blend.check_alike(self._read)
         self.notes = list(dict.fromkeys(found.notes + self._last.notes + blend.notes(self._read)))
@@ -60,8 +64,9 @@ class CheckpointAverage:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """The averaged weights, under the names and in the types that the last checkpoint has."""
-        self._blend(room := output.in_memory(self._last))
-        return {name: tensor.like for name, tensor in room.items()}
+        tensors = output.in_memory(self._last)
+        self._blend(tensors)
+        return {name: tensor.load() for name, tensor in tensors.items()}
 
     @property
     def error(self) -> float:
@@ -77,7 +82,7 @@ class CheckpointAverage:
         return self.error <= movement.MAX_ERROR
 
     def save(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
-        """Write the average, a block at a time, laid out like the last checkpoint.
+        """Write the average, a chunk at a time, laid out like the last checkpoint.
 
         Args:
             path: a new file or folder. If it ends in .safetensors or .pt and the checkpoints are
@@ -88,11 +93,11 @@ class CheckpointAverage:
             ValueError: if `path` exists, or a tensor is not finite. Nothing is written then.
         """
         output.check_free(path := Path(path).expanduser(), self.paths)
-        with output.on_disk(self._last, path) as room:
-            self._blend(room, progress)
+        with output.on_disk(self._last, path) as tensors:
+            self._blend(tensors, progress)
 
-    def _blend(self, room: Room | None, progress: Progress | None = None) -> float:
-        distances = blend.blend(self._read, self.coefficients[self._first :], room, progress)
+    def _blend(self, tensors: OutputTensors | None, progress: Progress | None = None) -> float:
+        distances = blend.blend(self._read, self.coefficients[self._first :], tensors, progress)
         if self._error is None:
             rounding = math.sqrt(distances.rounding / distances.to_last) if distances.to_last else 0
             self._error = rounding if self._target is None else self._predict(distances)
@@ -131,6 +136,7 @@ def average_checkpoints(
     last: int | None = None,
     anneal: str | None = None,
     coefficients: Sequence[float] | None = None,
+    reader: Callable[[Path], LazyCheckpoint] = open_checkpoint,
 ) -> CheckpointAverage:
     """Average saved checkpoints, without their model and without running their code.
 
@@ -138,11 +144,13 @@ def average_checkpoints(
 
     Args:
         paths: files, folders or globs of checkpoints, or the folder that holds them.
-        schedule: a decay for each step, or a schedule: rebuild the average that it would have had.
+        schedule: a decay for each step, or a schedule: rebuild the average that it would have had,
+            with one update at each step. So `ema.HalfLife(n)` counts the checkpoints' steps.
         steps: the checkpoints' steps, in the order of `paths`, in place of those that they tell.
         last: use only this many, the newest.
         anneal: "linear", "sqrt" or "cosine": stand in for such a decay of the learning rate.
         coefficients: one for each checkpoint, in the order of `paths`. They are scaled to sum to 1.
+        reader: opens each checkpoint. A program gives its own for a format that only it knows.
 
     Returns:
         A `CheckpointAverage`, with `weights`, `error`, `coefficients` and `save`.
@@ -161,18 +169,20 @@ def average_checkpoints(
         (tensor([901.]), True)
     """
     ways = {"a schedule": schedule, "anneal": anneal, "coefficients": coefficients}
-    if (given := [name for name, way in ways.items() if way is not None])[1:]:
+    given = [name for name, way in ways.items() if way is not None]
+    if len(given) > 1:
         raise ValueError(f"{given[0]} and {given[1]} each set the coefficients; give one of them")
-    found = series.find(paths, steps)
+    found = series.find(paths, steps, reader)
     if len(found.checkpoints) < 2:
         raise ValueError(f"{found.checkpoints[0].path} is the only checkpoint; give two or more")
     kept = found.oldest_first()
     if found.times is None and (last is not None or anneal is not None):
-        raise ValueError(f"the order is unknown, as {found.why_no_steps}; give `steps`")
+        raise ArgumentError(f"the order is unknown, as {found.why_no_steps}", "give {}", "steps")
     if last is not None:
-        if check_count(last, "`last`", least=1) > len(kept):
-            raise ValueError(
-                f"`last` is {last}, but there are {len(kept)} checkpoints; ask for fewer"
+        if not is_number(last) or last not in range(1, len(kept) + 1):
+            problem = f"there are {len(kept)} checkpoints, so the last {last!r} cannot be taken"
+            raise ArgumentError(
+                problem, f"set {{}} to a whole number from 1 to {len(kept)}", "last"
             )
         kept = kept[-int(last) :]
     if coefficients is not None:
@@ -193,12 +203,12 @@ def average_checkpoints(
 
 def _steps_for_a_schedule(found: Series) -> list[int]:
     if found.steps is None:
-        raise ValueError(
-            f"a decay needs the steps, but {found.why_no_steps}; give `steps`, one for each"
+        raise ArgumentError(
+            f"a decay needs the steps, but {found.why_no_steps}", "give {}, one for each", "steps"
         )
     if len(found.steps) < 2:
-        raise ValueError("a decay needs two or more checkpoints; raise `last`")
+        raise ArgumentError("a decay needs two or more checkpoints", "raise {}", "last")
     if found.steps[-1] > MAX_STEPS:
         problem = f"the last step is {found.steps[-1]:,}, and a decay takes at most {MAX_STEPS:,}"
-        raise ValueError(f"{problem}; if that counts tokens or seconds, give `steps`")
+        raise ArgumentError(problem, "if that counts tokens or seconds, give {}", "steps")
     return found.steps

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ema.checks import check_count
-from ema.posthoc import profiles
+from ema.posthoc import distances, profiles
 from ema.posthoc.movement import MAX_ERROR, predicted_error
 from ema.posthoc.snapshots import Recording
 from ema.schedules import Decay, as_schedule
@@ -79,16 +79,18 @@ def reconstruct(
         (True, 91, 9)
     """
     recording = Recording(Path(folder), resolve)
-    step = recording.last if step is None else check_count(step, "step", least=1)
-    if step > recording.last:
-        raise ValueError(f"step is {step}, but the last snapshot is of step {recording.last}")
-    target, (sizes, noise) = profiles.shares(as_schedule(schedule), step), recording.measure()
-    coefficients = profiles.fit(recording.bases, target, sizes[-1], noise)
+    last = recording.last.step
+    step = last if step is None else check_count(step, "step", least=1)
+    if step > last:
+        raise ValueError(f"step is {step}, but the last snapshot is of step {last}")
+    bases, target = list(recording.bases), profiles.shares(as_schedule(schedule), step)
+    sizes, noise = distances.measure(recording)
+    coefficients = profiles.fit(bases, target, sizes[-1], noise)
     weights = recording.combine(coefficients.tolist(), step)
-    held, rounding = profiles.combined(recording.bases, coefficients), noise @ coefficients**2
-    to_raw = recording.distance_to_raw(weights, step)
-    error = predicted_error(sizes, target, held, float(rounding), to_raw)
-    references = {name: to for name, to in recording.references.items() if name not in weights}
+    held, rounding = profiles.combined(bases, coefficients), float(noise @ coefficients**2)
+    to_raw = distances.to_raw(recording, weights, step)
+    error = predicted_error(sizes, target, held, rounding, to_raw)
+    references = {name: to for name, to in recording.raw.references.items() if name not in weights}
     rebuilt = Rebuilt(weights, error, step, profiles.mean_age(target), references)
     if not rebuilt.reliable:
         warnings.warn(

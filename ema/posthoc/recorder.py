@@ -18,16 +18,7 @@ from ema.engine.entries import Entry
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state, unwrap
 from ema.files import save_tensors
-from ema.posthoc.snapshots import (
-    FORMAT,
-    INITIAL,
-    RAW,
-    RECORDED,
-    SNAPSHOTS,
-    VERSION,
-    narrow,
-    read_header,
-)
+from ema.posthoc.snapshots import FORMAT, INITIAL, RAW, RECORDED, SNAPSHOTS, VERSION, Snapshot
 from ema.strategies import ParameterListEMA, StateDictEMA
 
 Refer = Callable[[str, Tensor], str | None]
@@ -196,7 +187,7 @@ class Recorder:
                 self._write_state(INITIAL, self._average.weights())
         elif snapshots:
             for path in [*snapshots, *self.folder.glob(RAW)]:
-                if read_header(path)["step"] > self.step:
+                if Snapshot(path).step > self.step:
                     path.unlink()
         self._claimed = True
 
@@ -214,7 +205,9 @@ class Recorder:
             if self._refer and (reference := self._refer(name, tensor)):
                 references[name] = reference
             else:
-                kept[key] = (narrow(tensor, self._dtype) if average in RECORDED else tensor).cpu()
+                kept[key] = (
+                    _narrowed(tensor, self._dtype) if average in RECORDED else tensor
+                ).cpu()
         return kept, references
 
     def _write_state(self, file: str, state: Mapping[str, Any]) -> None:
@@ -248,6 +241,13 @@ class _SameTensors(Average):
         tracker = self._tracker
         tracker.settings = replace(tracker.settings, buffers=state_dict["settings"]["buffers"])
         super().load_state_dict(state_dict)
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` in the snapshots' type, unless it is complex or would overflow."""
+    if tensor.is_complex() or (tensor.numel() and tensor.abs().max() > torch.finfo(dtype).max):
+        return tensor
+    return tensor.to(dtype)
 
 
 def _is_writer() -> bool:

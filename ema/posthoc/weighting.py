@@ -19,9 +19,10 @@ RATES: dict[str, Callable[[float], float]] = {
 
 
 def of_profile(target: Tensor, steps: Sequence[int]) -> list[float]:
-    """For the average with these shares, if the weights went straight from each to the next.
+    """The coefficients for the average with the shares `target` (see profiles.py).
 
-    What lies before the first checkpoint goes to the first.
+    The weights are taken to move in a straight line from each checkpoint to the next, so the
+    change between two gets the mean share of its steps. What lies before the first goes to it.
     """
     return _of_shares([float(target[start:end].mean()) for start, end in pairwise(steps)])
 
@@ -58,4 +59,5 @@ def shares(coefficients: Sequence[float], steps: Sequence[int]) -> Tensor:
 
 
 def _of_shares(of_changes: list[float]) -> list[float]:
+    """A checkpoint's coefficient is the share of the change before it less that of the next."""
     return [before - after for before, after in pairwise([1.0, *of_changes, 0.0])]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ema
-from ema.checkpoints.lazy import BLOCK
+from ema.checkpoints.lazy import CHUNK_SIZE
 from tests.cli import finish, start
 from tests.helpers import assert_same, net, snapshot, train_step
 
@@ -177,11 +177,11 @@ def test_an_average_beside_the_weights_is_averaged_on_its_own():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-def test_ties_strides_and_tensors_of_many_blocks(dtype):
+def test_ties_strides_and_tensors_of_many_chunks(dtype):
     states = []
     for step in STEPS:
         # Whole numbers, so that the mean has one right rounding.
-        flat, big = (torch.randint(-99, 99, [n]).to(dtype) for n in (40, 3 * 5 * (BLOCK // 4)))
+        flat, big = (torch.randint(-99, 99, [n]).to(dtype) for n in (40, 3 * 5 * (CHUNK_SIZE // 4)))
         state = {"a": flat[3:23].view(4, 5), "odd": flat[25::2], "empty": flat[:0]}
         state |= {"tied": state["a"], "turned": big.view(5, -1).clone().T, "wide": big.view(3, -1)}
         state |= {"channels_last": big.view(3, 5, 8, -1).to(memory_format=torch.channels_last)}

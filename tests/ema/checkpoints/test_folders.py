@@ -118,7 +118,7 @@ def test_a_diffusers_average(tmp_path):
     assert_same(list(vars(found).values()), [snapshot(model), None, 3, 0.9, "diffusers"])
     (file,) = (tmp_path / "unet_ema").glob("*.safetensors")
     assert ema.read_checkpoint(file, unet()).format == "diffusers"
-    with pytest.raises(ValueError, match="but unet, unet_ema; name the file or the folder"):
+    with pytest.raises(ValueError, match="unet_ema in it seems to hold an average; give that path"):
         ema.read_checkpoint(tmp_path, model)
 
 
@@ -129,7 +129,7 @@ def test_a_diffusers_average(tmp_path):
         ("{tmp}/outside.safetensors", "points outside its folder"),
         ("absent.safetensors", r"names absent\.safetensors, which the folder lacks"),
         ("empty.safetensors", r"empty\.safetensors lacks 0\.weight"),
-        ("cut.safetensors", r"cut\.safetensors: it is damaged"),
+        ("cut.safetensors", r"cut\.safetensors is cut short"),
         ("link.safetensors", None),  # as in Hugging Face's cache
     ],
 )
@@ -151,5 +151,5 @@ def test_an_index(tmp_path, place, message):
 def test_a_folder_with_a_model_and_an_adapter(tmp_path):
     for name in ("model", "adapter_model"):
         save_file(snapshot(net()), tmp_path / f"{name}.safetensors")
-    with pytest.raises(ValueError, match=r"both model\.safetensors and adapter_model"):
+    with pytest.raises(ValueError, match=r"several models \(adapter_model\.safetensors, model\."):
         ema.read_checkpoint(tmp_path, net())

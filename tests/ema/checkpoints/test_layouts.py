@@ -348,8 +348,7 @@ def test_a_schedule_that_would_wipe_the_loaded_average_warns(trained, options):
     ("content", "message"),
     [
         ({"alpha": 1, "beta": [2]}, "unknown layout: found the keys alpha, beta"),
-        ({"ema": net(), "model": snapshot(net())}, r"pickled torch.*\['ema'\]"),
-        (net(), "pickled torch.nn.modules.container.Sequential"),
+        ({"ema": swa_utils.SWALR(torch.optim.SGD(net().parameters()), 1)}, "pickled torch.*SWALR"),
         ([1], "found a list"),
         (
             {"ema_parameters": in_order(net())[:3]},
@@ -357,12 +356,21 @@ def test_a_schedule_that_would_wipe_the_loaded_average_warns(trained, options):
         ),
         ({"ema_parameters": in_order(net())[::-1]}, r"shape \(2,\) for 0\.weight"),
         ({"params": snapshot(net()[:2])}, r"lack 3\.weight"),
-        ({"ema": net(), "updates": 3}, r"pickled torch.*\['ema'\]\.state_dict\(\)"),
     ],
 )
 def test_refusals(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def test_pickled_modules_are_read_as_their_state_dicts(tmp_path, trained):
+    raw, average = trained
+    raw[0].register_buffer("cache", torch.ones(3), persistent=False)
+    assert_same(read(tmp_path, raw).raw, snapshot(raw))
+    found = read(tmp_path, {"ema": average, "model": None, "updates": 3})  # as Ultralytics saves
+    assert_same([found.weights, found.raw], [snapshot(average), None])
+    found = read(tmp_path, {"ema": average, "model": snapshot(raw)})
+    assert_same([found.weights, found.raw], [snapshot(average), snapshot(raw)])
 
 
 def test_a_file_never_runs_code(tmp_path):

@@ -6,7 +6,6 @@ import datetime
 import enum
 import functools
 import io
-import json
 import pickle
 import subprocess
 import sys
@@ -113,11 +112,10 @@ def distributed_checkpoints(folder, **more):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 class TestDistributedCheckpoints:
-    def test_an_object_in_a_runs_state_never_runs(self, tmp_path):
+    def test_an_object_beside_the_weights_never_runs(self, tmp_path):
         folders = distributed_checkpoints(tmp_path)
-        for step, folder in enumerate(folders, 1):
-            (folder / "manifest.json").write_text(json.dumps({"step": step}))
-            state = {"model": {"weight": "dcp://model/weight"}, "task": touching(tmp_path / "ran")}
+        for folder in folders:
+            state = {"random": torch.ones(3), "task": touching(tmp_path / "ran")}
             torch.save(state, folder / "state.pt")
         ema.average_checkpoints(folders).save(tmp_path / "mean.pt")
         assert_same(torch.load(tmp_path / "mean.pt"), ones().state_dict())

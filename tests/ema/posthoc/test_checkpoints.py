@@ -67,7 +67,7 @@ def test_coefficients_go_with_the_order_given(five):
     ("options", "message"),
     [
         ({"last": 6}, "there are 5 checkpoints"),
-        ({"last": 0}, "`last`"),
+        ({"last": 0}, "set `last` to a whole number from 1 to 5"),
         ({"schedule": 99.9}, "decay"),
         ({"schedule": 0.9, "anneal": "sqrt"}, "give one of them"),
         ({"schedule": 0.9, "last": 1}, "two or more"),

@@ -1,0 +1,85 @@
+"""Choosing among averages: candidates and a score give a table and a winner."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Candidate = TypeVar("Candidate")
+
+WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
+"""The `sigma_rel` of the power averages to try on a recording."""
+
+_DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
+_MOST_LENGTHS = 6  # each average of checkpoints is written to disk and scored from there
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one candidate did."""
+
+    score: float | None
+    """None if it was not scored."""
+    error: float = 0.0
+    """The predicted error of its weights."""
+    eligible: bool = True
+    """Whether it may win."""
+    details: Any = None
+    """Whatever else the caller wants in the table."""
+
+
+def search(
+    candidates: Mapping[str, Candidate],
+    score: Callable[[Candidate], Trial],
+    progress: Callable[[int, str, Trial], object] | None = None,
+) -> dict[str, Trial]:
+    """The table of trials by name. `progress` hears of each, with the number that are done."""
+    table = {}
+    for name, candidate in candidates.items():
+        table[name] = score(candidate)
+        if progress:
+            progress(len(table), name, table[name])
+    return table
+
+
+def winner(table: Mapping[str, Trial], direction: str) -> str | None:
+    """The best of those that may win, for "min" or "max". NaN is worst, and the first wins a tie.
+
+    >>> table = {"a": Trial(math.nan), "b": Trial(2.0), "c": Trial(1.0, eligible=False)}
+    >>> winner(table, "min")
+    'b'
+    """
+    costs = {}
+    for name, trial in table.items():
+        if trial.eligible and trial.score is not None:
+            cost = trial.score if direction == "min" else -trial.score
+            costs[name] = math.inf if math.isnan(cost) else cost
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def decays_for_recording(steps: int) -> list[float]:
+    """Two for each power of ten, up to an averaging length of the whole run.
+
+    >>> decays_for_recording(200)
+    [0.9, 0.97, 0.99]
+    """
+    return [decay for decay in _DECAYS if 1 / (1 - decay) <= steps]
+
+
+def decays_for_checkpoints(steps: Sequence[int]) -> list[float]:
+    """With averaging lengths from the spacing of the checkpoints to half of their span."""
+    gaps, span = len(steps) - 1, steps[-1] - steps[0]
+    rates = [float(f"{gaps / (span * length):.2g}") for length in _lengths(1, len(steps) / 2)]
+    return [round(1 - rate, 12) for rate in rates]
+
+
+def counts_for_checkpoints(count: int) -> list[int]:
+    """How many of the newest to average, where a decay cannot be used."""
+    return [round(length) for length in _lengths(2, count * 0.75)]
+
+
+def _lengths(shortest: float, longest: float) -> list[float]:
+    """Each is twice the one before, or more if there would be too many."""
+    factor = max(2, (longest / shortest) ** (1 / (_MOST_LENGTHS - 1)))
+    lengths = (shortest * factor**power for power in range(_MOST_LENGTHS))
+    return [length for length in lengths if length < longest + 1e-6]
