@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
     if asks_to_recompute(options.overrides):
         state = weights.recomputed(state)
     state, origin = weights.exported(state), {"weights": name, "step": step}
-    part = weights.part and f"the {weights.part} of "
+    part = f"the {weights.part} of " if weights.part else ""
     said = f"Wrote {part}{name} at step {step} to {options.output}"
     if is_file:
         export.write_file(weights, state, output, options.dtype, origin)

@@ -21,4 +21,4 @@ def main(arguments: list[str]) -> None:
         settings = config.ema.model_copy(update={"schedule": schedule})
         config = config.model_copy(update={"ema": settings})
 
-    search.search(options.run, config, options.decay, options.sigma_rel)
+    search.posthoc(options.run, config, options.decay, options.sigma_rel)

@@ -7,14 +7,15 @@ from functools import cache, partial
 from torch import nn
 
 import ema
+from ema.posthoc.search import winner
 from ema.schedules import Schedule
 from trainer import console
 from trainer.config.schema import Config
 from trainer.parallel import ranks
 from trainer.parallel.sharding import from_main
-from trainer.runs import grid
+from trainer.runs import snapshots
+from trainer.runs.search import Metrics, raw_trial, save, score_averages
 from trainer.runs.weights import Weights
-from trainer.store.metrics import select
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
 from trainer.train.state import AUTO, RAW, load_into
@@ -24,37 +25,31 @@ def search(monitor: Monitor, stops: StopRequests, config: Config) -> str | None:
     """Returns the name of the average that won. The raw weights are only in the checkpoint then."""
     state, run = monitor.state, monitor.checkpoints.run
     step, task = state.progress.step, state.task
-    schedules = grid.schedules(config.ema, step)
-    rows, scores = [grid.raw_row(step, monitor.metrics[RAW]["val"])], {}
-    monitor.bar.close()
     # With the facts at hand no task is built, which would need the other ranks.
     fresh_model = cache(partial(Weights(run, config).new_model, state.facts))
-    with console.ProgressBar(len(schedules), unit="average") as bar:
-        for done, (name, schedule) in enumerate(schedules.items(), start=1):
-            if stop := state.runtime.highest(max(stops.pending, default=0)):
-                stops.honour(stop)
-            if (rebuilt := _load(monitor, fresh_model, schedule)).reliable:
-                rows.append(grid.row(name, schedule, rebuilt, monitor.evaluator.score("val")))
-                scores[name] = rows[-1]["val"][task.metric]
-                bar.note(done, f"{name}: val {task.metric} {console.number(scores[name])}")
-            else:
-                bar.note(done, f"{name}: cannot be rebuilt")
-            bar.update()
-    if not scores:
+
+    def evaluate(schedule: Schedule) -> tuple[ema.posthoc.Rebuilt, Metrics | None]:
+        if stop := state.runtime.highest(max(stops.pending, default=0)):
+            stops.honour(stop)
+        rebuilt = _load(monitor, fresh_model, schedule)
+        return rebuilt, monitor.evaluator.score("val") if rebuilt.reliable else None
+
+    monitor.bar.close()
+    schedules = snapshots.candidates(config.ema, step)
+    averages = score_averages(schedules, evaluate, task.metric)
+    if (found := winner(averages, task.direction)) is None:
         console.warn(
             "no average can be rebuilt from these snapshots; use ema.snapshot_dtype=float32"
         )
         return None
-    winner = select(scores, task.direction)
-    _load(monitor, fresh_model, schedules[winner])
-    monitor.add_final(AUTO, next(row["val"] for row in rows if row["weights"] == winner))
-    pair = {RAW: RAW, winner: AUTO}
-    best = select(
-        {k: monitor.metrics[v]["val"][task.metric] for k, v in pair.items()}, task.direction
-    )
-    test = monitor.metrics[pair[best]]["test"]
-    ranks.on_main(lambda: grid.save(run, task, step, rows, best, test))
-    return winner
+    _load(monitor, fresh_model, schedules[found])
+    monitor.add_final(AUTO, averages[found].details["val"])
+    # posthoc.json selects as the `posthoc` command does, among the raw weights too.
+    table = {RAW: raw_trial(monitor.metrics[RAW]["val"], task.metric)} | averages
+    best = winner(table, task.direction) or RAW
+    test = monitor.metrics[RAW if best == RAW else AUTO]["test"]
+    ranks.on_main(lambda: save(run, task, step, table, best, test))
+    return found
 
 
 def _load(
@@ -64,7 +59,7 @@ def _load(
     model, weights = monitor.state.model, {}
 
     def rebuild() -> ema.posthoc.Rebuilt:
-        rebuilt = grid.rebuild(monitor.checkpoints.run, schedule, None, fresh_model)
+        rebuilt = snapshots.rebuild(monitor.checkpoints.run, schedule, None, fresh_model)
         weights.update(rebuilt.weights)
         return replace(rebuilt, weights={})
 

@@ -5,12 +5,11 @@ import os
 import shutil
 from collections import Counter
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from ema.files import save_tensors
+from ema.files import atomic_output, save_tensors
 from trainer.errors import UserError, blaming
 from trainer.runs import instructions
 from trainer.runs.libraries import SAVERS, library_of
@@ -28,19 +27,20 @@ def write_file(
     carried = _carried(weights, ask_task=False) | origin
     if dtype:
         state = {key: _cast(key, value, dtype) for key, value in state.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix != ".safetensors":
-        save_file(metadata.attached(state, carried), path)
-    elif others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+    others = [key for key, value in state.items() if not isinstance(value, torch.Tensor)]
+    if others and path.suffix == ".safetensors":
         raise UserError(f"{others[0]} is no tensor, which safetensors cannot hold; use a .pt file")
-    else:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".safetensors":
         save_tensors(path, state, {"format": "pt", **metadata.as_header(carried)})
+    else:
+        save_file(metadata.attached(state, carried), path)
 
 
 def write_folder(
     weights: Weights, state: State, path: Path, dtype: str | None, merge: bool, origin: Metadata
 ) -> str:
-    """Written aside and then renamed. Returns how to open it, with {} for the folder."""
+    """Returns how to open it, with {} for the folder."""
     model: Any = weights.new_model().get_submodule(weights.part)
     if (library := library_of(model)) is None:
         problem = (
@@ -62,25 +62,21 @@ def write_folder(
         torch.nn.Module.to(model, getattr(torch, dtype))
     carried, library = _carried(weights, ask_task=True) | origin, library_of(model) or library
     name = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
-    path.parent.mkdir(parents=True, exist_ok=True)
     with (
-        TemporaryDirectory(".partial", ".", path.parent) as aside,
         blaming("export"),
+        atomic_output(path, _replace_model) as folder,
         weights.run.as_launched(),
     ):
-        (folder := Path(aside, "model")).mkdir()
+        folder.mkdir()
         opening = SAVERS[library](model, carried, folder)
         if instructions.write(library, carried, folder, name):
             opening += "\nTo get the run's scores, prepare pictures with the code in its README.md"
         listed = carried | {"files": sorted(_files(folder))}
         (folder / metadata.FILE).write_text(json.dumps(listed, indent=2) + "\n")
-        for file in _files(folder).values():  # safetensors ignores the umask
-            file.chmod(folder.stat().st_mode & 0o666)
-        _move(folder, path)
     return opening
 
 
-def _move(folder: Path, path: Path) -> None:
+def _replace_model(folder: Path, path: Path) -> None:
     """Of a folder that exists, only the model is replaced, since people keep notes beside one."""
     if not path.exists():
         folder.rename(path)
@@ -114,7 +110,7 @@ def _merged(model: Any) -> Any:
 
 
 def _refuse_changes_to_the_base(model: Any, state: State) -> None:
-    """An adapter's folder has no room for them. `model` is as it was built."""
+    """An adapter's folder cannot hold them. `model` must still be as it was built."""
     own = model.state_dict()
     adapters = f".{model.active_adapter}"
     for key, value in state.items():

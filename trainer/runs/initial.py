@@ -1,30 +1,26 @@
 """`train.init_from`: the weights that a new run starts with."""
 
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-import ema
+from ema.checkpoints import UndecidedError
 from tasks import DatasetTask, Task
 from trainer import console
 from trainer.config.schema import Config, Train
 from trainer.errors import UserError, blaming
-from trainer.runs import head
+from trainer.runs import head, weight_files
 from trainer.runs.weights import State, Weights
-from trainer.store import metadata, pickles
+from trainer.store import metadata
 from trainer.store.run import Run
 from trainer.train import data_history
-from trainer.train.frozen_base import filled_in
 from trainer.train.state import load_into
 
 
 def load(task: Task, facts: dict[str, Any], model: nn.Module, config: Config) -> None:
-    """None of the source's code is imported or run."""
+    """Put the initial weights into the model. None of the source's code is imported or run."""
     settings, classes = config.train, facts.get("num_classes", 0)
     path = Path(str(settings.init_from)).expanduser()
     run = data_history.source_run(path)
@@ -42,52 +38,11 @@ def load(task: Task, facts: dict[str, Any], model: nn.Module, config: Config) ->
         built = " ".join(f"{key}={value}" for key, value in run.config().model.items())
         problem = f"train.init_from is {run}, whose weights do not fit this model"
         raise UserError(f"{problem}; use its kind of data and its model ({built})") from error
-    console.say("\n".join(filter(None, [f"Starting from {said}", new_head])))
-    if run and task.needs.trained:  # such a task goes on with what the model knows
-        _compare_data(run, config)
-
-
-def read_file(
-    path: Path, task: Task, model: nn.Module, layout: str | None = None, classes: int = 0
-) -> tuple[nn.Module, Any]:
-    """A file's weights and what they are for: the model, or else the part that an export holds.
-
-    With `classes`, their head may have another number of them.
-    """
-    if path.match("checkpoints/best-*.pt"):  # a run's, which may only name its frozen base
-        pickles.refuse_objects(stored := pickles.load(path), path)
-        whole = filled_in(stored, lambda: model)
-        return model, SimpleNamespace(weights=None, raw=whole, format="a run's best weights")
-    if (path / "model_index.json").is_file():  # an exported pipeline of diffusers
-        path = path / "unet"
-    try:
-        return model, _read(path, model, layout, classes)
-    except ValueError:
-        if not (name := task.needs.averaged_part):
-            raise
-    return (part := model.get_submodule(name)), _read(path, part, layout, classes)
-
-
-def _read(path: Path, model: nn.Module, layout: str | None, classes: int) -> ema.Checkpoint:
-    parameters = dict(model.named_parameters())
-    with ExitStack() as resized:
-        while True:
-            try:
-                return ema.read_checkpoint(path, model, format=layout)
-            except ema.ShapeError as error:
-                own = parameters.pop(error.name, None)
-                if own is None or not head.is_of_head(own, error.shape, classes):
-                    raise
-                resized.enter_context(_with_shape(own, error.shape))
-
-
-@contextmanager
-def _with_shape(parameter: Tensor, shape: tuple[int, ...]) -> Iterator[None]:
-    values, parameter.data = parameter.data, parameter.new_zeros(shape)
-    try:
-        yield
-    finally:
-        parameter.data = values
+    console.say(f"Starting from {said}")
+    if new_head:
+        console.say(new_head)
+    if run and task.needs.trained:  # such a task needs the data that the model knows
+        _compare_data(run, config.task)
 
 
 def _from_file(
@@ -98,13 +53,13 @@ def _from_file(
         raise UserError(f"train.init_from is {path}, which is a checkpoint; {fix}")
     with blaming("train.init_from"):
         try:
-            part, found = read_file(path, task, model, settings.init_format, classes)
-        except ValueError as error:
+            part, found = weight_files.read(path, task, model, settings.init_format, classes)
+        except UndecidedError as error:
+            raise ValueError(f"{path}: {error.message('train.init_format={}')}") from None
+        except ValueError:
             if hasattr(model, "peft_config") and (path / "config.json").is_file():
                 fix = f"to put new adapters on it, use model.name={path}"
                 raise ValueError(f"{path} is a whole model, which has no adapters; {fix}") from None
-            # Its advice names the library's keyword.
-            error.args = (re.sub(r" format='(\w+)'", r" train.init_format=\1", str(error)),)
             raise
     wants_raw = settings.init_weights == "raw" or found.weights is None
     if (weights := found.raw if wants_raw else found.weights) is None:
@@ -129,9 +84,9 @@ def _from_run(run: Run, model: nn.Module, settings: Train) -> tuple[State, str]:
     return state, f"{name} at step {step} of {settings.init_from}"
 
 
-def _compare_data(run: Run, config: Config) -> None:
+def _compare_data(run: Run, ours: Mapping[str, Any]) -> None:
     theirs = run.config().task
     for key in ("data", "image_size"):
-        if key in theirs and config.task.get(key) not in (None, theirs[key]):
-            difference = f"task.{key}={theirs[key]}, and this run has {config.task[key]}"
+        if key in theirs and ours.get(key) not in (None, theirs[key]):
+            difference = f"task.{key}={theirs[key]}, and this run has {ours[key]}"
             console.warn(f"{run} was trained with {difference}; give its data settings")

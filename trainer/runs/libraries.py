@@ -25,7 +25,7 @@ def _timm(model: Any, metadata: Metadata, folder: Path) -> str:
     from timm.models import save_for_hf
 
     published = model.pretrained_cfg
-    # What describes the published weights: their classes, and how those were tested.
+    # Drop what is true only of the published weights: their classes and their test settings.
     stale = ("test_", "label_") if "input_size" in metadata else ()
     model.pretrained_cfg = {k: v for k, v in published.items() if not k.startswith(stale)}
     model.pretrained_cfg |= {key: metadata[key] for key in _PREPROCESSING if key in metadata}
@@ -50,7 +50,7 @@ def _transformers(model: Any, metadata: Metadata, folder: Path) -> str:
 def _peft(model: Any, metadata: Metadata, folder: Path) -> str:
     model.save_pretrained(folder)
     _save_processor(metadata, folder)
-    kind = "ForCausalLM" * (model.active_peft_config.task_type == "CAUSAL_LM")
+    kind = "ForCausalLM" if model.active_peft_config.task_type == "CAUSAL_LM" else ""
     return f'peft.AutoPeftModel{kind}.from_pretrained("{{}}")'
 
 

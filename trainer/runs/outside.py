@@ -8,7 +8,7 @@ from typing import Any
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
-from trainer.runs.initial import read_file
+from trainer.runs import weight_files
 from trainer.runs.libraries import library_of
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata
@@ -18,12 +18,12 @@ _OF_A_FOLDER = ("*.safetensors", "*.bin", "model_index.json")
 
 
 def holds_weights(path: Path) -> bool:
-    """A folder such as a run's `raw` does not, and so cannot hide the weights of its name."""
+    """False for a folder of logs such as a run's `raw`, so `--weights raw` still names weights."""
     return path.is_file() or any(any(path.glob(pattern)) for pattern in _OF_A_FOLDER)
 
 
 def read(run: Run, config: Config, path: Path, typed: Collection[str]) -> tuple[Weights, State]:
-    """They get their own preprocessing, except for the settings whose keys were `typed`."""
+    """The weights keep their own preprocessing, except for the settings that the user `typed`."""
     carried = metadata.read(path)
     _check_classes(carried, metadata.of_run(run), path)
     own = metadata.of_splits(run)["split_by"]
@@ -44,7 +44,7 @@ def read(run: Run, config: Config, path: Path, typed: Collection[str]) -> tuple[
             task.model = weights.evaluator.model = kind.from_pretrained(path).to(device)
         return weights, task.model.state_dict()
     with blaming("--weights"):
-        part, found = read_file(path, task, model)
+        part, found = weight_files.read(path, task, model)
     state = found.weights or found.raw or {}
     if part is not model:  # the other parts are the run's
         state = weights.read("raw")[2] | {f"{weights.part}.{k}": v for k, v in state.items()}

@@ -1,5 +1,6 @@
 """Getting any of a run's weights back, and scoring them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, blaming
 from trainer.parallel.runtime import Runtime
-from trainer.runs import grid
+from trainer.runs import snapshots
 from trainer.store import checkpoints, pickles
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
@@ -33,7 +34,7 @@ class Weights:
     """Reading needs the model's builder only for a frozen base, and the data only to recompute."""
 
     def __init__(self, run: Run, config: Config, stand_in: nn.Module | None = None) -> None:
-        """A `stand_in` for the run's model gives the frozen base, so that no code of it is run."""
+        """With a `stand_in`, the frozen base comes from that model, and no code of the run runs."""
         self.run, self.config, self._stand_in = run, config, stand_in
 
     def read(self, name: str | None) -> tuple[str, int, State]:
@@ -56,21 +57,13 @@ class Weights:
         if name.startswith("posthoc") and name not in self.run.summary().get("metrics", ()):
             return name, *self._rebuilt(name)
         saved = self._checkpoint
-        step, state = saved["progress"]["step"], ema.unwrapped_state_dict(saved["model"])
+        step, state = saved["progress"]["step"], self._raw
         if name == RAW:
             return name, step, state
         averages = saved.get("ema", {}).get("averages", {})
         if name not in averages:
-            known = [
-                RAW,
-                *averages,
-                *[AUTO] * self.config.ema.search,
-                "best",
-                "last",
-                "best:NAME",
-                *["posthoc"] * bool(self.config.ema.snapshot_every),
-            ]
-            raise UserError(f"--weights is {name}; this run has {', '.join(known)}")
+            known = ", ".join(self._names(averages))
+            raise UserError(f"--weights is {name}; this run has {known}")
         return name, step, self.finished(_overlay(state, name, saved))
 
     def newest_raw(self, rebuilt: ema.posthoc.Rebuilt | None = None) -> tuple[int, State]:
@@ -83,7 +76,7 @@ class Weights:
     def rebuild(self, schedule: Schedule, step: int | None = None) -> ema.posthoc.Rebuilt:
         if not self.config.ema.snapshot_every:
             raise UserError(f"{self.run} has no snapshots; use +ema=posthoc or ema.snapshot_every")
-        rebuilt = grid.rebuild(self.run, schedule, step, lambda: self.fresh_model)
+        rebuilt = snapshots.rebuild(self.run, schedule, step, lambda: self.fresh_model)
         base = filled_in(rebuilt.references, lambda: self.fresh_model)
         return replace(rebuilt, weights=rebuilt.weights | base, references={})
 
@@ -113,30 +106,30 @@ class Weights:
         with run.as_launched():
             task = build.build_task(config, run, runtime := Runtime(config.train), history)
             model = build.build_model(config, run, build.facts_of(task))[0]
-            more = self._stand_ins(task, runtime.place(model))
+            more = self._teacher_and_reference(task, runtime.place(model))
             build.set_up(task, model, config, run, runtime.device, **more)
             data_history.check_for_scoring(run, task, history)
         return Evaluator(task, runtime)
 
-    def _stand_ins(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
+    def _teacher_and_reference(self, task: Task, model: nn.Module) -> dict[str, nn.Module]:
         """The last checkpoint's teacher and reference, since a task may evaluate with them."""
         found, needs = {}, task.needs
-        for need in ["teacher"] * needs.teacher + ["reference"] * needs.reference:
-            saved = self._checkpoint
-            state = ema.unwrapped_state_dict(saved["model"])
-            if need == "teacher":
-                load_into(model, _overlay(state, next(iter(saved["ema"]["averages"])), saved))
-            else:
-                load_into(model, state | next(iter(saved["reference"]["averages"].values())))
-            part = needs.averaged_part if need == "teacher" else ""
-            found[need] = frozen_copy(model.get_submodule(part)).view()
+        if needs.teacher:
+            first = next(iter(self._checkpoint["ema"]["averages"]))
+            load_into(model, _overlay(self._raw, first, self._checkpoint))
+            found["teacher"] = frozen_copy(model.get_submodule(needs.averaged_part)).view()
+        if needs.reference:
+            initial = next(iter(self._checkpoint["reference"]["averages"].values()))
+            load_into(model, self._raw | initial)
+            found["reference"] = frozen_copy(model).view()
         return found
 
     def exported(self, state: State) -> State:
         """Only the task's `averaged_part`, under its own names."""
-        prefix = self.part and f"{self.part}."
-        own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
-        return own if prefix else state
+        if not self.part:
+            return state
+        prefix = f"{self.part}."
+        return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
     @property
     def part(self) -> str:
@@ -157,7 +150,7 @@ class Weights:
 
     @cached_property
     def fresh_model(self) -> nn.Module:
-        """One that is only read, for its frozen base."""
+        """A new model that is never changed, from which the frozen base is read."""
         return self.new_model()
 
     def metadata(self, ask_task: bool) -> dict[str, Any]:
@@ -178,18 +171,34 @@ class Weights:
         saved = checkpoints.load_shared(latest, {}, without=unneeded)
         return filled_in(saved, self.new_model)
 
+    @property
+    def _raw(self) -> State:
+        return ema.unwrapped_state_dict(self._checkpoint["model"])
+
+    def _names(self, averages: Iterable[str]) -> list[str]:
+        """What `--weights` may be."""
+        names = [RAW, *averages]
+        if self.config.ema.search:
+            names.append(AUTO)
+        names += ["best", "last", "best:NAME"]
+        if self.config.ema.snapshot_every:
+            names.append("posthoc")
+        return names
+
     def _selected(self) -> str:
         if "selected" in (summary := self.run.summary()):
             return summary["selected"]
         if not (lines := curves(self.run.rows(), "val", summary.get("metric", ""))):
-            raise UserError(f"{self.run} has selected nothing{_why(summary)}; give --weights NAME")
+            raise UserError(
+                f"{self.run} has selected nothing{_cause(summary)}; give --weights NAME"
+            )
         name = select({name: line[max(line)] for name, line in lines.items()}, summary["direction"])
         console.warn(f"{self.run} has not finished; {name} led at its last evaluation")
         return name
 
     def _best(self, name: str) -> tuple[str, int, State]:
         if not (best := (summary := self.run.summary()).get("best")):
-            raise UserError(f"{self.run} has no best weights{_why(summary)}; give --weights NAME")
+            raise UserError(f"{self.run} has no best weights{_cause(summary)}; give --weights NAME")
         if name:
             best = self._best_of(name, summary)
         path = self.run.path / "checkpoints" / best["file"]
@@ -237,18 +246,19 @@ class Weights:
         return state
 
     def _schedule_named(self, name: str) -> Schedule:
-        if not (match := grid.NAME.fullmatch(name)):
+        if (schedule := snapshots.schedule_named(self.config.ema, name)) is None:
             fix = "or name an average such as posthoc-ema-0.99 or posthoc-power-0.1"
             raise UserError(f"--weights is {name}; run {self.run.command('posthoc')} first, {fix}")
-        return grid.schedule(self.config.ema, match[1], float(match[2]))
+        return schedule
 
 
-def _why(summary: State) -> str:
+def _cause(summary: State) -> str:
     cause = "no score was finite" if "metrics" in summary else "it has no evaluation yet"
     return f" ({summary.get('error', cause)})"
 
 
 def _overlay(state: State, name: str, saved: State) -> State:
+    """`state` with the tensors of the checkpoint's average of that name."""
     average = {key: saved["ema"]["averages"][name][own] for key, own in saved["averaged"].items()}
     if lost := average.keys() - state.keys():
         problem = f"the model's state dict has no {min(lost)}"

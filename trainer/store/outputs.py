@@ -1,4 +1,4 @@
-"""Where a command may write: over a user's file only with --force, and never over a run's needs."""
+"""Where a command may write: over a user's file only with --force, and never over a run's."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,14 +15,15 @@ MODEL_FILES = (*_CONFIGS, "model.safetensors*", "adapter_model.*", *_SHARDS)
 """Patterns of the files that a library loads a model from."""
 
 
-def check(typed: Path, flag: str, runs: Iterable[Run], replace: bool) -> None:
-    """`runs` are those that the command reads."""
+def check(typed: Path, flag: str, runs: Iterable[Run], replace: bool | None) -> None:
+    """`runs` are those that the command reads. `replace` is its --force, or None if it has none."""
     path = typed.expanduser()
     in_use = path.is_file() or (path.is_dir() and any(path.iterdir()))
-    if need := _need(path, list(runs), in_use):
+    if need := _why_needed(path, list(runs), in_use):
         raise UserError(f"{flag} is {typed}, {need}; choose another name")
     if in_use and not replace:
-        raise UserError(f"{flag} is {typed}, which exists; choose another name, or add --force")
+        other = "remove it" if replace is None else "add --force"
+        raise UserError(f"{flag} is {typed}, which exists; choose another name, or {other}")
     if in_use and path.is_dir() and not (_holds(path, _CONFIGS) and _holds(path, _WEIGHTS)):
         raise UserError(f"{flag} is {typed}, a folder of other files; choose another name")
 
@@ -31,7 +32,8 @@ def _holds(folder: Path, patterns: Iterable[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _need(path: Path, runs: list[Run], in_use: bool) -> str | None:
+def _why_needed(path: Path, runs: list[Run], in_use: bool) -> str | None:
+    """The end of a sentence, if a run or the working directory would suffer from a write there."""
     places = {path.resolve(), path.parent.resolve() / path.name}  # a link, and what it points to
     for place in places:
         for part in (place, *place.parents):
@@ -42,7 +44,9 @@ def _need(path: Path, runs: list[Run], in_use: bool) -> str | None:
             return f"which holds the run {inside[0]}"
         if Path.cwd().is_relative_to(path.resolve()):
             return "which holds the working directory"
-    for run in [*runs, *_neighbours(runs)] if in_use else runs:
+    if in_use:
+        runs = [*runs, *_neighbours(runs)]
+    for run in runs:
         for key, needed in _named_paths(run):
             # Even a new file in a model's folder may be loaded in place of its weights.
             is_model = key.startswith("model.") or key == "task.tokenizer"

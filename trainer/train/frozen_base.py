@@ -24,19 +24,19 @@ class FrozenBase:
         self._known: dict[str, tuple[torch.dtype, int, int]] = {}
 
     def mark(self, parameters: Iterable[Tensor]) -> None:
-        """The builder calls this. What it then computes from them may differ on another machine."""
+        """The builder calls this right after loading, since only those values can be had again."""
         self._marked |= {p: (p.dtype, _of_values(p)) for p in parameters if not p.is_meta}
 
     def find_in(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             marked = None if parameter.requires_grad else self._marked.get(parameter)
             if marked and _still_is(parameter, *marked):
-                # Anew, since it may have been cast.
+                # Computed again, since the builder may have cast it.
                 self._known[name] = parameter.dtype, _of_values(parameter), _checksum(parameter)
         self._marked = {}
 
     def follow_main(self) -> None:
-        """For ranks whose models have no values yet."""
+        """Take rank 0's findings, since under FSDP the other ranks have no values yet."""
         self._known = ranks.on_main(lambda: self._known)
 
     @property
@@ -44,7 +44,7 @@ class FrozenBase:
         return self._known.keys()
 
     def reference(self, name: str, tensor: Tensor) -> str | None:
-        """What stands for a tensor, an average too, that still equals the base."""
+        """The string to store in place of a tensor or its average, if that equals the base."""
         if name not in self._known:
             return None
         dtype, values, checksum = self._known[name]
@@ -102,7 +102,7 @@ def _still_is(tensor: Tensor, dtype: torch.dtype, checksum: int) -> bool:
 
 
 def _of_values(tensor: Tensor) -> int:
-    """A checksum that takes -0.0 for 0.0, which is what an average makes of it."""
+    """A checksum that takes -0.0 for 0.0, which is what averaging makes of it."""
     bits = tensor.detach().view(kind := _BITS[tensor.element_size()])
     return _checksum(bits.masked_fill(bits == torch.iinfo(kind).min, 0))
 

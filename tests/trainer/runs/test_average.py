@@ -71,7 +71,7 @@ def test_it_warns_of_an_average_that_is_too_short(cli, line):
         ("run -o score.py", "exists"),
         ("nothing -o out", "nothing does not exist"),
         ("run/step-0.safetensors -o out", "the only checkpoint"),
-        ("run --last 99 -o out", "--last is 99, but there are 17"),
+        ("run --last 99 -o out", "set --last to a whole number from 1 to 17"),
         ("run --decay 99.9 -o out", "decay is 99.9"),
         ("run --decay 0.9 0.99 -o out", "give one value, or add --score"),
         ("run --decay 0.9 --anneal sqrt -o out", "each set the coefficients"),

@@ -1,0 +1,72 @@
+"""A run's own checkpoints as sources for `average`. The library knows nothing of a run's folder."""
+
+import glob
+import json
+from pathlib import Path
+from typing import NoReturn
+
+import ema
+from ema.checkpoints import DistributedFolder, LazyCheckpoint, open_checkpoint
+from trainer.errors import UserError
+
+
+class RunCheckpoint(LazyCheckpoint):
+    """The raw weights in one of a run's checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        stored = DistributedFolder(path).stored
+        model = {k.removeprefix("model/"): t for k, t in stored.items() if k.startswith("model/")}
+        self.weights = ema.unwrapped_state_dict(model)
+        try:
+            self.step = json.loads((path / "manifest.json").read_bytes())["step"]
+            entries = ema.unwrapped_state_dict(open_checkpoint(path / "state.pt").load()["model"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged; leave it out") from None
+        if lacking := [name for name in entries if name not in self.weights]:
+            self.notes.append(
+                f"The run's checkpoints hold no tensor for {len(lacking)} entries, such as "
+                f"{lacking[0]}, as for a frozen base. A file of the average lacks them too; "
+                "a folder has them."
+            )
+
+    def write_like(self, path: Path) -> NoReturn:
+        raise UserError("a run's checkpoint is no use without its run; write a .safetensors file")
+
+
+def read(path: Path) -> LazyCheckpoint:
+    """The reader that the library is given."""
+    return RunCheckpoint(path) if _is_ours(path) else open_checkpoint(path)
+
+
+def expanded(sources: list[str]) -> list[str | Path]:
+    """With the checkpoints of a run in place of that run, its `checkpoints`, or a glob of runs."""
+    found: list[str | Path] = []
+    for source in sources:
+        path = Path(source).expanduser()
+        matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+        own = [step for match in matches for step in _checkpoints_in(match)]
+        found += own or [source]
+    return found
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    run = checkpoint.absolute().parent.parent
+    return run if (run / "run.json").is_file() and _is_ours(checkpoint) else None
+
+
+def refuse_damage(paths: list[Path]) -> None:
+    """A run's checkpoints have checksums. Checking reads them whole, so pass only those in use."""
+    for path in filter(run_of, paths):
+        from trainer.store import checkpoints  # here, as it takes long to import
+
+        if damage := checkpoints.damage(path):
+            raise UserError(f"{path} is damaged ({damage}); leave it out")
+
+
+def _checkpoints_in(folder: Path) -> list[Path]:
+    return sorted(filter(_is_ours, [*folder.glob("step-*"), *folder.glob("checkpoints/step-*")]))
+
+
+def _is_ours(path: Path) -> bool:
+    return all((path / name).is_file() for name in (".metadata", "manifest.json", "state.pt"))
