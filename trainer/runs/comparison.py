@@ -80,7 +80,9 @@ def compare(runs: list[Run]) -> list[list[Result]]:
 
 def table(results: list[Result]) -> str:
     def spread(mean: float | None, deviation: float | None, sign: str = "") -> str:
-        text = "-" if mean is None else sign * (mean >= 0) + console.number(mean)
+        if mean is None:
+            return "-"
+        text = (sign if mean >= 0 else "") + console.number(mean)
         return text if deviation is None else f"{text} ± {console.number(deviation)}"
 
     def cells(r: Result) -> list[str]:
@@ -95,11 +97,13 @@ def table(results: list[Result]) -> str:
 
 
 def verdict(results: list[Result]) -> str:
-    caveat = (
-        "\nTraining read the averages marked active: another decay for one needs a new run, and "
-        "raw is not what a run without it would give."
-    )
-    return _winner(results) + caveat * any(result.active for result in results)
+    text = _winner(results)
+    if any(result.active for result in results):
+        text += (
+            "\nTraining read the averages marked active: another decay for one needs a new run, "
+            "and raw is not what a run without it would give."
+        )
+    return text
 
 
 def _winner(results: list[Result]) -> str:
@@ -125,11 +129,11 @@ def _read(run: Run) -> _Record | None:
         summary, rows = {"error": error}, []
     metric, done = summary.get("metric", ""), summary.get("status") == "finished"
     val, test = curves(rows, "val", metric), {}
-    for name, splits in summary["metrics"].items() if done else ():
-        # From the summary, which is written whole, where the log may have lost its end.
-        last = {s: math.nan if m[metric] is None else m[metric] for s, m in splits.items()}
-        val.setdefault(name, {})[summary["step"]] = last["val"]
-        test[name] = {summary["step"]: last["test"]}
+    if done:  # the last scores come from the summary, since the log may have lost its end
+        for name, splits in summary["metrics"].items():
+            last = {s: math.nan if m[metric] is None else m[metric] for s, m in splits.items()}
+            val.setdefault(name, {})[summary["step"]] = last["val"]
+            test[name] = {summary["step"]: last["test"]}
     if not val:
         console.warn(f"{run} is left out: {summary.get('error', 'it has no evaluation yet')}")
         return None
@@ -139,7 +143,7 @@ def _read(run: Run) -> _Record | None:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    """With what the config leaves open, if it changes the result."""
+    """The config, with the values that the run chose itself where those change its result."""
     settings, used = flatten(run.config().plain()), run.read_json("model.json").get("metadata", {})
     settings = {key: value for key, value in settings.items() if not is_secret_key(key)}
     if settings.get("task.mean") is None and any(used.get("mean", ())):
@@ -175,16 +179,17 @@ def _labels(records: list[_Record], differing: list[str]) -> list[str]:
     chosen = [tuple(record.origin["choices"].get(group) for group in presets) for record in records]
     typed = {o.lstrip("+~").partition("=")[0] for r in records for o in r.origin["overrides"]}
 
-    def own_cause(key: str) -> bool:
+    def is_independent(key: str) -> bool:
+        """Whether the user set it, or it differs even between runs of the same presets."""
         seen = set(zip(chosen, (repr(r.settings.get(key)) for r in records), strict=True))
         return key in typed or len(seen) > len(set(chosen))
 
     def label(record: _Record) -> str:
-        pairs = [("+" * (g == "ema") + g, record.origin["choices"].get(g)) for g in presets]
+        pairs = [("+ema" if g == "ema" else g, record.origin["choices"].get(g)) for g in presets]
         pairs += [(key, record.settings.get(key)) for key in shown]
         return " ".join(f"{k}={v}".replace(", ", ",") for k, v in pairs if v is not None)
 
-    shown = list(filter(own_cause, differing))
+    shown = list(filter(is_independent, differing))
     return list(map(label, records))
 
 

@@ -56,13 +56,14 @@ def _identity(result: Result) -> str:
 def _colour(families: list[list[Result]]) -> Shown:
     """The best curves of each family, each average with its raw curve."""
     shown: dict[str, tuple[Result, Any]] = {}
-    room = _CURVES_IN_A_FAMILY[len(families)]
+    most = _CURVES_IN_A_FAMILY[len(families)]
     for members, hue in zip(families, _HUES, strict=False):
         raws = {result.settings: result for result in members if result.weights == "raw"}
         picked: dict[str, Result] = {}
         for result in sorted(members, key=Result.rank):
             pair = {_identity(r): r for r in (raws.get(result.settings, result), result)}
-            picked |= pair if len(picked | pair) <= room else {}
+            if len(picked | pair) <= most:
+                picked |= pair
         curves = [result for identity, result in picked.items() if identity not in shown]
         curves.sort(key=lambda result: (result.weights == "raw", result.decay or 0))
         colours: list[Any] = [*colormaps[hue](np.linspace(1, 0.4, len(curves)))[::-1]]
@@ -89,12 +90,12 @@ def _label(result: Result, results: list[Result]) -> str:
     sharing = [r.settings.split() for r in results if _identity(r) == _identity(result)]
     common = [word for word in result.settings.split() if all(word in s for s in sharing)]
     common = [word for word in common if word != result.weights.replace("ema-", "ema.decay=")]
-    words = [
-        result.weights,
-        *["(active)"] * result.active,
-        *common,
-        *["(unfinished)"] * (not result.finished),
-    ]
+    words = [result.weights]
+    if result.active:
+        words.append("(active)")
+    words += common
+    if not result.finished:
+        words.append("(unfinished)")
     label = textwrap.fill(" ".join(words), 52, max_lines=2, subsequent_indent="  ")
     return label.replace("$", r"\$")  # or Matplotlib would read a formula
 
@@ -126,6 +127,6 @@ def _against_decay(panel: Axes, shown: Shown, families: list[list[Result]]) -> N
     places = sorted(ticks)[:: 1 + len(ticks) // 13]
     panel.set_xlim(min(ticks, default=1) / 2, max(ticks, default=1) * 2)
     panel.set(title=f"last val {families[0][0].metric}", xlabel="decay", xscale="log")
-    panel.set_xticks(places, [ticks[x] for x in places], rotation=45 * (len(places) > 6))
+    panel.set_xticks(places, [ticks[x] for x in places], rotation=45 if len(places) > 6 else 0)
     panel.set_xticks([], minor=True)
     plots.frame(panel, [[result.val_mean for result, _ in shown]])
