@@ -1,4 +1,4 @@
-"""The entry point. It imports torch only once a job starts, so help and errors are quick."""
+"""The entry point. Hydra and torch are imported only when needed, so help and errors are quick."""
 
 import importlib
 import os
@@ -13,22 +13,13 @@ COMMANDS = ("average", "compare", "doctor", "evaluate", "export", "posthoc", "re
 
 
 def main() -> None:
-    put_last(os.curdir)
-    arguments, succeeded = sys.argv[1:], False
+    put_last(os.curdir)  # before any further import, which a user's file could shadow
+    arguments = sys.argv[1:]
     try:
-        if arguments and arguments[0] in COMMANDS:
-            if (
-                arguments[0] != "resume"
-                and importlib.import_module("trainer.parallel.ranks").WORLD_SIZE > 1
-            ):
-                raise UserError(f"{arguments[0]} runs in one process; start it without torchrun")
-            with importlib.import_module("trainer.console").short_warnings():
-                importlib.import_module(f"trainer.cli.{arguments[0]}").main(arguments[1:])
-        elif {"-h", "--help"} & set(arguments):
+        if {"-h", "--help"} & set(arguments) and arguments[0] not in COMMANDS:
             print(page())
         else:
-            importlib.import_module("trainer.cli.launch").main(arguments)
-        succeeded = True
+            _run(arguments)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
@@ -42,9 +33,27 @@ def main() -> None:
         if masked(report := traceback.format_exc()) == report:
             raise
         sys.exit(masked(report))
+
+
+def _run(arguments: list[str]) -> None:
+    """A command, or else a training run."""
+    from trainer import console
+    from trainer.parallel import ranks
+
+    succeeded = False
+    try:
+        if arguments and (command := arguments[0]) in COMMANDS:
+            if command != "resume" and ranks.WORLD_SIZE > 1:
+                raise UserError(f"{command} runs in one process; start it without torchrun")
+            with console.short_warnings():
+                importlib.import_module(f"trainer.cli.{command}").main(arguments[1:])
+        else:
+            from trainer.cli import launch
+
+            launch.main(arguments)
+        succeeded = True
     finally:
-        if ranks := sys.modules.get("trainer.parallel.ranks"):
-            ranks.leave(together=succeeded)
+        ranks.leave(together=succeeded)
 
 
 if __name__ == "__main__":
