@@ -10,16 +10,19 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.cli import folders, sources
 from trainer.config.instantiate import locate
-from trainer.config.paths import put_last
-from trainer.config.schema import Config, from_hydra
+from trainer.config.paths import BUILT_IN, put_last
+from trainer.config.schema import Config, Ema, from_hydra
 from trainer.errors import Diverged, UserError, describe, masked
 from trainer.store.run import Run
+
+_CAPPED = ("warmup", "inverse_power", "ramp", "debiased")  # presets whose decay is a cap
 
 # On import, because a launcher's worker names the job's folder before it calls `main`.
 for name, resolver in folders.RESOLVERS.items():
@@ -57,12 +60,12 @@ def _in_a_sweep(composed: DictConfig, hydra: Any, run: Run) -> float:
     except Exception as error:
         message = str(error) if isinstance(error, UserError | OSError) else None
         print(masked(f"error: {run}: {message or traceback.format_exc()}"), file=sys.stderr)
-        # A failure would end the search, and teach its sampler nothing. Wrong settings should.
+        # A search goes on after a crash or divergence, but stops at a wrong setting.
         if not (worst and (message is None or isinstance(error, Diverged))):
             failure = f"{run}: {describe(error)}"
         result = math.nan
     gc.collect()  # a run's objects refer to each other, and the next job needs their memory
-    if failure:  # raised only here, since Hydra keeps it, and its context would keep the model
+    if failure:  # outside `except`, or the traceback that Hydra keeps would keep the model alive
         raise JobFailed(failure)
     return worst if worst and (result is None or math.isnan(result)) else result
 
@@ -76,11 +79,18 @@ def _train(composed: DictConfig, hydra: Any, run: Run, sweep: Path | None) -> fl
     config = from_hydra(composed, choices)
     if sweep:
         _check_search_direction(hydra.sweeper, config)
-    typed = any(re.match(r"\+*ema\.decay\b", override) for override in overrides)
-    as_written: Any = OmegaConf.to_container(composed)
-    chose_decay = typed or as_written["ema"]["decay"] in sources.FileConfigSource.chosen_decays
+    chose_decay = _chose_decay(config.ema, overrides)
     config, prepared = lifecycle.count_epochs(run, config)
     return lifecycle.execute(run, config, origin, sweep, chose_decay, prepared)
+
+
+def _chose_decay(settings: Ema, overrides: list[str]) -> bool:
+    """False for a preset's own cap, which suits any run length and need not be reached."""
+    if any(re.match(r"\+*ema\.decay\b", override) for override in overrides):
+        return True
+    presets = (yaml.safe_load((BUILT_IN / f"ema/{name}.yaml").read_bytes()) for name in _CAPPED)
+    own = (settings.schedule or {}).get("_target_"), settings.decay
+    return own not in ((preset["schedule"]["_target_"], preset["decay"]) for preset in presets)
 
 
 def _worst_result(sweeper: DictConfig) -> float | None:

@@ -34,9 +34,8 @@ def main(arguments: list[str]) -> None:
     os.environ[folders.LAUNCH] = folders.launch_id()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here instead of being printed
     sources.FileConfigSource.install()
-    sources.FileConfigSource.chosen_decays.clear()
     Preflight.sweep_folder = None
-    sys.argv[1:] = [*settings, *_unnamed(settings), *flags]
+    sys.argv[1:] = [*settings, *_excluded_from_name(settings), *flags]
     try:
         with hydra_private.composing_once():
             hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
@@ -51,15 +50,15 @@ def main(arguments: list[str]) -> None:
         print(f"warning: {listed}", file=sys.stderr)
 
 
-def _unnamed(settings: list[str]) -> list[str]:
-    """Keeps what comes from the environment out of folders' names, where Hydra would resolve it."""
+def _excluded_from_name(settings: list[str]) -> list[str]:
+    """An override that keeps interpolations, and so any secrets, out of the folder's name."""
     keys = [overrides.parse(each).key_or_group for each in settings if "${" in each]
     return [f"hydra.job.config.override_dirname.exclude_keys=[{','.join(keys)}]"] if keys else []
 
 
 def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
-    """Hydra's options, and the flags alone: it takes overrides only in one unbroken row."""
-    arguments = [  # --info may take a value, and an override is none
+    """Hydra's options, and the flags alone, since Hydra allows no flag between two overrides."""
+    arguments = [  # or --info would take the next override for its value
         "--info=all" if argument in ("--info", "-i") and "=" in following else argument
         for argument, following in pairwise([*arguments, ""])
     ]

@@ -1,11 +1,10 @@
-"""How Hydra reads config files here: as editors save them, within limits, and none hidden."""
+"""How Hydra reads config files here: as editors save them, within limits, and without secrets."""
 
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -17,16 +16,11 @@ from trainer.config.paths import BUILT_IN
 from trainer.errors import UserError
 
 USER_FOLDER_VARIABLE = "EMA_TRAINER_CONFIG_DIR"
-# Their decay is a cap for runs of any length, which a short run need not reach.
-_CAPPED = [BUILT_IN / f"ema/{n}.yaml" for n in ("warmup", "inverse_power", "ramp", "debiased")]
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 10_000, 32
 
 
-# Hydra lets a source stay registered only if it has the name of its own.
+# Hydra keeps a replaced source registered only if the class has the original's name.
 class FileConfigSource(hydra_private.FileSource):
-    chosen_decays: ClassVar[list[Any]] = []
-    """What this launch's files set `ema.decay` to. The composed config cannot tell who set it."""
-
     def load_config(self, config_path: str) -> ConfigResult:
         if not self.is_config(config_path):
             return super().load_config(config_path)
@@ -40,9 +34,6 @@ class FileConfigSource(hydra_private.FileSource):
         plain: Any = OmegaConf.to_container(config)
         if (safe := secrets.concealed(plain, str(Path(name).parent))) != plain:
             config = OmegaConf.create(safe)
-        with suppress(LookupError, TypeError, AttributeError):
-            section = plain.get("ema", plain) if name.startswith("ema/") else plain["ema"]
-            self.chosen_decays.extend([] if path in _CAPPED else [section["decay"]])
         # Hydra stops looking for `# @package` at a document marker.
         header = self.header(re.sub(r"(?m)^---\s*$", "", text))
         return ConfigResult(self.provider, self.full_path(), config, header)

@@ -79,8 +79,8 @@ def test_a_file_that_hydra_cannot_see(cli, file, line, message):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("experiment/mine", f"{CLEAN}ema:\n  decay: 0.999\n"),
-        ("ema/mine", "defaults: [warmup, _self_]\ndecay: 0.999\n"),
+        ("experiment/mine", f"{CLEAN}ema:\n  decay: 0.998\n"),
+        ("ema/mine", "defaults: [warmup, _self_]\ndecay: 0.998\n"),
     ],
     ids=["experiment", "preset"],
 )
@@ -93,6 +93,6 @@ def test_a_decay_in_a_file_warns_as_on_the_command_line(cli, name, content):
     (file := Path(f"conf/{name}.yaml")).parent.mkdir(parents=True)
     file.write_text(content)
     in_file = warnings("file", f"--config-dir conf {name.replace('/', '=')}")
-    assert in_file == warnings("typed", "+ema=warmup ema.decay=0.999")
+    assert in_file == warnings("typed", "+ema=warmup ema.decay=0.998")
     assert "reaches its cap only" in in_file[0] and not warnings("preset", "+ema=warmup")
     assert "its cap" not in cli("-m model=mlp train.steps=100 +ema=warmup,constant")
