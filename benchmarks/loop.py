@@ -83,7 +83,9 @@ def in_turns(*settings: str) -> list[float]:
     loops, seconds = [by_hand(fused=False), by_hand(fused=True)], [0.0, 0.0]
 
     def step_taken(_: Any, step: int) -> None:
-        for index, loop in enumerate(loops if step % EVAL_EVERY == 0 else ()):
+        if step % EVAL_EVERY:
+            return
+        for index, loop in enumerate(loops):
             began = time.perf_counter()
             next(loop)
             seconds[index] += time.perf_counter() - began

@@ -23,7 +23,7 @@ from trainer.parallel.runtime import REPEATABLE_CUBLAS
 from trainer.store.run import Run
 from trainer.train import lifecycle
 
-# Many that are packed, one that is updated alone, and one that spans blocks on any device.
+# Many that are packed, one that is updated alone, and one that is cut into chunks on any device.
 _SIZES = [*[100] * 20, 10_001, 5_000_001]
 _DECAYS, _UPDATES = [0.5, 0.9], 8
 _STRATEGIES = ("state_dict", "parameter_list", "optimizer_state", "rollout")
@@ -119,7 +119,9 @@ def offload(device: torch.device, weights: torch.dtype) -> str:
         _same(_flat(found), _flat(expected.weights(name)), "it differs from an update on the host")
     with offloaded.applied():
         _same(_flat(model), _flat(expected.module()), "the applied weights are not the average")
-    return "bit for bit" + "; on a CPU there is nothing to offload" * (device.type == "cpu")
+    if device.type == "cpu":
+        return "bit for bit; on a CPU there is nothing to offload"
+    return "bit for bit"
 
 
 def no_wait(device: torch.device) -> str:

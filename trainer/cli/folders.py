@@ -21,12 +21,12 @@ _LONGEST_VALUE = 24
 
 
 def as_typed(overrides: ListConfig) -> list[str]:
-    """Hydra's list of a job's overrides, in which reading would resolve any secret."""
+    """A job's overrides without resolving them, which could reveal a secret."""
     unresolved: Any = OmegaConf.to_container(overrides)
     return unresolved
 
 
-def job_folder(number: int, listed: ListConfig, all_in_one: str, sweep: str) -> str:
+def job_folder(number: int, listed: ListConfig, full_name: str, sweep: str) -> str:
     """A job's number and the values that vary in its sweep, such as `3_lr=0.1_seed=2`."""
     overrides = as_typed(listed)
     swept = os.environ.get(SWEPT, "").split(",")
@@ -35,13 +35,13 @@ def job_folder(number: int, listed: ListConfig, all_in_one: str, sweep: str) -> 
     values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     parts = [slug(f"{names[k]}={_shortened(v)}") for k, v in values.items() if k in names]
     short = f"{number}_{'_'.join(parts)[:200]}"
-    # A job that ran before resumes, whatever varied then.
+    # A job with the same overrides keeps its folder, even if other keys were swept then.
     earlier = [file.parent for file in Path(sweep).glob(f"{number}_*/run.json")]
     for run in map(Run, earlier):
         with suppress(UserError):
             if all(o.startswith("sweep=") for o in {*run.origin()["overrides"]} ^ {*overrides}):
                 return run.path.name
-    return short if parts and Path(sweep, short) not in earlier else f"{number}_{slug(all_in_one)}"
+    return short if parts and Path(sweep, short) not in earlier else f"{number}_{slug(full_name)}"
 
 
 def _shortened(value: str) -> str:

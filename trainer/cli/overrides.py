@@ -20,7 +20,7 @@ MAX_LENGTH, MAX_DEPTH = 10_000, 16
 
 # These groups have a default, so Hydra would refuse the plus that people expect to type.
 _GROUP_WITH_PLUS = re.compile(r"\+(ema|experiment|sweep)=")
-# The task files leave these out, because a user's `task._target_` gets every key that they have.
+# These need no plus. The task files omit them, or a user's `task._target_` would be passed them.
 _OPTIONAL = re.compile(
     r"task\.((transform|reward)(\.\w+)*|mixup|cutmix|label_smoothing|max_length)|phases\..+"
 )
@@ -92,8 +92,10 @@ def _parses(override: str) -> bool:
 
 def _refuse_decimal_comma(key: str, value: str) -> None:
     """Hydra reads 0,999 as the two values 0 and 999."""
-    fraction = r"(?<![\d.])0,(?!1(?!\d))\d+(?![\d.e])" if key.endswith(_FRACTIONS) else r"(?!)"
-    if re.search(fraction, value) or re.fullmatch(r"\d+,0\d+", value):
+    fraction = key.endswith(_FRACTIONS) and re.search(
+        r"(?<![\d.])0,(?!1(?!\d))\d+(?![\d.e])", value
+    )
+    if fraction or re.fullmatch(r"\d+,0\d+", value):
         meant = re.sub(r"(?<![\d.])(\d+),(\d+)(?![\d.])", r"\1.\2", value)
         fix = f"write a decimal point ({meant}), and no thousands separator"
         raise UserError(f"{key} is {value}, and a comma separates values; {fix}")
@@ -133,7 +135,7 @@ def changed_config(run: Run, changes: list[str]) -> schema.Config:
 
 
 def asks_to_recompute(changes: list[str]) -> bool:
-    """If so, any weights get fresh statistics, and not only the averages of the last step."""
+    """Whether this command asks for fresh statistics, which then apply to any weights."""
     return "ema.buffers=recompute" in (change.lstrip("+") for change in changes)
 
 

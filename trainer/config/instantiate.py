@@ -41,14 +41,14 @@ def instantiate(
     # Facts and arguments stay out of the config, where OmegaConf would convert them.
     node = {"_convert_": "all"} | _checked(key, settings | dict.fromkeys(facts), arguments)
     deferred = node.get("_partial_", False)
-    with blaming(key), _unwrapping(key, settings):
+    with blaming(key), _explaining_errors(key, settings):
         # Given both, Hydra would drop `_args_` for `arguments`.
         further = node.pop("_args_", []) if arguments and not deferred else []
         further = hydra.utils.instantiate(_as_config(further), _convert_=node["_convert_"])
         built = hydra.utils.instantiate(_as_config(node), _partial_=True)
         if arguments or not deferred:
             built = built(*arguments, *further, **facts)
-    if isinstance(built, partial):  # Hydra's subclass would give a schedule another default name
+    if isinstance(built, partial):  # a plain one, since a schedule is named after its type
         built, attributes = partial(built.func, *built.args, **built.keywords), vars(built)
         vars(built).update(attributes)
     return built
@@ -64,7 +64,9 @@ def locate(key: str, path: str) -> Any:
         return hydra_private.locate(path) if inspect.ismodule(found) else found
     except Exception as error:
         try:
-            return hydra_private.locate(path.replace(":", "."))  # this tells why a submodule fails
+            return hydra_private.locate(
+                path.replace(":", ".")
+            )  # its error says why a submodule failed
         except (ImportError, ValueError) as failure:
             if line := users_line(cause := failure.__cause__ or failure):
                 raise UserError(f"{key}: {describe(cause)}{line}") from failure
@@ -76,7 +78,7 @@ def locate(key: str, path: str) -> Any:
 
 
 @contextmanager
-def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
+def _explaining_errors(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
     """Takes a nested target's error out of Hydra's, and says where it came from."""
     try:
         try:
@@ -91,7 +93,7 @@ def _unwrapping(key: str, settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool = True) -> Any:
-    """A copy for Hydra, in which the settings of each target that it `builds` fit that target."""
+    """A copy for Hydra. If it `builds` this node, each target's settings are checked against it."""
     if isinstance(node, str):
         return hydra_private.literal(node)  # the config is resolved already
     if isinstance(node, list):
@@ -100,10 +102,10 @@ def _checked(key: str, node: Any, arguments: tuple[Any, ...] = (), builds: bool 
         return node
     deeper = builds and node.get("_recursive_", True)
     node = {name: _checked(f"{key}.{name}", value, (), deeper) for name, value in node.items()}
-    return _fitted(key, node, arguments) if builds and "_target_" in node else node
+    return _checked_target(key, node, arguments) if builds and "_target_" in node else node
 
 
-def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[str, Any]:
+def _checked_target(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[str, Any]:
     found = locate(f"{key}._target_", path := str(node["_target_"]))
     if inspect.isabstract(found):
         lacking = " and ".join(sorted(found.__abstractmethods__))
@@ -117,15 +119,15 @@ def _fitted(key: str, node: dict[str, Any], arguments: tuple[Any, ...]) -> dict[
     given = [*arguments, *node.get("_args_", ())]
     if len(given) > len(named) and "VAR_POSITIONAL" not in kinds:
         raise UserError(f"{key} is {target}, which takes no value such as {given[-1]!r:.60}")
-    open_ = {p.name: p for p in named[len(given) :]}
+    unfilled = {p.name: p for p in named[len(given) :]}
     for name, value in node.items():
-        if name in open_:
-            node[name] = _as_declared(f"{key}.{name}", value, open_[name].annotation)
+        if name in unfilled:
+            node[name] = _as_declared(f"{key}.{name}", value, unfilled[name].annotation)
         elif name not in _HYDRAS_KEYS and "VAR_KEYWORD" not in kinds:
-            fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in open_])
+            fix = suggest(f"{key}.{name}", [f"{key}.{known}" for known in unfilled])
             problem = f"{key}.{name} (set to {value!r}) is no setting of {target}"
             raise UserError(f"{problem}; drop it with '~{key}.{name}', or {fix}")
-    missing = [name for name, p in open_.items() if p.default is p.empty and name not in node]
+    missing = [name for name, p in unfilled.items() if p.default is p.empty and name not in node]
     if missing and (arguments or not node.get("_partial_")):
         other = ", or choose a model that suits this task" if key == "model" else ""
         raise UserError(f"{key}: {target} needs {missing[0]}; add +{key}.{missing[0]}=...{other}")

@@ -76,7 +76,9 @@ class Ema(Section, frozen=True):
     schedule: Target | None = None  # called with each value of `decay`
     decay: values.Several[values.Decay] | None = None
     sigma_rel: values.Several[values.SigmaRel] | None = None
-    half_life: values.Several[Positive] | None = None  # in samples
+    half_life: values.Several[Positive] | None = (
+        None  # in samples, where ema.HalfLife counts updates
+    )
     every: Steps = 1
     start: Index = 0
     dtype: Literal["float32", "float64", "bfloat16"] | None = None
@@ -150,7 +152,7 @@ class Config(Section, frozen=True):
 
 
 class InEpochs(Config, frozen=True):
-    """Its lengths are only stand-ins until `in_steps`, which needs the data's size."""
+    """Settings whose lengths in epochs are placeholders until `in_steps` gets an epoch's size."""
 
     as_written: dict[str, Any] = pydantic.Field(exclude=True)
 
@@ -179,16 +181,17 @@ def from_hydra(composed: DictConfig, choices: Mapping[str, Any]) -> Config:
         keys = plain[group] if isinstance(plain.get(group), dict) else None
         if keys is not None and "_target_" not in keys and (group in keys or group not in _KEYS):
             raise UserError(f"the {group} file needs the first line: # @package _global_")
-    for key, value in flatten(plain).items() if count else ():
-        if value == in_epochs(count) and not values.is_length(key):
+    for key, value in flatten(plain).items():
+        if count and value == in_epochs(count) and not values.is_length(key):
             problem = f"{key} refers to train.steps, which with train.epochs is not yet known"
             raise UserError(f"{problem}; give a number of steps for one of them")
     as_written: Any = OmegaConf.to_container(settings)
     config = parse(secrets.with_references(plain, as_written))
     no_preset = choices.get("ema") in (None, "none")
     if no_preset or config.ema.strategy is None:
-        fix = "no EMA preset is chosen; add +ema=warmup"
-        fix = fix if no_preset else "ema.strategy is null; name one, or use ema=none"
+        fix = "ema.strategy is null; name one, or use ema=none"
+        if no_preset:
+            fix = "no EMA preset is chosen; add +ema=warmup"
         for key, value in config.ema.plain().items():
             if value != DEFAULTS["ema"][key]:
                 raise UserError(f"ema.{key} is {value!r}, but {fix}")
@@ -207,23 +210,29 @@ def parse(plain: Any) -> Config:
         config = Config.model_validate(counted := values.in_steps(plain, steps_per_epoch=1000))
         return config if counted == plain else InEpochs(**dict(config), as_written=plain)
     except pydantic.ValidationError as error:
-        # A misspelt key comes first, since it may be why another is missing.
-        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    # The location's further parts lie inside one setting's value.
+        raise _explained(error, plain) from None
+
+
+def _explained(error: pydantic.ValidationError, plain: Any) -> UserError:
+    # A misspelt key comes first, since it may be why another is missing.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    # Only the first parts of the location name the setting. The rest point into its value.
     path = [str(part) for part in problem["loc"]]
-    depth = (
-        3 if path[:1] == ["phases"] else 1 + bool(path and isinstance(DEFAULTS.get(path[0]), dict))
-    )
-    path = path[:depth]
+    if path[:1] == ["phases"]:
+        path = path[:3]
+    elif path and isinstance(DEFAULTS.get(path[0]), dict):
+        path = path[:2]
+    else:
+        path = path[:1]
     key, value = ".".join(path) or "the config", problem["input"]
     if problem["type"] == "missing":
-        raise UserError(f"{key} is missing; set it (a config of your own starts from `config`)")
+        return UserError(f"{key} is missing; set it (a config of your own starts from `config`)")
     if problem["type"] == "extra_forbidden":
         known = Phase.model_fields if path[2:] else DEFAULTS[path[0]] if path[1:] else _KEYS
         fix = suggest(key, [".".join([*path[:-1], name]) for name in known])
-        raise UserError(f"{key} (set to {value!r:.60}) is no setting; {fix}")
+        return UserError(f"{key} (set to {value!r:.60}) is no setting; {fix}")
     whole = reduce(getitem, path, plain) if path[1:] else value
-    raise UserError(f"{key} is {whole!r:.80}; {values.fix_for(problem)}")
+    return UserError(f"{key} is {whole!r:.80}; {values.fix_for(problem)}")
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

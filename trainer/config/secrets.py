@@ -29,7 +29,7 @@ _IN_A_URL = re.compile(
     re.IGNORECASE,
 )
 _OPEN_SECTIONS = re.compile(r"(task|model|optimizer|lr_schedule|loggers|phases|ema\.options)\.")
-# They say what a run is, so it records them, wherever they came from.
+# These identify a run, so they are recorded even if they came from the environment.
 _PUBLIC_KEYS = re.compile(r"task\.(root|data|env|field|tokenizer)|model\.(model_)?name|.*_target_")
 _PLAIN_VALUE = re.compile(r"(?i)[-+\d.e]{0,12}|true|false|null")
 _LOOKS_RANDOM = re.compile(r"(?i)(?=.*\d[a-z])[\w+/=-]{12,}")  # unlike `sales_2024`
@@ -72,7 +72,7 @@ def revealed(settings: Any, key: str) -> Any:
 
 
 def checksums(settings: dict[str, Any], salt: str) -> dict[str, str]:
-    """Of the variables that may be ordinary settings. Those named as secrets may be renewed."""
+    """Checksums of the variables that may be ordinary settings. A secret may be renewed."""
     pairs = ((key, name) for key, text in texts(settings) for name in _REFERENCE.findall(text))
     return {
         name: hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt.encode(), _ROUNDS)[:2].hex()
@@ -91,7 +91,7 @@ def check_unchanged(settings: dict[str, Any], salt: str, recorded: dict[str, str
 
 
 def _conceal(key: str, value: Any) -> Any:
-    # A short number under `token` is one of a vocabulary.
+    # A short number under `token` is a vocabulary id.
     is_pin = type(value) is int and ("pass" in key.rpartition(".")[2] or value >= 10**7)
     if not (isinstance(value, str) or is_pin) or (text := str(value)) in ("", "???"):
         return value

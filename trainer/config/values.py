@@ -58,7 +58,7 @@ def fix_for(problem: ErrorDetails) -> str:
     return problem["msg"]
 
 
-def _else(fix: str | Callable[[Any], str]) -> WrapValidator:
+def _on_error(fix: str | Callable[[Any], str]) -> WrapValidator:
     def explain(value: Any, validate: Callable[[Any], Any]) -> Any:
         try:
             return validate(value)
@@ -77,7 +77,7 @@ def _decay_fix(value: Any) -> str:
 
 
 def _with_target(settings: dict[str, Any]) -> dict[str, Any]:
-    if _shape(settings) != "target":
+    if _form(settings) != "target":
         raise ValueError("give it a _target_, the import path of a class or function")
     return settings
 
@@ -103,7 +103,7 @@ def _folder_name(name: str) -> str:
     return name
 
 
-def _shape(value: Any) -> str:
+def _form(value: Any) -> str:
     if isinstance(value, dict):
         return "target" if isinstance(value.get("_target_"), str) else "named"
     return "list" if isinstance(value, list) else "one"
@@ -113,29 +113,33 @@ def _shape(value: Any) -> str:
 _integral = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 _as_list = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
-Whole = Annotated[StrictInt, _integral, _else("use a whole number")]
-Count = Annotated[Whole, Field(ge=1, lt=2**63), _else("use a whole number, 1 or more")]
-Index = Annotated[Whole, Field(ge=0, lt=2**63), _else("use a whole number, 0 or more")]
-Steps = Annotated[Count, _else("use a whole number of steps, 1 or more, or epochs as in 2ep")]
-Number = Annotated[StrictInt | StrictFloat, _else("use a number, with a decimal point")]
-Positive = Annotated[Number, Field(gt=0, lt=math.inf), _else("use a number above 0")]
-Decay = Annotated[Number, Field(ge=0, le=1), _else(_decay_fix)]
-_narrow = _else(f"use a number between 0 and {MAX_SIGMA_REL}")
+Whole = Annotated[StrictInt, _integral, _on_error("use a whole number")]
+Count = Annotated[Whole, Field(ge=1, lt=2**63), _on_error("use a whole number, 1 or more")]
+Index = Annotated[Whole, Field(ge=0, lt=2**63), _on_error("use a whole number, 0 or more")]
+Steps = Annotated[Count, _on_error("use a whole number of steps, 1 or more, or epochs as in 2ep")]
+Number = Annotated[StrictInt | StrictFloat, _on_error("use a number, with a decimal point")]
+Positive = Annotated[Number, Field(gt=0, lt=math.inf), _on_error("use a number above 0")]
+Decay = Annotated[Number, Field(ge=0, le=1), _on_error(_decay_fix)]
+_narrow = _on_error(f"use a number between 0 and {MAX_SIGMA_REL}")
 SigmaRel = Annotated[Positive, Field(lt=MAX_SIGMA_REL), _narrow]
-Flag = Annotated[StrictBool, _else("use true or false")]
-Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _else("give a name")]
-Texts = Annotated[list[str], _as_list, _else("give a string or a list of strings")]
-Globs = Annotated[list[Text], _as_list, _else("give a glob on names, or a list of them")]
-Seconds = Annotated[Positive, Field(le=10**7), _else("give seconds, from above 0 to 10,000,000")]
+Flag = Annotated[StrictBool, _on_error("use true or false")]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True), _on_error("give a name")]
+Texts = Annotated[list[str], _as_list, _on_error("give a string or a list of strings")]
+Globs = Annotated[list[Text], _as_list, _on_error("give a glob on names, or a list of them")]
+Seconds = Annotated[
+    Positive, Field(le=10**7), _on_error("give seconds, from above 0 to 10,000,000")
+]
 _devices = Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-Device = Annotated[str, _devices, _else("use auto, cpu, cuda, cuda:N or mps")]
+Device = Annotated[str, _devices, _on_error("use auto, cpu, cuda, cuda:N or mps")]
 Target = Annotated[dict[str, Any], AfterValidator(_with_target)]
 Group = Annotated[dict[str, Any], AfterValidator(_group)]
-_logger = _else("give a list such as [mlflow,wandb], in which a logger of yours is its import path")
+_logger = _on_error(
+    "give a list such as [mlflow,wandb], in which a logger of yours is its import path"
+)
 Loggers = Annotated[list[str | Target], _as_list, _logger]
 
 T = TypeVar("T")
-_target_or_one = Discriminator(lambda value: "target" if _shape(value) == "target" else "one")
+_target_or_one = Discriminator(lambda value: "target" if _form(value) == "target" else "one")
 _Name = Annotated[str, BeforeValidator(str), AfterValidator(_folder_name)]
 _Entry = Annotated[Annotated[Target, Tag("target")] | Annotated[T, Tag("one")], _target_or_one]
 _few = Field(min_length=1, max_length=MAX_AVERAGES)
@@ -144,7 +148,7 @@ Several = Annotated[
     | Annotated[Target, Tag("target")]
     | Annotated[list[_Entry[T]], _few, Tag("list")]
     | Annotated[dict[_Name, _Entry[T]], _few, Tag("named")],
-    Discriminator(_shape),
+    Discriminator(_form),
 ]
 """One value, a list, or values by name. In place of a value there may be a whole schedule."""
 

@@ -31,7 +31,7 @@ def checkpoint_blocks(model: nn.Module, globs: list[str] | None) -> None:
 def _checkpointed(block: nn.Module, forward: Any, /, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
-    # Only from positional tensors does torch learn whose random state to replay for dropout.
+    # torch replays dropout on the devices of the positional tensors, so it is given all of them.
     tensors = [leaf for leaf in pytree.tree_leaves((inputs, options)) if torch.is_tensor(leaf)]
 
     def compute(*_: Any) -> Any:
@@ -42,7 +42,7 @@ def _checkpointed(block: nn.Module, forward: Any, /, *inputs: Any, **options: An
     return checkpoint(compute, *tensors, use_reentrant=False)
 
 
-@torch.compiler.disable  # it takes no such context
+@torch.compiler.disable  # torch.compile does not support this context_fn
 def _with_buffers(block: nn.Module, compute: Any, tensors: list[Any]) -> Any:
     contexts = nullcontext(), _EarlierBuffers(block)
     return checkpoint(compute, *tensors, use_reentrant=False, context_fn=lambda: contexts)
@@ -57,7 +57,7 @@ class _EarlierBuffers(AbstractContextManager[None]):
 
     def __enter__(self) -> None:
         self._present = list(map(dict, self._tables))
-        self._put(list(map(_cloned, self._earlier)))  # a graph that is kept comes here again
+        self._put(list(map(_cloned, self._earlier)))  # cloned, since retain_graph enters again
 
     def __exit__(self, *_: object) -> None:
         self._put(self._present)

@@ -70,5 +70,5 @@ def _is_block(least: int, name: str, module: nn.Module, parent: nn.Module) -> bo
         return size >= _LARGE
     if getattr(first, "inplace", False):  # neither FSDP nor a second pass lets it change its input
         return False
-    # One of a kind is a part, such as an encoder, which has blocks of its own.
+    # A class that occurs only once, such as an encoder, contains the blocks.
     return size >= least and Counter(map(type, parent))[type(module)] > 1

@@ -1,4 +1,4 @@
-"""Under FSDP the data may choose among a unit's parameters, but not among units."""
+"""Checking that under FSDP all ranks call the same units, and which parameters they use."""
 
 import zlib
 from functools import partial
@@ -12,15 +12,15 @@ from torch.autograd.graph import register_multi_grad_hook
 from trainer.errors import UserError
 from trainer.torch_private import pytree
 
-_CLOSELY_WATCHED = 100  # calls of the model, during which the ranks compare before each unit
+_CHECKED_CALLS = 100  # in the model's first calls, the ranks compare before each unit
 
 Slot = tuple[nn.Module, str]  # where a parameter is, since FSDP puts other objects there in turn
 
 
 class Lockstep:
-    """Checks that all ranks call the same units, and notes which parameters any of them uses.
+    """The data may choose among a unit's parameters, but not among units.
 
-    It asks the other ranks through the host, and so never waits for the device.
+    The ranks compare through the host, so this never waits for the device.
     """
 
     def __init__(self, model: nn.Module, units: dict[nn.Module, list[Slot]]) -> None:
@@ -28,19 +28,21 @@ class Lockstep:
         self._gathered: dict[Slot, Tensor] = {}
         self._used: set[Slot] = set()
         self._calls = self._trace = 0
-        # Else a rank leaves what it has not used out of a reduction in which the others include it.
+        # Otherwise each rank would reduce only the gradients that it has, and they would not match.
         fill: Any = getattr(model, "set_reduce_scatter_unused_params", None)
         self._fills = fill is not None
         if fill:
             fill(True)
-        quietly = torch.compiler.disable
+        uncompiled = torch.compiler.disable
         for number, (unit, slots) in enumerate(units.items()):
             unit.register_forward_pre_hook(
-                quietly(partial(self._enter, f"forward {number}")), prepend=True
+                uncompiled(partial(self._enter, f"forward {number}")), prepend=True
             )
-            unit.register_forward_pre_hook(quietly(partial(self._watch, slots)))
-            unit.register_forward_hook(quietly(partial(self._await_backward, number)), prepend=True)
-        model.register_forward_hook(quietly(self._leave))
+            unit.register_forward_pre_hook(uncompiled(partial(self._watch, slots)))
+            unit.register_forward_hook(
+                uncompiled(partial(self._await_backward, number)), prepend=True
+            )
+        model.register_forward_hook(uncompiled(self._leave))
 
     def settle_gradients(self) -> None:
         """As in one process, a parameter that no rank has used in this step has no gradient."""
@@ -56,7 +58,7 @@ class Lockstep:
 
     def _enter(self, event: str, *_: Any) -> None:
         self._trace = zlib.crc32(event.encode(), self._trace)
-        if self._calls < _CLOSELY_WATCHED:  # before FSDP gathers it, which may never end
+        if self._calls < _CHECKED_CALLS:  # before FSDP gathers the unit, which would hang
             self._compare([])
 
     def _await_backward(self, number: int, _: nn.Module, __: Any, outputs: Any) -> None:

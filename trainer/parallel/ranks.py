@@ -20,7 +20,7 @@ LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if LAUNCHED else 0
 LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", WORLD_SIZE)) if LAUNCHED else 1
 IS_MAIN = RANK == 0
 
-_PATIENCE = timedelta(days=1)
+_LONGEST_WAIT = timedelta(days=1)
 patient_group: Any = None
 """All ranks, for the waits that `train.timeout` does not limit."""
 
@@ -45,7 +45,7 @@ def join() -> Any:
             world_size=WORLD_SIZE,
         )
     if patient_group is None:
-        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        patient_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     return dist
 
 

@@ -47,7 +47,9 @@ class Runtime:
 
     def check_precision(self, model: nn.Module) -> None:
         """fp16 lacks bf16's range, and its loss scaling needs float32 gradients."""
-        for name, parameter in model.named_parameters() if self.scaler.is_enabled() else ():
+        if not self.scaler.is_enabled():
+            return
+        for name, parameter in model.named_parameters():
             if parameter.dtype == torch.bfloat16:
                 problem = f"train.precision is fp16, but the model is bfloat16 (at {name})"
                 raise UserError(f"{problem}; use train.precision=bf16, or a float32 model")
@@ -82,8 +84,8 @@ class Runtime:
         forward: Any = model
         without_sync: Any = nullcontext
         if self.parallel == "ddp":
-            # Looking for unused parameters also fixes the order in which gradients are summed,
-            # which DDP would else change after a process's first step and so at every resume.
+            # With find_unused_parameters, DDP keeps the order in which it sums gradients. It would
+            # otherwise change that after a process's first step, and a resume would not be exact.
             replicated = DDP(_ExposingTensors(model), find_unused_parameters=True)
             forward, without_sync = partial(_first_output, replicated), replicated.no_sync
         return torch.compile(forward) if self.settings.compile else forward, without_sync
@@ -100,15 +102,19 @@ class Runtime:
             foreach_copy_(own, means.split([len(statistic) for statistic in own]))
 
     def share_buffers(self, model: nn.Module) -> None:
-        """Give every rank the buffers of rank 0, whose checkpoint must be true of all."""
-        for module in model.modules() if self.parallel else ():
-            for buffer in () if isinstance(module, BatchNorm) else module.buffers(recurse=False):
-                dist.broadcast(buffer.data, src=0)
+        """Give every rank the buffers of rank 0, since only those are saved."""
+        if not self.parallel:
+            return
+        for module in model.modules():
+            if not isinstance(module, BatchNorm):  # see share_statistics
+                for buffer in module.buffers(recurse=False):
+                    dist.broadcast(buffer.data, src=0)
 
     def mean(self, values: Tensor) -> Tensor:
-        if self.parallel:
-            dist.all_reduce(values)
-        return values / ranks.WORLD_SIZE if self.parallel else values
+        if not self.parallel:
+            return values
+        dist.all_reduce(values)
+        return values / ranks.WORLD_SIZE
 
     def highest(self, value: int) -> int:
         if not self.parallel:
@@ -166,7 +172,7 @@ def find_device(name: str, key: str) -> torch.device:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", ranks.LOCAL_RANK)
     if (device.index or 0) >= present[device.type]:
-        fix = "use cpu" + ", or fewer ranks" * (ranks.WORLD_SIZE > 1)
+        fix = "use cpu, or fewer ranks" if ranks.WORLD_SIZE > 1 else "use cpu"
         raise UserError(f"{key} is {name}, but there is no {device} here; {fix}")
     return device
 

@@ -30,16 +30,16 @@ def shard(
 
     They are sent a unit at a time, so the other ranks' models may be on the meta device.
     """
-    # Autocast stays on, and casts the inputs where that is safe: a diffusion's times are not.
+    # Autocast casts the inputs where that is safe. FSDP would also round a diffusion's times.
     mixed = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-    uses = _uses(model).items()  # a weight that is tied to one outside its block goes to the rest
+    uses = _uses(model).items()  # a block with a weight that is tied to one outside it is no unit
     inner = [unit for unit in blocks if (own := _uses(unit)) and own.items() <= uses]
     if half and mesh.device_type == "cpu":  # whose autocast leaves these layers alone
         for layer in model.modules():
             if isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.weight is not None:
                 layer.register_forward_pre_hook(_cast_to_weight)
     if mesh.device_type == "cpu":
-        _give_freed_memory_back()
+        _release_freed_memory()
     _receive(model.buffers(), mesh)
     units: dict[nn.Module, list[Slot]] = {}
     taken: set[nn.Module] = set()
@@ -68,7 +68,7 @@ def _listed(blocks: list[nn.Module]) -> str:
     return f"{listed}, and the rest as one unit" if blocks else "the whole model as one unit"
 
 
-def _give_freed_memory_back() -> None:
+def _release_freed_memory() -> None:
     """glibc's heap would grow to several models from the blocks that FSDP gathers and frees."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

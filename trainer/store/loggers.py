@@ -29,7 +29,7 @@ class Loggers:
         step: int,
         lengths: Mapping[str, int],
     ) -> None:
-        """`settings` are by weights, and `lengths` are those of the checkpoint of this `step`."""
+        """`settings` are by weights. The logs are cut back to their `lengths` at `step`."""
         self._run, self._names = run, list(settings) if ranks.IS_MAIN else []
         self._trackers, self._boards = trackers, {}
         if ranks.IS_MAIN:
@@ -53,16 +53,18 @@ class Loggers:
             with (self._run.path / "metrics.jsonl").open("ab") as file:
                 file.write(f"{line}\n".encode())
             tagged = {f"{split}/{name}": value for name, value in values.items()}
-            self._tell(weights, methodcaller("scalars", step, tagged))
+            self._log(weights, methodcaller("scalars", step, tagged))
 
     def pictures(self, step: int, weights: str, pictures: Mapping[str, Tensor]) -> None:
-        for name, picture in pictures.items() if ranks.IS_MAIN else ():
+        if not ranks.IS_MAIN:
+            return
+        for name, picture in pictures.items():
             pixels = (picture.float().nan_to_num() * 255).clamp(0, 255).to("cpu", torch.uint8)
             image = to_pil_image(pixels)
             file = self._run.path / weights / (re.sub(r"[^\w-]", "_", name) + ".png")
             with atomic_write(file) as unfinished:
                 image.save(unfinished, "PNG")
-            self._tell(weights, methodcaller("picture", step, name, image))
+            self._log(weights, methodcaller("picture", step, name, image))
 
     def close(self, status: str) -> None:
         for board in self._boards.values():
@@ -78,7 +80,7 @@ class Loggers:
                 os.fsync(file.fileno())
         return {name: file.stat().st_size for name, file in events.items()}
 
-    def _tell(self, weights: str, call: Callable[[Logger], None]) -> None:
+    def _log(self, weights: str, call: Callable[[Logger], None]) -> None:
         call(self._boards[weights])
         for tracker in self._trackers:
-            tracker.tell(weights, call)
+            tracker.log(weights, call)

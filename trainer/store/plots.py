@@ -31,7 +31,7 @@ def draw_run(
     styles = {name: {"color": f"C{n}"} for n, name in enumerate(list(found["val", metric])[1:])}
     for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
         for weights, line in lines.items():
-            style = styles.get(weights, RAW_STYLE) | {"marker": "o" * (len(line) == 1)}
+            style = styles.get(weights, RAW_STYLE) | {"marker": "o" if len(line) == 1 else ""}
             panel.plot(list(line), list(line.values()), label=weights, **style)
         if split == "val":
             point = selected["step"], selected["val"].get(name)

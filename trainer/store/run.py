@@ -67,7 +67,7 @@ class Run:
 
     @property
     def version(self) -> int:
-        """A run keeps the version that it began with, and with that what its settings meant."""
+        """The version that the run began with, which decides what its settings mean."""
         return self.read_json("run.json").get("version", VERSION)
 
     @property
@@ -86,7 +86,7 @@ class Run:
         return (folder if folder.is_dir() else Path.cwd()).resolve()
 
     def record_id(self, weights: str) -> str:
-        """What a tracker knows these weights of this run by, after a resume or a move too."""
+        """A tracker's id for these weights, which survives a resume or a move of the folder."""
         own = self.read_json("run.json").get("id", str(self.path))  # version 1 has none
         return hashlib.sha256(f"{own}/{weights}".encode()).hexdigest()[:16]
 
@@ -121,7 +121,7 @@ class Run:
         lines = file.read_bytes().splitlines() if file.exists() else []
         rows = {n: parse_row(line) for n, line in enumerate(lines, start=1) if line.strip()}
         if note_damage and (damaged := [number for number, row in rows.items() if row is None]):
-            more = f", and so are {len(damaged) - 1} more" * (len(damaged) > 1)
+            more = f", and so are {len(damaged) - 1} more" if damaged[1:] else ""
             console.warn(f"line {damaged[0]} of {self}/metrics.jsonl is cut, and is dropped{more}")
         return list(filter(None, rows.values()))
 
@@ -159,7 +159,7 @@ class Run:
         self.write_json("model.json", card)
 
     def _write(self, name: str, text: str) -> None:
-        from ema.files import atomic_write  # imports torch, which only reading a run can do without
+        from ema.files import atomic_write  # here, so that reading a run needs no torch
 
         with atomic_write(self.path / name) as file:
             file.write_text(text, encoding="utf-8")

@@ -43,7 +43,7 @@ class TensorBoard:
         pass
 
     def hparams(self, settings: Mapping[str, Any]) -> None:
-        """Its row of the HParams table, which shows the first five names that differ."""
+        """Write this run's row of the HParams table."""
         cells = {
             key: value if isinstance(value, int | float | str) else str(value)
             for key, value in settings.items()

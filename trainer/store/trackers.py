@@ -43,7 +43,7 @@ class Tracker:
             with self._guarded():
                 self._loggers[weights] = self._make(weights=weights, **facts)
 
-    def tell(self, weights: str, call: Callable[[Logger], None]) -> None:
+    def log(self, weights: str, call: Callable[[Logger], None]) -> None:
         if not self._failed:
             with self._guarded():
                 call(self._loggers[weights])
@@ -88,7 +88,7 @@ class MLflow:
         run = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
-        # A parameter cannot change, so those of a longer run stand in its config.yaml.
+        # MLflow's parameters cannot change, so only config.yaml shows what a resume changed.
         params = {
             _key(k): str(v)[:6000] for k, v in settings.items() if _key(k) not in run.data.params
         }
@@ -141,7 +141,7 @@ class WandB:
             settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
         )
         self._run.config.update(dict(settings), allow_val_change=True)
-        # W&B's own step may never go back, as a resumed run's does.
+        # W&B's own step cannot go back, and a resumed run's does.
         self._run.define_metric("*", step_metric="step")
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:

@@ -16,7 +16,7 @@ from trainer.parallel.runtime import batch_norms
 class Group:
     globs: list[str]
     names: list[str]
-    """Names, and no parameters, because sharding replaces those."""
+    """Names, because sharding replaces the parameters themselves."""
     frozen: bool | None
     options: dict[str, Any]
 
@@ -51,8 +51,9 @@ def find(model: nn.Module, settings: list[dict[str, Any]]) -> list[Group]:
 def freeze(model: nn.Module, groups: list[Group]) -> None:
     parameters = dict(model.named_parameters())
     for group in groups:
-        for name in group.names if group.frozen is not None else ():
-            parameters[name].requires_grad_(not group.frozen)
+        if group.frozen is not None:
+            for name in group.names:
+                parameters[name].requires_grad_(not group.frozen)
     trained = any(parameter.requires_grad for parameter in parameters.values())
     if not trained and any(group.frozen for group in groups):
         raise UserError("train.groups freezes the whole model; leave some parameters to train")
@@ -61,14 +62,16 @@ def freeze(model: nn.Module, groups: list[Group]) -> None:
 def set_modes(model: nn.Module, groups: list[Group], older_format: bool) -> None:
     """Training mode, except for frozen parts that came in eval mode, and for frozen BatchNorms.
 
-    In a run of an older format, a part's own mode counted, and a BatchNorm had to be frozen whole.
+    An older run keeps the modes of a model that was built in training mode, and counts a BatchNorm
+    as frozen only if both its weight and its bias are.
     """
     as_built = {module: module.training for module in model.modules()}
     if not (older_format and model.training):
         model.train()
-    for part in _frozen_parts(model):
-        for module in () if older_format else part.modules():
-            module.training = as_built[module]
+    if not older_format:
+        for part in _frozen_parts(model):
+            for module in part.modules():
+                module.training = as_built[module]
 
     parameters = dict(model.named_parameters())
     frozen = {parameters[name] for group in groups if group.frozen for name in group.names}

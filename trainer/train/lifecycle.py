@@ -78,7 +78,7 @@ def execute(
             summary = _train(config, state, checkpoints, tracking, log_lengths, stops)
         report.show(run, summary, config.train, config.ema.search, sweep)
         if sweep:
-            stops.honour_late()
+            stops.honour_in_sweep()
     return summary["best"]["value"] if summary["best"] else math.nan
 
 
@@ -115,7 +115,7 @@ def _train(
         loggers = Loggers(run, settings, tracking, state.progress.step, lengths)
         stack.push(lambda failure, *_: loggers.close(_STATUSES.get(failure, "failed")))
         monitor = Monitor(state, config.checkpoint, checkpoints, loggers)
-        stack.enter_context(_saying_what_is_kept(monitor, run))
+        stack.enter_context(_naming_last_checkpoint(monitor, run))
         stack.enter_context(monitor.bar)
         batches = task.batches()
         stack.callback(getattr(batches, "close", lambda: None))  # ends loader workers
@@ -166,7 +166,7 @@ def _logged_settings(config: Config, state: TrainState, run: Run) -> dict[str, d
 
 
 @contextmanager
-def _saying_what_is_kept(monitor: Monitor, run: Run) -> Iterator[None]:
+def _naming_last_checkpoint(monitor: Monitor, run: Run) -> Iterator[None]:
     try:
         yield
     except Interrupted:

@@ -9,7 +9,7 @@ from trainer.parallel import ranks
 
 
 class StopRequests:
-    """Holds signals back until the loop has saved. A second Ctrl-C stops at once."""
+    """Defers signals until the loop has saved. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.pending: list[int] = []
@@ -21,14 +21,14 @@ class StopRequests:
             # submitit's notice of a time limit or pre-emption, if it is listening.
             if (notice := getattr(signal, "SIGUSR2", None)) and callable(signal.getsignal(notice)):
                 numbers.append(notice)
-            self._before = {number: signal.signal(number, self._hold) for number in numbers}
+            self._before = {number: signal.signal(number, self._defer) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    def _hold(self, number: int, _: object) -> None:
+    def _defer(self, number: int, _: object) -> None:
         if number == signal.SIGINT and number in self.pending:
             raise KeyboardInterrupt
         self.pending.append(number)
@@ -42,7 +42,7 @@ class StopRequests:
                 raise Interrupted(number)
             handler(number, None)
 
-    def honour_late(self) -> None:
+    def honour_in_sweep(self) -> None:
         """A signal that came during a run's last evaluation must still end its sweep."""
         ending = [number for number in self.pending if number in (signal.SIGINT, signal.SIGTERM)]
         self.pending = []
