@@ -16,12 +16,14 @@ from tests.helpers import save_tiny_lm
 collect_ignore = ["killing.py"]  # importing it hooks every optimizer
 
 torch.set_num_threads(1)
+gc.set_threshold(20_000)  # composing a config alone would start hundreds of collections
 # A shell starts its background jobs with Ctrl-C ignored, and many tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    # Otherwise each full collection walks the million objects of the imported libraries.
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Otherwise each full collection walks the million objects of the imported libraries."""
     gc.collect()
     gc.freeze()
 

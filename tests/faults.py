@@ -56,7 +56,8 @@ class Faulty(Classification):
                 os.kill(os.getpid(), number)
 
     def asked(self, fault, moment):
-        file = Path(f"{fault}-{moment}" + f"-{self.context.rank}" * (self.context.rank > 0))
+        rank = self.context.rank
+        file = Path(f"{fault}-{moment}-{rank}" if rank else f"{fault}-{moment}")
         if found := file.exists():
             file.unlink()
         return found

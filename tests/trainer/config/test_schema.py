@@ -2,12 +2,15 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
 
 import ema
+from tasks import Task
+from tasks.classification import Classification
 from trainer.config import values
 from trainer.config.instantiate import locate
 from trainer.config.paths import BUILT_IN
@@ -20,6 +23,10 @@ NEEDS = {
     "task=regression": "task.data._target_=torch.utils.data.TensorDataset",
     "model=custom": "model._target_=torch.nn.Linear",
 }
+
+
+class Uncalibrated(Classification):
+    calibration_batches = Task.calibration_batches
 
 
 @pytest.mark.parametrize(
@@ -104,6 +111,10 @@ def test_every_config_file_composes(choice):
         ("lr_schedule=plateau lr_schedule.patience=2ep", ["patience is '2ep'", "whole number"]),
         ("task=semi_supervised", ["needs an average as its teacher; add +ema=teacher"]),
         ("task=semi_supervised +ema=teacher task.labels=5", ["labels is 5; use 10 to 1077"]),
+        (
+            f"+ema=warmup ema.buffers=recompute task._target_={__name__}.Uncalibrated",
+            ["Uncalibrated has no calibration_batches"],
+        ),
         ("task=reward +ema=rollout", ["add train.init_from=RUN"]),
         ("task=reward", ["add +ema=rollout_linear"]),
         (
@@ -152,8 +163,8 @@ def test_bad_settings_end_with_one_line_and_leave_nothing(cli, line, parts):
 
 
 def test_averages_that_cannot_fit_are_refused(cli, monkeypatch):
-    monkeypatch.setattr("trainer.train.averaging._capacity", lambda device: 50_000)
-    assert "3 averages need" in cli.fails("+ema=constant ema.decay=[0.5,0.9,0.99]")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=50_000))
+    assert "3 averages need" in cli.fails("+ema=constant ema.decay=[0.5,0.9,0.99] train.device=cpu")
 
 
 def test_a_saved_run_takes_the_default_of_each_key_that_it_lacks(cli):

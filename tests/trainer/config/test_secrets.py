@@ -49,7 +49,7 @@ def the_run():
         "'+model.token=${oc.env:MINE}'",
         "'+model.other=Bearer ${oc.env:MINE}'",
         "'+model.other=${oc.env:MINE}' '+model.token=${model.other}'",
-        "-m '+model.token=${oc.env:MINE}' seed=0,1",
+        pytest.param("-m '+model.token=${oc.env:MINE}' seed=0,1", marks=pytest.mark.slow),
     ],
 )
 def test_from_the_environment(cli, given):
@@ -67,7 +67,8 @@ def test_from_the_environment(cli, given):
         f"'+model.other=\"https://localhost/data?a=1&access_token={SECRET}\"'",
         f"+model.other={{hf_key:{SECRET}}}",
         f"-m +model.token={SECRET},{SECRET}2",
-        "-m --config-dir conf experiment=gated seed=0,1",
+        "--config-dir conf experiment=gated",
+        pytest.param("-m --config-dir conf experiment=gated seed=0,1", marks=pytest.mark.slow),
     ],
 )
 def test_written_out(cli, given):

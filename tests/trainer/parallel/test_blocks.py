@@ -83,13 +83,13 @@ def test_recomputing_keeps_less_and_changes_no_bit():
 @pytest.mark.parametrize(
     "line",
     [
-        "task=diffusion task.samples=33 +ema=warmup",
+        "task=diffusion task.samples=16 task.sampling_steps=1 model.width=8 +ema=warmup",
         "task=semi_supervised +ema=teacher train.blocks=[0,1]",
         "task=language model=lora model.name={0} task.root={0}/text.txt task.eval_blocks=3",
     ],
 )
 def test_a_run_that_recomputes_is_the_same(cli, tiny_lm, line):
-    line = f"{line.format(tiny_lm)} train.steps=10"
+    line = f"{line.format(tiny_lm)} train.steps=4 train.batch_size=8"
     recomputing = cli.train("recomputing", f"{line} train.activation_checkpointing=true")
     assert_same_run(cli.train("plain", line), recomputing)
 

@@ -2,19 +2,21 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from benchmarks import counts
-from tasks import Context, DatasetTask
+from tasks import Context, DatasetTask, Needs
 from tasks.data.batches import send
 from tasks.models.vision import cnn
 from tests.cli import FAULTY, SHORT, state
 from tests.helpers import assert_same, snapshot
-from trainer.config.schema import Train
+from trainer.config.schema import Phase, Train
 from trainer.errors import UserError
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
@@ -56,21 +58,33 @@ def test_the_guard_follows_buffers_that_change():
         assert_same(snapshot(model), before)
 
 
-def test_adamw_is_fused_on_a_gpu_and_a_run_may_move_off_it(cli, monkeypatch):
-    def fused(run):
-        return state(run)["optimizer"]["param_groups"][0]["fused"]
+@pytest.mark.parametrize(
+    ("device", "chosen", "fused"),
+    [("cuda", {}, True), ("cuda", {"foreach": True}, None), ("cpu", {}, None)],
+)
+def test_adamw_is_fused_on_a_gpu(device, chosen, fused):
+    with FakeTensorMode():
+        model = nn.ParameterList([nn.Parameter(torch.empty(2, device=device))])
+    shared = Phase(
+        optimizer={"_target_": "torch.optim.AdamW", **chosen},
+        lr_schedule={"_target_": "torch.optim.lr_scheduler.ConstantLR"},
+    )
+    task, runtime = SimpleNamespace(needs=Needs()), Runtime(Train(device="cpu"))
+    (phase,) = optimizers.build_phases({}, shared, "min", task, model, [], runtime, True)
+    assert phase.optimizer.defaults["fused"] is fused
 
-    assert not fused(cli.train("cpu"))
-    with monkeypatch.context() as patch:
-        patch.setattr(optimizers, "_suits_fused", lambda _: True)
-        assert fused(run := cli.train("gpu"))
-        assert not fused(cli.train("chosen", "+optimizer.foreach=true"))
-    cli("resume gpu train.steps=40")
-    assert not fused(run)
+
+def test_a_run_that_was_fused_on_a_gpu_may_move_off_it(cli):
+    run = cli.train("run", "model=mlp train.steps=2 +optimizer.fused=true")
+    del (config := run.config()).optimizer["fused"]  # a GPU needs no such setting
+    run.save_config(config)
+    assert state(run)["optimizer"]["param_groups"][0]["fused"]
+    cli("resume run train.steps=4")
+    assert not state(run)["optimizer"]["param_groups"][0]["fused"]
 
 
 def test_a_group_stays_fused_on_resume(cli):
-    groups = "'train.groups=[{match: \"*.bias\", fused: true}]'"
+    groups = "model=mlp 'train.groups=[{match: \"*.bias\", fused: true}]'"
     whole, resumed = cli.train("whole", groups), cli.train("resumed", f"{groups} train.steps=10")
     cli("resume resumed train.steps=30")
     assert {group["fused"] for group in state(resumed)["optimizer"]["param_groups"]} == {True, None}
@@ -100,7 +114,10 @@ class Asking(nn.Linear):
 
 
 def test_determinism_lasts_for_its_run(cli):
-    cli.train("run", f"model=custom model._target_={__name__}.Asking train.deterministic=true")
+    cli.train(
+        "run",
+        f"model=custom model._target_={__name__}.Asking train.steps=1 train.deterministic=true",
+    )
     assert not torch.are_deterministic_algorithms_enabled()
 
 
@@ -146,12 +163,12 @@ def test_evaluation_uses_the_workers_and_gives_the_same_scores():
 
 def test_a_signal_in_a_jobs_last_evaluation_ends_the_sweep(cli):
     Path("term-eval4").touch()
-    assert cli.fails(f"-m {SHORT} {FAULTY} seed=0,1") == "143"
+    assert cli.fails(f"-m {SHORT} {FAULTY} model=mlp seed=0,1") == "143"
     assert [run.summary()["status"] for run in Run.find(Path("outputs"))] == ["finished"]
 
 
 def test_one_process_says_that_it_shards_nothing_and_checks_the_globs(cli):
-    assert "start it with torchrun" in cli(f"{SHORT} train.parallel=fsdp")
+    assert "start it with torchrun" in cli(f"{SHORT} train.steps=1 train.parallel=fsdp")
     assert "train.blocks has 'nope'" in cli.fails(f"{SHORT} train.blocks=[nope]")
     assert "give seconds" in cli.fails("train.timeout=30m")
 

@@ -1,4 +1,5 @@
 import re
+from functools import cache
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -9,11 +10,19 @@ from trainer.train import advice
 from trainer.train.averaging import Averaging, build_schedules
 
 
-def describe(line, capsys):
+@cache
+def composed(line):
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-        config = from_hydra(compose("config", line.split()), {"ema": "chosen"})
+        return from_hydra(compose("config", line.split()), {"ema": "chosen"})
+
+
+def describe(line, capsys, decay=None):
+    config = composed(line)
+    if decay is not None:
+        config = config.model_copy(update={"ema": config.ema.model_copy(update={"decay": decay})})
+    chose = "ema.decay" in line or decay is not None
     averaging = Averaging(config.ema, build_schedules(config.ema, config.train.samples_per_step))
-    advice.describe(averaging, config.train.steps, "rollout" in line, "ema.decay" in line)
+    advice.describe(averaging, config.train.steps, "rollout" in line, chose)
     return capsys.readouterr()
 
 
@@ -65,7 +74,7 @@ def test_half_life_holds_across_batch_sizes(capsys):
 def test_the_advice_can_be_followed(capsys, line):
     said = describe(line, capsys).err
     decay = re.search(r"lower its decay to ([\d.]+)", said)[1]
-    assert "+ema=warmup" not in said and not describe(f"{line} ema.decay={decay}", capsys).err
+    assert "+ema=warmup" not in said and not describe(line, capsys, float(decay)).err
 
 
 def test_a_half_life_is_not_told_to_lower_a_decay(capsys):

@@ -96,6 +96,7 @@ def test_pictures_that_are_saved_again(cli, photos):
     assert places(child, "test") == places(run, "test")
 
 
+@pytest.mark.slow
 def test_pictures_of_the_same_name_that_are_converted(cli):
     save_pictures("photos", 20)
     for file in list(Path("photos").glob("*/*")):
@@ -164,7 +165,9 @@ def older(cli):
 OLDER = "task=image_folder task.root=pictures model.width=1 train.steps=1"
 
 
-@pytest.mark.parametrize("source", ["photos", "out.safetensors", "out.pt"])
+@pytest.mark.parametrize(
+    "source", ["photos", "out.safetensors", pytest.param("out.pt", marks=pytest.mark.slow)]
+)
 def test_starting_from_an_older_run_keeps_its_splits(cli, older, source):
     if source != "photos":
         cli(f"export photos -o {source}")
@@ -258,6 +261,6 @@ def test_a_new_head_for_plain_weights(cli):
 
 
 def test_a_damaged_record(cli):
-    cli.train("run", "model=mlp")
+    cli.train("run", "model=mlp train.steps=1")
     np.savez("run/splits.npz", **{"0/train": np.array([print])})
     assert "splits.npz is missing or damaged" in cli.fails("evaluate run")

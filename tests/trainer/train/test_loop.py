@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 from torch.testing import assert_close
 
+from tasks.models.vision import cnn
 from tests.cli import SHORT, board, state
 from tests.helpers import assert_same
 from trainer.runs.weights import Weights
@@ -18,9 +19,13 @@ from trainer.train import lifecycle
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 
 
-def test_the_default_run(cli):
-    cli.draws_report = True
-    output = cli("+ema=warmup")
+def with_dropout(input_shape, num_classes, **_):
+    return cnn(input_shape, num_classes, width=2).append(torch.nn.Dropout(0.1))
+
+
+@pytest.mark.slow
+def test_the_default_run_learns_and_its_average_is_better(cli):
+    assert "warning" not in cli("+ema=warmup")
     (run,) = Run.find(Path("outputs"))
     summary, losses = run.summary(), curves(run.rows(), "val", "loss")
     assert (summary["status"], summary["step"]) == ("finished", 3000)
@@ -29,6 +34,15 @@ def test_the_default_run(cli):
         name: sum(v for step, v in line.items() if step > 1500) for name, line in losses.items()
     }
     assert late["ema-0.999"] < late["raw"]
+
+
+def test_a_run_leaves_curves_and_a_report(cli):
+    cli.draws_report = True
+    output = cli("+ema=warmup train.steps=100 train.eval_every=50")
+    (run,) = Run.find(Path("outputs"))
+    summary, losses = run.summary(), curves(run.rows(), "val", "loss")
+    assert (summary["status"], summary["step"]) == ("finished", 100)
+    assert summary["metrics"]["ema-0.999"]["test"]["accuracy"] >= 0.8
     assert "warning" not in output and "tensorboard --logdir outputs" in output
     assert (run.path / "report.png").read_bytes().startswith(b"\x89PNG")
     raw, average = board(run.path / "raw"), board(run.path / "ema-0.999")
@@ -39,35 +53,27 @@ def test_the_default_run(cli):
 
 
 def test_passive_averages_leave_training_bit_identical(cli):
-    noisy = (  # has dropout
-        "model=torchvision model.name=squeezenet1_1 task.image_size=20 "
-        "train.steps=4 train.eval_every=2"
-    )
-    for base, presets in (
-        (noisy, ["warmup"]),
-        (
-            "",
-            [*STRATEGIES, "posthoc", "warmup ema.buffers=recompute", "swa ema.swap_in_place=true"],
-        ),
-    ):
-        plain = cli.train(f"plain{len(base)}", base)
-        assert list(plain.summary()["metrics"]) == ["raw"]
-        for index, preset in enumerate(presets):
-            run = cli.train(f"run{len(base)}-{index}", f"{base} ema={preset}")
-            assert_same(*([state(r)["model"], state(r)["optimizer"]] for r in (plain, run)))
-            assert [row for row in run.rows() if row["weights"] == "raw"] == plain.rows()
+    line = f"model._target_={__name__}.with_dropout train.steps=8 train.eval_every=3"
+    plain = cli.train("plain", line)
+    assert list(plain.summary()["metrics"]) == ["raw"]
+    options = "warmup ema.buffers=recompute ema.recompute_batches=3", "swa ema.swap_in_place=true"
+    for index, preset in enumerate([*STRATEGIES, "posthoc", *options]):
+        run = cli.train(f"run{index}", f"{line} ema={preset}")
+        assert_same(*([state(r)["model"], state(r)["optimizer"]] for r in (plain, run)))
+        assert [row for row in run.rows() if row["weights"] == "raw"] == plain.rows()
 
 
 def test_seed_0_is_a_seed(cli):
     first, again, other = (
-        cli.train(f"run{i}", f"model=mlp seed={s}").rows() for i, s in enumerate((0, 0, 1))
+        cli.train(f"run{i}", f"model=mlp train.steps=4 seed={s}").rows()
+        for i, s in enumerate((0, 0, 1))
     )
     assert first == again != other
 
 
 def test_a_list_of_decays_gives_the_curves_of_a_sweep(cli):
-    together = cli.train("one", "+ema=warmup ema.decay=[0.5,0.7]")
-    cli(f"-m {SHORT} +ema=warmup ema.decay=0.5,0.7")
+    together = cli.train("one", "model=mlp +ema=warmup ema.decay=[0.5,0.7]")
+    cli(f"-m {SHORT} model=mlp +ema=warmup ema.decay=0.5,0.7")
     swept = Run.find(Path("outputs"))
     assert curves([row for run in swept for row in run.rows()], "val", "loss") == curves(
         together.rows(), "val", "loss"
@@ -111,7 +117,8 @@ def test_clipping_bounds_a_step(cli):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision(cli, precision):
     full, half = (
-        cli.train(p, f"model=mlp +ema=warmup train.precision={p}") for p in ("fp32", precision)
+        cli.train(p, f"model=mlp +ema=warmup train.steps=10 train.precision={p}")
+        for p in ("fp32", precision)
     )
     first, second = (run.summary()["metrics"]["ema-0.999"]["val"]["loss"] for run in (full, half))
     assert first != second and first == pytest.approx(second, rel=0.05)
@@ -155,11 +162,11 @@ def test_recomputed_statistics_are_those_of_the_average(cli):
 @pytest.mark.parametrize(
     "line",
     [
-        "optimizer._target_=torch.optim.RMSprop lr_schedule=cosine",
-        "model=timm model.model_name=test_resnet",
-        "'ema.decay={a: {_target_: ema.Cosine, start: 0, end: "
+        "model=mlp optimizer._target_=torch.optim.RMSprop lr_schedule=cosine",
+        pytest.param("model=timm model.model_name=test_resnet", marks=pytest.mark.slow),
+        "model=mlp 'ema.decay={a: {_target_: ema.Cosine, start: 0, end: "
         "0.9, steps: 9}, b: 0.5}' ema.dtype=bfloat16",
-        "lr_schedule._target_=torch.optim.lr_scheduler.StepLR "
+        "model=mlp lr_schedule._target_=torch.optim.lr_scheduler.StepLR "
         "~lr_schedule.warmup +lr_schedule.step_size=5",
     ],
 )

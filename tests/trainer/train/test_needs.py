@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from tasks import Needs
+from tasks.classification import Classification
 from tasks.models.language import lora
 from tasks.models.vision import cnn
 from tests.cli import ROOT, state
 from tests.helpers import assert_same
+from trainer.errors import UserError
 from trainer.store.metrics import curves
-from trainer.train.needs import frozen_copy
+from trainer.train import needs
 
 OWN = "task._target_=tests.user_code"
 GAN = "task=gan model.width=8 task.samples=16 train.batch_size=8"
@@ -32,7 +35,7 @@ def test_the_reference_stays_at_step_0_with_its_statistics(cli):
 
 def test_a_reference_shares_a_frozen_base(tiny_lm):
     model, tokens = lora(str(tiny_lm)).eval(), torch.arange(5)[None]
-    reference, before = frozen_copy(model), model(tokens).logits
+    reference, before = needs.frozen_copy(model), model(tokens).logits
     (copied,) = reference.state_dict()["averages"].values()
     assert copied and all("lora_" in name for name in copied)
     for parameter in filter(lambda p: p.requires_grad, model.parameters()):
@@ -44,6 +47,18 @@ def test_a_reference_shares_a_frozen_base(tiny_lm):
     )
 
 
+@pytest.mark.parametrize(
+    "asked",
+    [{"teacher": True}, {"reference": True}, {"phases": ("a", "b")}, {"averaged_part": "a"}],
+)
+def test_a_task_that_needs_a_whole_model_is_refused_under_fsdp(asked):
+    task = Classification("digits")
+    task.needs = Needs(**asked)
+    needs.check(task, "ddp", has_averages=True, starts_trained=True)
+    with pytest.raises(UserError, match=r"with train.parallel=fsdp; use train.parallel=ddp"):
+        needs.check(task, "fsdp", has_averages=True, starts_trained=True)
+
+
 def test_a_teacher_that_was_not_asked_for_says_how_to_ask(cli):
     with pytest.raises(RuntimeError, match=r"needs = tasks.Needs\(teacher=True\)"):
         cli.train("run", f"{OWN}.Forgetful +ema=teacher")
@@ -52,7 +67,7 @@ def test_a_teacher_that_was_not_asked_for_says_how_to_ask(cli):
 def test_acting_without_an_acting_average_warns_once(cli):
     line = "task=ppo task.envs=2 task.horizon=8 task.epochs=1 task.episodes=1 train.batch_size=8"
     for preset, count in (("warmup", 1), ("rollout", 0)):
-        run = cli.train(preset, f"{line} +ema={preset}")
+        run = cli.train(preset, f"{line} +ema={preset} train.steps=10")
         assert cli.output.count("no average acts") == count
         assert run.summary()["active"] == (None if count else "ema-0.9")
 
@@ -81,7 +96,8 @@ def test_a_teacher_with_live_statistics_is_pointed_out(cli):
 
 
 def test_an_active_average_is_marked_everywhere(cli):
-    line = "task=semi_supervised model=mlp +ema=teacher ema.decay=[0.5,0.9] ema.snapshot_every=10"
+    line = "task=semi_supervised model=mlp +ema=teacher ema.decay=[0.5,0.9] ema.snapshot_every=5"
+    line += " train.steps=10"
     run = cli.train("run", line)
     assert "Training reads ema-0.5" in cli.output and run.summary()["active"] == "ema-0.5"
     assert "another decay for one needs a new run" in cli("compare run --json out.json")
@@ -92,7 +108,7 @@ def test_an_active_average_is_marked_everywhere(cli):
     assert_same(state(alone)["model"], state(run)["model"])
 
     for preset in ("teacher", "rollout"):  # a task that asks for neither
-        cli.train(preset, f"model=mlp +ema={preset}")
+        cli.train(preset, f"model=mlp +ema={preset} train.steps=2")
         assert "Training read" not in cli.output + cli(f"compare {preset}")
 
 

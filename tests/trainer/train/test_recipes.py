@@ -92,7 +92,7 @@ def test_seeds_that_stop_at_different_steps_are_compared_at_their_ends(cli):
     assert (raw["seeds"], raw["step"], raw["val_mean"]) == (2, 40, (6 + 9) / 2)
 
 
-@pytest.mark.parametrize("direction", ["min", "max"])
+@pytest.mark.parametrize("direction", ["max", pytest.param("min", marks=pytest.mark.slow)])
 def test_the_plateau_schedule_is_torchs(cli, direction):
     scores = [5, 4, 6, 6, 6, 3, 7, 7, 7, 7]
     line = f"{SCRIPTED} +task.scores={json.dumps(scores, separators=',:')} train.steps=100"

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,24 +35,36 @@ OTHERS = {
 }
 ACTIVE = ["gan +ema=optimizer_state", "teacher +ema=teacher", "reward +ema=rollout_linear"]
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
+# Each task and each strategy once. The slow tests have every pair, and further options.
 CASES = [
-    *(f"{task} +ema={strategy}" for task in TASKS for strategy in STRATEGIES),
+    "diffusion +ema=parameter_list",
+    "ppo +ema=rollout",
+    "language +ema=optimizer_state",
     "digits +ema=posthoc ema.snapshot_every=4 task.workers=2 train.accumulate=2",
-    "digits +ema=warmup ema.dtype=bfloat16 ema.every=3 ema.switch_every=13 ema.buffers=recompute",
+    (
+        "digits +ema=warmup ema.dtype=bfloat16 ema.every=3 ema.switch_every=13 "
+        "ema.buffers=recompute ema.recompute_batches=3"
+    ),
     "digits model=mlp train.precision=fp16 lr_schedule=cosine lr_schedule.warmup=5",
+    *ACTIVE,
+]
+VARIATIONS = [
+    *(f"{task} +ema={strategy}" for task in TASKS for strategy in STRATEGIES),
     "ppo +ema=rollout ema.decay=1 ema.sync_every=8 task.env=Pendulum-v1",
     "language +ema=parameter_list model=lora model.dtype=bfloat16",
     "digits +ema=warmup task.transform=randaugment task.mixup=0.4 task.cutmix=1 task.workers=2",
     "chats +ema=warmup model=lora",
-    *ACTIVE,
     "gan +ema=posthoc ema.snapshot_every=4 phases.discriminator.steps=2 train.precision=fp16",
 ]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    CASES + [pytest.param(c, marks=pytest.mark.slow) for c in VARIATIONS if c not in CASES],
+)
 def test_resuming_is_bit_equal(cli, tiny_lm, case):
     task, _, rest = case.partition(" ")
-    line = f"{(TASKS | OTHERS)[task].format(tiny_lm)} {rest} checkpoint.every=13 checkpoint.keep=3"
+    line = f"{(TASKS | OTHERS)[task].format(tiny_lm)} {rest} checkpoint.every=13 train.steps=20"
     straight = cli.train("straight", line)
     # As after a crash: logs and snapshots are ahead of the last checkpoint, which is in mid-epoch.
     shutil.copytree("straight", "resumed")
@@ -77,16 +88,23 @@ def test_resuming_is_bit_equal(cli, tiny_lm, case):
         )
 
 
+SETTINGS = f"{FAULTY} +ema=warmup model.width=2"
+LINE = f"{SHORT} {SETTINGS} hydra.run.dir=run"
+
+
 @pytest.fixture
-def clean(cli):
-    return cli.train("clean", f"{FAULTY} +ema=warmup")
-
-
-LINE = f"{SHORT} {FAULTY} +ema=warmup hydra.run.dir=run"
+def clean(cli, tmp_path_factory):
+    """A run without faults. It is trained once, and each test gets a copy."""
+    kept = tmp_path_factory.getbasetemp() / "clean-run"
+    if not kept.exists():
+        cli.train(kept, SETTINGS)
+    run = Run(shutil.copytree(kept, Path("clean")))
+    run.write_json("run.json", run.origin() | {"folders": [str(Path.cwd())]})
+    return run
 
 
 def test_a_finished_run_can_be_made_longer(cli, clean):
-    run = cli.train("run", f"{FAULTY} +ema=warmup train.steps=17")
+    run = cli.train("run", f"{SETTINGS} train.steps=17")
     cli("resume run train.steps=3e1")
     assert_same(state(run)["ema"], state(clean)["ema"])
     assert run.rows() == clean.rows()
@@ -160,7 +178,9 @@ def test_a_full_disk(cli, clean):
     assert_same_run(clean, Run(Path("run")))
 
 
-@pytest.mark.parametrize("damage", ["truncate", "flip", "manifest"])
+@pytest.mark.parametrize(
+    "damage", ["flip", "manifest", pytest.param("truncate", marks=pytest.mark.slow)]
+)
 def test_a_damaged_checkpoint_is_passed_over(cli, clean, damage):
     Path("term-25").touch()
     cli.fails(LINE)
@@ -187,7 +207,7 @@ def test_resume_repairs_a_finished_run(cli, clean):
 def test_non_finite_steps_are_skipped_and_never_averaged(cli, strategy):
     for fault in ("nan-5", "gradient-6", "nan-20"):
         Path(fault).touch()
-    run = cli.train("run", f"{FAULTY} +ema={strategy} train.max_skips=3")
+    run = cli.train("run", f"{FAULTY} +ema={strategy} model.width=2 train.max_skips=3")
     saved = state(run)
     assert (
         run.summary()["skipped"],
@@ -238,7 +258,7 @@ def test_a_row_keeps_the_figures_that_the_task_does_not_save(cli, steps):
 
 @pytest.mark.parametrize("lines", [3, -1])
 def test_a_cut_line_of_the_metrics_is_dropped(cli, clean, lines):
-    run = cli.train("run", f"{FAULTY} +ema=warmup train.steps=20")
+    run = cli.train("run", f"{SETTINGS} train.steps=20")
     file = run.path / "metrics.jsonl"
     whole = file.read_text().splitlines(keepends=True)
     file.write_text("".join(whole[:lines]) + whole[lines][:30])
@@ -283,14 +303,3 @@ def test_a_task_with_an_active_average_is_killed_and_goes_on(cli, case, ranks):
     output = finish(start(sweep, ranks, restarts=1), code=0 if ranks else -signal.SIGKILL)
     assert "from step 10" in (output if ranks else finish(start(sweep)))
     assert_same_run(*Run.find(Path("runs")))
-
-
-@pytest.mark.parametrize("case", ACTIVE)
-def test_such_a_task_is_refused_under_fsdp(cli, monkeypatch, case):
-    task, _, preset = case.partition(" ")
-    monkeypatch.setattr(
-        "trainer.train.build.Runtime",
-        lambda _: SimpleNamespace(device=torch.device("cpu"), parallel="fsdp"),
-    )
-    message = cli.fails(f"{OTHERS[task]} {preset}")
-    assert "cannot run with train.parallel=fsdp; use train.parallel=ddp" in message
