@@ -26,7 +26,7 @@ FAULTY = "task._target_=tests.faults.Faulty"
 class Cli:
     def __init__(self, monkeypatch, capsys):
         self.monkeypatch, self.capsys = monkeypatch, capsys
-        self.draws_report = False  # rendering report.png takes a quarter of a short run
+        self.draws_report = False  # report.png takes a quarter of a short run
 
     def __call__(self, line):
         """Returns what it printed."""
@@ -43,7 +43,7 @@ class Cli:
             patch.setattr(sys, "argv", ["trainer", *shlex.split(line)])
             patch.setattr(sys, "path", list(sys.path))
             if not self.draws_report:
-                patch.setattr(plots, "save", _save_unless_report)
+                patch.setattr(plots, "draw_run", lambda *_: None)
             main()
         return self.capsys.readouterr()
 
@@ -58,11 +58,6 @@ class Cli:
         self.output = "".join(self.capsys.readouterr())
         assert stop.value.code
         return str(stop.value.code)
-
-
-def _save_unless_report(figure, path, save=plots.save):
-    if path.name != "report.png":
-        save(figure, path)
 
 
 def free_port():

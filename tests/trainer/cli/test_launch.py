@@ -20,8 +20,8 @@ def test_a_real_process_prints_no_traceback_and_help_needs_no_torch(tmp_path):
 
 
 def test_counts_and_paths_as_people_write_them(cli):
-    clean = cli.train("clean", "model=mlp model.width=20")
-    cli(f"{SHORT.replace('=30', '=3e1')} model=mlp model.width=2e1 'hydra.run.dir=été (2), fin'")
+    clean = cli.train("clean", "model=mlp model.width=20 train.steps=10")
+    cli(f"{SHORT.replace('=30', '=1e1')} model=mlp model.width=2e1 'hydra.run.dir=été (2), fin'")
     assert Run(Path("été (2), fin")).rows() == clean.rows()
 
 

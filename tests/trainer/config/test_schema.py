@@ -1,6 +1,7 @@
 """Every config file, and settings that are refused."""
 
 import re
+from itertools import chain, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,14 +30,23 @@ class Uncalibrated(Classification):
     calibration_batches = Task.calibration_batches
 
 
-@pytest.mark.parametrize(
-    "choice", sorted(f"{f.parent.name}={f.stem}" for f in BUILT_IN.glob("*/*.yaml"))
-)
+def options(group):
+    return sorted(f"{group}={file.stem}" for file in (BUILT_IN / group).glob("*.yaml"))
+
+
+def choices():
+    """Tasks and experiments choose from other groups, so they go alone. The rest share lines."""
+    alone = ["task", "experiment"]
+    others = sorted({folder.name for folder in BUILT_IN.glob("*/")} - set(alone))
+    shared = zip_longest(*map(options, others), fillvalue="")
+    return [*chain(*map(options, alone)), *(" ".join(line).strip() for line in shared)]
+
+
+@pytest.mark.parametrize("choice", choices())
 def test_every_config_file_composes(choice):
+    overrides = choice.split() + [NEEDS[option] for option in choice.split() if option in NEEDS]
     with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-        composed = compose(
-            "config", [choice, *NEEDS.get(choice, "").split()], return_hydra_config=True
-        )
+        composed = compose("config", overrides, return_hydra_config=True)
     config = from_hydra(composed, composed.hydra.runtime.choices)
     for section in (config.task, config.model, config.optimizer, config.lr_schedule):
         assert callable(locate(choice, section["_target_"]))
@@ -168,15 +178,15 @@ def test_averages_that_cannot_fit_are_refused(cli, monkeypatch):
 
 
 def test_a_saved_run_takes_the_default_of_each_key_that_it_lacks(cli):
-    clean = cli.train("clean", "model=mlp +ema=warmup train.steps=40")
-    run = cli.train("run", "model=mlp +ema=warmup")
+    clean = cli.train("clean", "model=mlp +ema=warmup train.steps=8")
+    run = cli.train("run", "model=mlp +ema=warmup train.steps=4")
     saved = run.config().plain()
     for section in ("train", "checkpoint", "ema"):
         saved[section] = {k: v for k, v in saved[section].items() if v != DEFAULTS[section][k]}
     del saved["seed"], saved["imports"]
     assert "max_skips" not in saved["train"]
     (run.path / "config.yaml").write_text(yaml.safe_dump(saved))
-    cli("resume run train.steps=40")
+    cli("resume run train.steps=8")
     assert run.rows() == clean.rows() and run.config() == clean.config()
 
 
@@ -205,5 +215,5 @@ def test_a_bug_in_a_constructor_names_the_users_file_and_line(cli, line, source)
 def test_a_bug_in_the_users_forward_keeps_its_traceback_and_frees_the_folder(cli):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         cli.train("run", f"model=custom model._target_={OWN}.BuggyForward +ema=swa")
-    assert cli.train("run", "model=mlp").summary()["status"] == "finished"
+    assert cli.train("run", "model=mlp train.steps=1").summary()["status"] == "finished"
     assert not Path("run/swa").exists()

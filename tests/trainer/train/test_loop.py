@@ -72,8 +72,8 @@ def test_seed_0_is_a_seed(cli):
 
 
 def test_a_list_of_decays_gives_the_curves_of_a_sweep(cli):
-    together = cli.train("one", "model=mlp +ema=warmup ema.decay=[0.5,0.7]")
-    cli(f"-m {SHORT} model=mlp +ema=warmup ema.decay=0.5,0.7")
+    together = cli.train("one", "model=mlp train.steps=12 +ema=warmup ema.decay=[0.5,0.7]")
+    cli(f"-m {SHORT} model=mlp train.steps=12 +ema=warmup ema.decay=0.5,0.7")
     swept = Run.find(Path("outputs"))
     assert curves([row for run in swept for row in run.rows()], "val", "loss") == curves(
         together.rows(), "val", "loss"

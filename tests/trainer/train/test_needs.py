@@ -22,12 +22,12 @@ GAN = "task=gan model.width=8 task.samples=16 train.batch_size=8"
 
 
 def test_the_reference_stays_at_step_0_with_its_statistics(cli):
-    run = cli.train("run", f"{OWN}.Anchored +ema=teacher")
-    cli("resume run train.steps=40")
+    run = cli.train("run", f"{OWN}.Anchored +ema=teacher train.steps=10")
+    cli("resume run train.steps=20")
     torch.manual_seed(0)
     first = cnn((1, 8, 8), 10).eval()(torch.ones(1, 1, 8, 8)).sum().item()
     seen = [row["reference"] for row in run.rows() if row["split"] == "val"]
-    assert seen == [pytest.approx(first)] * 8
+    assert seen == [pytest.approx(first)] * 4
     metrics = run.summary()["metrics"]
     assert metrics["raw"]["val"]["teacher"] == pytest.approx(metrics["ema-0.99"]["val"]["own"])
     assert cli.json("evaluate run --weights raw")["val"] == metrics["raw"]["val"]
@@ -124,6 +124,7 @@ def test_a_phase_that_is_not_finite_is_skipped_alone(cli, precision):
 
 
 def test_groups_and_other_optimizers_in_phases(cli):
+    cli.draws_report = True  # with a baseline, a loss for each phase, and a single evaluation
     other = "phases.generator.optimizer._target_=torch.optim.RMSprop"
     groups = "'train.groups=[{match: generator.0.*, frozen: true}, {match: *.bias, lr: 0.5}]'"
     run = cli.train(
@@ -135,6 +136,8 @@ def test_groups_and_other_optimizers_in_phases(cli):
     assert [(len(g["params"]), g["lr"]) for g in generator["param_groups"]] == [(2, 0.01), (2, 0.5)]
     assert [(len(g["params"]), g["lr"]) for g in critic["param_groups"]] == [(3, 0.001), (3, 0.5)]
     assert "square_avg" in generator["state"]["generator.2.weight"]
+    assert (run.path / "report.png").exists()
+    cli.draws_report = False
     cli("posthoc run --sigma-rel 0.1")
     cli("export run --weights posthoc-power-0.1 -o out.pt")
     assert len(torch.load("out.pt")) == 6

@@ -52,7 +52,7 @@ def test_the_chosen_metric_selects(cli):
     summary, lines = run.summary(), curves(run.rows(), "val", "accuracy")
     assert (summary["metric"], summary["direction"]) == ("accuracy", "max")
     assert summary["best"]["value"] == max(max(line.values()) for line in lines.values())
-    cli.train("other", "model=mlp")
+    cli.train("other", "model=mlp checkpoint.every=30")
     assert cli("compare run other").count("Selected on validation") == 2
 
 
@@ -77,12 +77,15 @@ def test_early_stopping_ends_a_run_as_finished(cli):
 
 def test_too_few_evaluations_for_the_patience(cli):
     for patience, warned in ((1, False), (2, True)):
-        cli.train(f"run{patience}", f"model=mlp train.patience={patience}")
+        cli.train(
+            f"run{patience}",
+            f"model=mlp train.steps=3 train.eval_every=1 train.patience={patience}",
+        )
         assert ("train.patience can never run out" in cli.output) == warned
 
 
 def test_seeds_that_stop_at_different_steps_are_compared_at_their_ends(cli):
-    line = f"{SCRIPTED} +task.scores=[5,4,6,3,7,8] +ema=warmup train.patience=1"
+    line = f"{SCRIPTED} +task.scores=[5,4,6,3,7,8] +ema=warmup train.patience=1 checkpoint.every=99"
     cli.train("runs/0", line)
     other = cli.train("runs/1", line.replace("5,4,6,3", "5,4,3,9") + " seed=1")
     config = other.path / "config.yaml"
@@ -151,5 +154,7 @@ def test_timms_layer_decay_gets_the_model_and_takes_effect(cli):
 
 
 def test_a_factory_of_the_users_gets_the_model(cli):
-    run = cli.train("run", "model=mlp optimizer._target_=tests.user_code.for_the_head")
+    run = cli.train(
+        "run", "model=mlp train.steps=1 optimizer._target_=tests.user_code.for_the_head"
+    )
     assert set(state(run)["optimizer"]["state"]) == {"5.weight", "5.bias"}

@@ -230,7 +230,7 @@ def test_several_in_a_row_stop_the_run(cli):
 
 def test_a_failing_job_does_not_end_a_sweep(cli):
     Path("raise-3").touch()
-    message = cli.fails(f"-m {SHORT} {FAULTY} model=mlp optimizer.lr=0.1,-1,0.01")
+    message = cli.fails(f"-m {SHORT} {FAULTY} model=mlp train.steps=5 optimizer.lr=0.1,-1,0.01")
     assert "2 of 3 jobs failed" in message and "a bug in the task" in message and "-1" in message
     assert [run.summary()["status"] for run in Run.find(Path("outputs"))] == [
         "failed",
@@ -246,12 +246,12 @@ def test_only_the_last_checkpoints_are_kept(clean):
     ]
 
 
-@pytest.mark.parametrize("steps", [20, 22])
+@pytest.mark.parametrize("steps", [8, 10])
 def test_a_row_keeps_the_figures_that_the_task_does_not_save(cli, steps):
     line = "model=mlp task._target_=tests.user_code.Noting"
     run = cli.train("run", f"{line} train.steps={steps}")
-    cli("resume run train.steps=30")
-    assert run.rows() == cli.train("straight", line).rows()
+    cli("resume run train.steps=14")
+    assert run.rows() == cli.train("straight", f"{line} train.steps=14").rows()
     assert board("run/raw")["train/label"] == board("straight/raw")["train/label"]
     assert all(row["label"] for row in run.rows() if row["split"] == "train")
 
