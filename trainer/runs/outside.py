@@ -14,7 +14,7 @@ from trainer.runs.weights import State, Weights
 from trainer.store import metadata
 from trainer.store.run import Run
 
-_OF_A_FOLDER = ("*.safetensors", "*.bin", "model_index.json")
+_OF_A_FOLDER = ("*.safetensors", "*.bin", "model_index.json", ".metadata")
 
 
 def holds_weights(path: Path) -> bool:

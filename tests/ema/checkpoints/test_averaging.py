@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 import ema
 from ema.checkpoints.lazy import CHUNK_SIZE
@@ -22,6 +23,7 @@ from tests.helpers import assert_same, net, snapshot, train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 STEPS = 500, 1000, 1500
+SLOW_TYPES = [pytest.param(t, marks=pytest.mark.slow) for t in (torch.float16, torch.float64)]
 
 
 @pytest.fixture(autouse=True)
@@ -176,7 +178,7 @@ def test_an_average_beside_the_weights_is_averaged_on_its_own():
     assert any("also hold an average" in note for note in average.notes)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, *SLOW_TYPES])
 def test_ties_strides_and_tensors_of_many_chunks(dtype):
     states = []
     for step in STEPS:
@@ -411,6 +413,32 @@ def test_a_bad_checkpoint_is_named_and_nothing_is_written(damage, message, step)
         ema.average_checkpoints("run").save("out")
     assert f"checkpoint-{step}" in str(error.value)
     assert list(Path().iterdir()) == [Path("run")] and contents("run") == before
+
+
+def test_what_a_live_average_leaves_alone_comes_from_the_last_checkpoint():
+    model = nn.Sequential(
+        nn.utils.spectral_norm(nn.Linear(4, 4)),
+        nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+        prune.identity(nn.Linear(4, 4), "weight"),
+        nn.BatchNorm1d(4),
+    )
+
+    def save(step):
+        prune.random_unstructured(model[2], "weight", amount=2)
+        model(torch.randn(8, 4))
+        torch.save(model.state_dict(), f"{step}.pt")
+
+    expected = saved_run(model, save)
+    copied = ema.StateDictEMA(model).state_dict()["copied"]
+    assert {"0.weight_u", "1.parametrizations.weight.0._v", "2.weight_mask"} <= copied.keys()
+    assert_close(ema.average_checkpoints(".").weights, expected | copied)
+
+
+def test_best_checkpoints_beside_a_series_are_left_out():
+    paths = saved_as("step-1.pt step-2.pt best-1.pt best-2.pt")
+    average = ema.average_checkpoints(".")
+    assert average.paths == paths[:2] and "best-1.pt, best-2.pt" in average.notes[0]
+    assert ema.average_checkpoints("best-*").paths == paths[2:]
 
 
 def test_quantized_weights_are_refused():

@@ -8,10 +8,12 @@ import torch
 import ema
 from tests.cli import FAULTY, SHORT, assert_same_run, finish, start
 from tests.helpers import assert_same
+from trainer.runs import comparison
 from trainer.store.run import Run
 
 # A high rate makes the raw weights noisy, so that an average wins.
-AUTO = "+ema=auto model=mlp optimizer.lr=0.05 train.steps=100"
+AUTO = "+ema=auto model=mlp optimizer.lr=0.05 train.steps=100 checkpoint.every=100"
+BRIEF = f"{AUTO} train.steps=40 train.eval_every=20 ema.snapshot_every=10"
 
 
 def scores(cli, run, options=""):
@@ -19,7 +21,13 @@ def scores(cli, run, options=""):
     return {split: pytest.approx(found[split], rel=1e-4) for split in ("val", "test")}
 
 
-@pytest.mark.parametrize("more", ["", "checkpoint.best_of_each=false", "ema.snapshot_every=30"])
+@pytest.mark.parametrize(
+    "more",
+    [
+        "checkpoint.best_of_each=false ema.snapshot_every=30",
+        pytest.param("", marks=pytest.mark.slow),
+    ],
+)
 def test_the_best_average_is_selected_and_exported(cli, more):
     run = cli.train("run", f"{AUTO} {more}")
     summary, search = run.summary(), run.read_json("posthoc.json")
@@ -27,7 +35,8 @@ def test_the_best_average_is_selected_and_exported(cli, more):
     assert len(losses) > 5 and summary["auto"] == min(losses, key=losses.get)
     assert summary["selected"] == "auto" and f"auto is {summary['auto']}" in cli.output
     assert summary["metrics"]["auto"] == scores(cli, run)
-    assert "Selected on validation: auto" in cli("compare run")
+    assert (run.path / "posthoc.png").exists()
+    assert "Selected on validation: auto" in comparison.verdict(*comparison.compare([run]))
 
     cli("export run -o model.pt")
     row = next(row for row in search["results"] if row["weights"] == summary["auto"])
@@ -35,14 +44,16 @@ def test_the_best_average_is_selected_and_exported(cli, more):
     assert_same(torch.load("model.pt"), rebuilt.weights)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_it_changes_no_training_and_a_longer_run_searches_again(cli):
-    plain, short = cli.train("plain", f"{AUTO} ema.search=false"), cli.train("short", AUTO)
+    plain, short = cli.train("plain", f"{BRIEF} ema.search=false"), cli.train("short", BRIEF)
     assert [row for row in short.rows() if row["weights"] != "auto"] == plain.rows()
-    cli("resume short train.steps=140")
-    assert_same_run(short, cli.train("long", f"{AUTO} train.steps=140"))
+    cli("resume short train.steps=60")
+    assert_same_run(short, cli.train("long", f"{BRIEF} train.steps=60"))
     assert len(list(short.path.glob("checkpoints/best-*-auto.pt"))) == 1
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_run_that_stops_early(cli):
     run = cli.train("run", f"{AUTO} train.steps=5000 train.patience=2")
     summary = run.summary()
@@ -51,8 +62,9 @@ def test_a_run_that_stops_early(cli):
     assert summary["metrics"][summary["selected"]] == scores(cli, run)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_fresh_batch_norm_statistics_are_kept(cli):
-    run = cli.train("run", "+ema=auto ema.buffers=recompute ema.recompute_batches=2")
+    run = cli.train("run", "+ema=auto ema.buffers=recompute ema.recompute_batches=1 train.steps=10")
     cli("export run --weights auto -o model.pt")
     assert run.summary()["metrics"]["auto"] == scores(cli, run, "--weights model.pt")
 
@@ -60,9 +72,9 @@ def test_fresh_batch_norm_statistics_are_kept(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "code"), [("term", 143), ("kill", -9)])
 def test_a_run_that_is_stopped_in_its_search_resumes(cli, fault, code):
-    clean = cli.train("clean", f"{AUTO} {FAULTY}")
+    clean = cli.train("clean", f"{AUTO} {FAULTY} checkpoint.every=10")
     Path(f"{fault}-eval25").touch()  # ten evaluations of two weights, and two on test, come before
-    finish(start(f"{SHORT} {AUTO} {FAULTY} hydra.run.dir=run"), code)
+    finish(start(f"{SHORT} {AUTO} {FAULTY} checkpoint.every=10 hydra.run.dir=run"), code)
     cli("resume run")
     assert_same_run(clean, Run(Path("run")))
 

@@ -11,14 +11,15 @@ from safetensors.torch import load_file
 
 import ema
 from tests.cli import finish, start, wait_for
+from tests.helpers import assert_same
 from trainer.store import checkpoints
 
-# Reads the one weight without torch, which takes long to import.
+# The one weight is the file's last four bytes. Importing a library would take most of the time.
 SCORE = """
-import sys
-from safetensors.numpy import load_file
+import struct, sys
+(weight,) = struct.unpack("<f", open(sys.argv[1], "rb").read()[-4:])
 print("loading 3 things")
-print(sys.argv[2].format(abs(load_file(sys.argv[1])["weight"][0] - float(sys.argv[3]))))
+print(sys.argv[2].format(abs(weight - float(sys.argv[3]))))
 """
 
 
@@ -36,7 +37,7 @@ def weight(value):
 
 
 def score(text, best):
-    return "--score " + shlex.quote(f"{sys.executable} score.py {{}} '{text}' {best}")
+    return "--score " + shlex.quote(f"{sys.executable} -S score.py {{}} '{text}' {best}")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,7 @@ def test_the_best_score_is_kept(cli, line, options, expected):
     assert "the last checkpoint" in output and output.count("<- selected") == 1
 
 
+@pytest.mark.slow
 def test_a_stopped_command_leaves_nothing(line):
     Path("score.py").write_text("import time; open('scoring', 'w'); time.sleep(99)")
     process = start(f"average run {score('', 0)} -o results/out")
@@ -127,6 +129,10 @@ def test_one_of_our_runs(cli):
         each = torch.stack([state[name] for state in states])
         torch.testing.assert_close(tensor, each.mean(0) if each.is_floating_point() else each[-1])
     assert cli.json("evaluate run --weights mean.safetensors")["val"]["loss"] < 2.3
+    # The library reads the run too, as any folder of distributed checkpoints.
+    assert_same(ema.average_checkpoints("run").weights, load_file("mean.safetensors"))
+    cli("average 'run/checkpoints/step-*' -o glob.safetensors")
+    assert_same(load_file("glob.safetensors"), load_file("mean.safetensors"))
 
     data = next(folders[0].glob("*.distcp"))
     data.write_bytes(data.read_bytes()[:-5000] + bytes(5000))
@@ -135,7 +141,7 @@ def test_one_of_our_runs(cli):
 
 def test_one_of_our_runs_as_its_librarys_folder(cli, tiny_lm):
     language = f"task=language model.name={tiny_lm} task.root={tiny_lm}/text.txt task.eval_blocks=2"
-    cli.train("run", f"{language} model=lora")
+    cli.train("run", f"{language} model=lora train.steps=2 checkpoint.every=1")
     assert "frozen base" in cli("average run -o mean.safetensors")
     cli("average run -o adapter")
     flat = load_file("mean.safetensors")

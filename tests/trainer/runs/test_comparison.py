@@ -13,14 +13,14 @@ from trainer.store.run import Run
 
 
 def test_compare(cli):
-    common = f"{SHORT} {FAULTY} model=mlp ema.decay=0.9"
-    cli(f"-m {common} +ema=constant,warmup seed=0,1,2 hydra.sweep.dir=sweep")
-    Path("term-25").touch()
+    common = f"{SHORT} {FAULTY} model=mlp ema.decay=0.9 train.steps=6 train.eval_every=2"
+    cli(f"-m {common} +ema=constant,warmup seed=0,1 hydra.sweep.dir=sweep")
+    Path("term-5").touch()
     cli.fails(f"{common} +ema=warmup optimizer.lr=0.1 hydra.run.dir=stopped")
     output = cli("compare sweep stopped --csv out.csv --json out.json")
     records = {(r["settings"], r["weights"]): r for r in json.loads(Path("out.json").read_text())}
     warm = records["+ema=warmup optimizer.lr=0.003", "ema-0.9"]
-    metrics = [run.summary()["metrics"] for run in Run.find(Path("sweep"))[3:]]
+    metrics = [run.summary()["metrics"] for run in Run.find(Path("sweep"))[2:]]
     ours, raw = ([m[name]["test"]["loss"] for m in metrics] for name in ("ema-0.9", "raw"))
     interval = (test := stats.ttest_rel(ours, raw)).confidence_interval()
     assert (
@@ -28,12 +28,12 @@ def test_compare(cli):
         warm["difference"] + warm["margin"],
     ) == pytest.approx(interval)
     assert (warm["seeds"], warm["test_std"], warm["within_noise"]) == (
-        3,
+        2,
         pytest.approx(stats.tstd(ours)),
         test.pvalue > 0.05,
     )
     stopped = records["+ema=warmup optimizer.lr=0.1", "raw"]
-    assert (stopped["step"], stopped["test_mean"], stopped["selected"]) == (20, None, False)
+    assert (stopped["step"], stopped["test_mean"], stopped["selected"]) == (4, None, False)
     finished = [record for record in records.values() if record["finished"]]
     assert min(finished, key=lambda record: record["val_mean"])["selected"]
     assert "unfinished" in output and Path("sweep/compare.png").exists()

@@ -1,6 +1,7 @@
 """What was best on validation is what a run reports and delivers."""
 
 import gc
+import pickle
 import re
 import weakref
 from pathlib import Path
@@ -12,20 +13,22 @@ from safetensors import safe_open
 from tests import user_code
 from tests.cli import FAULTY, SHORT, state
 from tests.helpers import assert_same, save_tiny_lm
-from trainer.cli import job
 from trainer.store.metrics import curves
 
 # At this rate the loss jumps about, so the last step is not the best.
-NOISY = "model=mlp optimizer.lr=0.3 train.eval_every=2 +ema=constant ema.decay=0.3"
+NOISY = (
+    "model=mlp optimizer.lr=0.3 train.eval_every=2 +ema=constant ema.decay=0.3 checkpoint.every=30"
+)
+PPO = "task=ppo +ema=rollout task.envs=2 task.horizon=16 task.episodes=1"
 
 
-def test_the_best_weights_are_the_default(cli, monkeypatch):
-    results, train = [], job._train
-    monkeypatch.setattr(job, "_train", lambda *a, **k: results.append(train(*a, **k)))
-    run = cli.train("run", NOISY)
+def test_the_best_weights_are_the_default(cli):
+    returned = "+hydra.callbacks.result._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
+    run = cli.train("run", f"{NOISY} {returned}")
     lines = curves(run.rows(), "val", "loss")
     loss, step, name = min((v, s, name) for name, line in lines.items() for s, v in line.items())
-    assert step < 30 and results == [loss]
+    (file,) = run.path.rglob("job_return.pickle")  # what a sweeper would be told
+    assert step < 30 and pickle.loads(file.read_bytes()).return_value == loss
 
     scores = cli.json("evaluate run")
     assert (scores["weights"], scores["step"], scores["val"]["loss"]) == (name, step, loss)
@@ -72,8 +75,9 @@ def test_the_exports_of_a_lora_run(cli):
 
 
 def test_fresh_statistics_for_any_weights(cli):
-    asked = cli.train("asked", "+ema=constant ema.decay=0.9 ema.buffers=recompute")
-    cli.train("run", "+ema=constant ema.decay=0.9")
+    line = "+ema=constant ema.decay=0.9 ema.recompute_batches=2 train.steps=4"
+    asked = cli.train("asked", f"{line} ema.buffers=recompute")
+    cli.train("run", line)
     cli("export run --weights ema-0.9 -o out.pt")
     expected = asked.summary()["metrics"]["ema-0.9"]["test"]
     assert cli.json("evaluate run --weights out.pt")["test"] != expected
@@ -83,27 +87,25 @@ def test_fresh_statistics_for_any_weights(cli):
 @pytest.mark.parametrize(
     ("groups", "batches"),
     [
-        ("[]", [30, 30]),
-        ("[{match: body.*, frozen: true}]", [0, 30]),
-        ("[{match: *.bias, weight_decay: 0}, {match: neck.*, frozen: true}]", [30, 0]),
-        ("[{match: *.bias, frozen: true}]", [30, 30]),
+        ("[]", [3, 3]),
+        ("[{match: body.*, frozen: true}]", [0, 3]),
+        ("[{match: *.bias, weight_decay: 0}, {match: neck.*, frozen: true}]", [3, 0]),
+        ("[{match: *.bias, frozen: true}]", [3, 3]),
     ],
 )
 def test_a_part_trains_in_training_mode_unless_it_is_frozen(cli, groups, batches):
     line = f"model=custom model._target_=tests.user_code.WithBody 'train.groups={groups}'"
-    weights = state(cli.train("run", line))["model"]
+    weights = state(cli.train("run", f"{line} train.steps=3"))["model"]
     assert [weights[f"{part}.1.num_batches_tracked"] for part in ("body", "neck")] == batches
 
 
 def test_a_frozen_batch_norm_without_weights_keeps_its_statistics(cli):
-    line = "model=custom model._target_=tests.user_code.WithBody +model.affine=false"
+    line = "model=custom model._target_=tests.user_code.WithBody +model.affine=false train.steps=3"
     weights = state(cli.train("run", f"{line} 'train.groups=[{{match: neck.*, frozen: true}}]'"))
     assert_same(weights["model"]["neck.1.running_mean"], torch.zeros(2))
 
 
-@pytest.mark.parametrize(
-    "line", [FAULTY, "task=ppo +ema=rollout task.envs=2 task.horizon=16 task.episodes=1"]
-)
+@pytest.mark.parametrize("line", [FAULTY, pytest.param(PPO, marks=pytest.mark.slow)])
 def test_a_job_frees_its_model_for_the_next(cli, monkeypatch, line):
     models, alive = [], []
 

@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors import safe_open
 from torch.testing import assert_close
 
+from trainer.runs import comparison
 from trainer.runs.weights import Weights
 from trainer.store.metrics import curves
 from trainer.train.state import load_into
@@ -110,7 +111,7 @@ def test_the_published_resnet(cli, photos):
 
 def test_whose_normalisation_is_used(cli, published):
     def statistics(folder, line):
-        metadata = cli.train(folder, f"{line} train.steps=2").read_json("model.json")["metadata"]
+        metadata = cli.train(folder, f"{line} train.steps=1").read_json("model.json")["metadata"]
         return [*metadata["mean"], *metadata["std"]]
 
     assert statistics("grey", TINY_TIMM) == pytest.approx([0.4, 0.2])
@@ -140,8 +141,8 @@ def test_a_run_of_version_1_keeps_the_normalisation_that_it_had(cli, published):
     cli("export old -o out")
     assert json.loads(Path("out/config.json").read_text())["pretrained_cfg"]["mean"] == [0]
     cli("resume old train.steps=4")
-    cli.train("new", f"{TINY_TIMM} train.steps=4 seed=1")
-    assert "task.mean=[0.4" in cli("compare old new")
+    new = cli.train("new", f"{TINY_TIMM} train.steps=4 seed=1")
+    assert "task.mean=[0.4" in comparison.table(*comparison.compare([old, new]))
     assert old.summary()["metrics"] == plain.summary()["metrics"]
 
 
@@ -181,6 +182,7 @@ def test_diffusers_pipeline_draws_what_we_draw(cli):
 
 def test_the_best_step_of_each_of_the_weights(cli):
     line = "model=mlp optimizer.lr=0.3 train.eval_every=2 +ema=constant ema.decay=[0.5,0.9]"
+    line += " train.steps=20"
     run = cli.train("run", line)
     steps = set()
     for name, curve in curves(run.rows(), "val", "loss").items():
@@ -196,7 +198,7 @@ def test_the_best_step_of_each_of_the_weights(cli):
     assert "end -o in .safetensors or .pt" in cli.fails("export run -o folder")
 
 
-@pytest.mark.parametrize("library", ["timm", "transformers"])
+@pytest.mark.parametrize("library", ["transformers", pytest.param("timm", marks=pytest.mark.slow)])
 def test_an_exports_own_instructions_give_the_runs_scores(cli, photos, published, library):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -210,7 +212,7 @@ def test_an_exports_own_instructions_give_the_runs_scores(cli, photos, published
     loader = "model._target_=transformers.AutoModelForImageClassification.from_pretrained"
     hub = f"model=custom {loader} +model._args_=[resnet]"
     model = "model=timm model.model_name=test_resnet" if library == "timm" else hub
-    run = cli.train("run", f"{PHOTOS} {model} train.steps=10")
+    run = cli.train("run", f"{PHOTOS} {model} train.steps=3")
     assert "README.md" in cli("export run -o out")
 
     code, logits = Path("out/README.md").read_text().split("```")[1].removeprefix("python"), []

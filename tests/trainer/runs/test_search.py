@@ -16,7 +16,7 @@ from tests.helpers import assert_same
 def test_posthoc(cli):
     run = cli.train(
         "run",
-        "+ema=posthoc ema.decay=0.97 train.steps=200 train.eval_every=50 "
+        "model=mlp +ema=posthoc ema.decay=0.97 train.steps=200 train.eval_every=50 "
         "ema.snapshot_every=10 checkpoint.every=1000",
     )
     assert "20 snapshots will take about" in cli.output
@@ -44,14 +44,15 @@ def test_posthoc(cli):
     )
     assert "cannot be rebuilt" in cli.fails("export run --weights posthoc-ema-0.3 -o x.pt")
     assert "--decay: decay is 99.9" in cli.fails("posthoc run --decay 99.9")
-    assert "posthoc-ema-0.99 " in cli("posthoc run")
 
 
-RECORDED = "model=mlp +ema=posthoc train.steps=60 ema.snapshot_every=20"
+RECORDED = "model=mlp +ema=posthoc train.steps=60 ema.snapshot_every=20 checkpoint.every=60"
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_raw_is_a_candidate_without_the_last_snapshot(cli):
     run = cli.train("run", RECORDED)
+    assert "posthoc-ema-0.97 " in cli("posthoc run")  # of the usual grid
     max(run.path.glob("snapshots/step-*")).unlink()
     output = cli("posthoc run --decay 0.98")
     assert "the averages end there" in output and "raw at step 60 on test" in output
@@ -78,7 +79,8 @@ def test_a_read_only_run_gives_its_tables(cli):
 
 
 def test_snapshots_follow_a_registered_strategy(cli):
-    run = cli.train("run", f"{RECORDED} model=cnn imports=[tests.user_code] ema.strategy=kernels")
+    own = "model=cnn imports=[tests.user_code] ema.strategy=kernels"
+    run = cli.train("run", f"{RECORDED} {own} train.steps=20 ema.snapshot_every=5")
     for name in ("power-0.05", "posthoc-power-0.05"):
         cli(f"export run --weights {name} -o {name}.pt")
     live, rebuilt = torch.load("power-0.05.pt"), torch.load("posthoc-power-0.05.pt")

@@ -11,12 +11,15 @@ from safetensors.torch import load_file
 
 from tasks.models.vision import cnn, mlp
 from tests.cli import state
+from tests.ema.checkpoints import kinds
 from tests.helpers import assert_same
 from trainer.store.metrics import curves
 
+BRIEF = "train.steps=3"
+
 
 def test_export_and_evaluate(cli):
-    run = cli.train("run", "+ema=constant ema.decay=[0.5,0.9]")
+    run = cli.train("run", "+ema=constant ema.decay=[0.5,0.9] train.steps=6 train.eval_every=3")
     summary, saved = run.summary(), state(run)
     for name, metrics in summary["metrics"].items():
         cli(f"export run --weights {name} -o out/{name}.safetensors")
@@ -45,7 +48,7 @@ def test_tied_weights_export_without_the_data(cli, tiny_lm):
     run = cli.train(
         "run",
         f"task=language model.name={tiny_lm} task.root=text.txt "
-        "+ema=parameter_list model.dtype=bfloat16",
+        "+ema=parameter_list model.dtype=bfloat16 train.steps=2",
     )
     Path("text.txt").rename("moved.txt")
     cli("export run --weights ema-0.999 -o model.safetensors")
@@ -68,7 +71,7 @@ def test_starting_from_a_foreign_file(cli, choice):
     peer.store(models["raw"].parameters())
     torch.save(peer.state_dict(), "theirs.pt")
     line = f"train.init_from=theirs.pt train.init_weights={choice} +ema=constant ema.decay=1"
-    run = cli.train("run", f"model=mlp {line}")
+    run = cli.train("run", f"model=mlp {line} {BRIEF}")
     assert_same(state(run)["ema"]["averages"]["ema-1"], models[choice].state_dict())
     assert "found 6 parameters in order" in cli.fails(line)
 
@@ -78,21 +81,31 @@ def test_starting_from_a_file_with_two_readings(cli):
     torch.save(states, "theirs.pt")
     line = "model=mlp train.init_from=theirs.pt +ema=constant ema.decay=1"
     assert "train.init_format=mmengine takes state_dict" in cli.fails(line)
-    run = cli.train("run", f"{line} train.init_format=ema_state_dict")
+    run = cli.train("run", f"{line} {BRIEF} train.init_format=ema_state_dict")
     assert_same(state(run)["ema"]["averages"]["ema-1"], states["ema_state_dict"])
 
 
-def test_starting_from_a_folder(cli):
-    weights = mlp(64, 10).state_dict()
-    Path("folder").mkdir()
-    torch.save(weights, "folder/pytorch_model.bin")
-    run = cli.train("run", "model=mlp train.init_from=folder +ema=constant ema.decay=1")
-    assert_same(state(run)["ema"]["averages"]["ema-1"], weights)
+def quick_or_slow(save):
+    """The library's tests read every kind too."""
+    quick = save in (kinds.sharded_folder, kinds.distributed)
+    return save if quick else pytest.param(save, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd optimizer.momentum=0"])
+@pytest.mark.parametrize("save", [quick_or_slow(save) for save in kinds.KINDS])
+def test_starting_from_every_kind_of_checkpoint(cli, save):
+    Path("saved").mkdir()
+    path = save(model := mlp(64, 10), Path("saved"))
+    line = "model=mlp +ema=constant ema.decay=1 train.steps=1"
+    run = cli.train("run", f"{line} train.init_from={path}")
+    assert_same(state(run)["ema"]["averages"]["ema-1"], model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["sgd optimizer.momentum=0", pytest.param("adamw", marks=pytest.mark.slow)]
+)
 def test_an_average_that_is_not_finite(cli, optimizer):
-    line = f"optimizer={optimizer} +ema=constant imports=[tests.user_code] ema.strategy=spoilt"
+    line = f"optimizer={optimizer} {BRIEF} +ema=constant"
+    line += " imports=[tests.user_code] ema.strategy=spoilt"
     cli.train("weight", f"{line} +ema.options.spoilt=0.weight")
     message = cli.fails("export weight --weights ema-0.99 -o out.pt")
     assert "0.weight is not finite in ema-0.99" in message and not Path("out.pt").exists()
@@ -104,18 +117,19 @@ def test_an_average_that_is_not_finite(cli, optimizer):
 @pytest.mark.parametrize("strategy", ["last_part", "listed", "tree"])
 def test_a_strategy_that_takes_a_part_of_the_model(cli, strategy):
     own = "imports=[tests.user_code] model=custom model._target_=tests.user_code.Nested"
-    run = cli.train("run", f"{own} +ema=constant ema.decay=0.9 ema.strategy={strategy}")
+    run = cli.train("run", f"{own} {BRIEF} +ema=constant ema.decay=0.9 ema.strategy={strategy}")
     scores = cli.json("evaluate run --weights ema-0.9")
     assert scores["val"] == run.summary()["metrics"]["ema-0.9"]["val"]
 
 
 def test_best_weights_that_hold_a_nan(cli):
-    run = cli.train("run", "model=mlp")
+    run = cli.train("run", f"model=mlp {BRIEF}")
     file = run.path / "checkpoints" / run.summary()["best"]["file"]
     torch.save(torch.load(file) | {"1.bias": torch.full((128,), torch.nan)}, file)
     assert "1.bias is not finite" in cli.fails("export run --weights best -o out.pt")
 
 
 def test_an_average_of_what_is_no_tensor_of_the_model_is_refused(cli):
-    cli.train("run", "imports=[tests.user_code] model=mlp +ema=constant ema.strategy=rows")
+    line = "imports=[tests.user_code] model=mlp +ema=constant ema.strategy=rows"
+    cli.train("run", f"{line} {BRIEF}")
     assert "has no rows" in cli.fails("export run --weights ema-0.99 -o out.pt")

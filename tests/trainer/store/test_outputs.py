@@ -17,7 +17,7 @@ def files():
 
 
 def test_an_export_replaces_only_with_force(cli):
-    cli.train("run", "model=mlp")
+    cli.train("run", "model=mlp train.steps=1")
     Path("mine.pt").write_text("mine")
     assert "add --force" in cli.fails("export run -o mine.pt")
     assert Path("mine.pt").read_text() == "mine"
@@ -79,15 +79,16 @@ def test_nothing_of_an_earlier_export_is_left(cli):
     assert {f.name for f in Path("out").iterdir()} == {f.name for f in Path("fresh").iterdir()}
 
 
-@pytest.mark.parametrize("flag", ["csv", "json", "plot"])
-def test_compare_draws_its_own_files_again(cli, flag):
+def test_compare_draws_its_own_files_again(cli):
     cli.train("run", "model=mlp train.steps=1")
-    path = Path("out.png" if flag == "plot" else f"out.{flag}")
-    path.write_text("mine")
-    assert "add --force" in cli.fails(f"compare run --{flag} {path}")
-    cli(f"compare run --{flag} {path} --force")
-    cli(f"compare run --{flag} {path}")
-    assert path.read_bytes() != b"mine"
+    paths = {"csv": Path("out.csv"), "json": Path("out.json"), "plot": Path("out.png")}
+    for flag, path in paths.items():
+        path.write_text("mine")
+        assert "add --force" in cli.fails(f"compare run --{flag} {path}")
+    flags = " ".join(f"--{flag} {path}" for flag, path in paths.items())
+    cli(f"compare run {flags} --force")
+    cli(f"compare run {flags}")
+    assert all(path.read_bytes() != b"mine" for path in paths.values())
 
 
 @pytest.mark.parametrize("name", ["run.json", "model.json", "report.png", "posthoc/notes.txt"])

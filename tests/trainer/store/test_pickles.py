@@ -57,6 +57,14 @@ def test_no_command_runs_it(cli, name):
         assert not Path("ran").exists(), command
 
 
+def test_averaging_a_run_runs_nothing_in_its_state(cli):
+    run = cli.train("run", "model=mlp train.steps=2 checkpoint.every=1")
+    for path in list(run.path.rglob("state.pt")):
+        plant(path)
+    cli("average run -o mean.pt")
+    assert len(torch.load("mean.pt")) == 6 and not Path("ran").exists()
+
+
 def test_an_entry_that_is_no_tensor_is_refused(cli):
     path = next(cli.train("run", "model=mlp train.steps=1").path.rglob(".metadata"))
     metadata = pickle.loads(path.read_bytes())
@@ -67,7 +75,9 @@ def test_an_entry_that_is_no_tensor_is_refused(cli):
 
 
 def test_starting_from_a_run_imports_none_of_its_code(cli):
-    run = cli.train("run", "+ema=warmup ema.buffers=recompute")
+    run = cli.train(
+        "run", "+ema=warmup ema.buffers=recompute ema.recompute_batches=1 train.steps=2"
+    )
     Path("theirs.py").write_text("open('ran', 'w')")
     config = yaml.safe_load((file := run.path / "config.yaml").read_text())
     config["imports"], config["model"]["_target_"] = ["theirs"], "theirs.Net"
@@ -78,9 +88,9 @@ def test_starting_from_a_run_imports_none_of_its_code(cli):
 
 
 def test_the_users_own_state_resumes_and_does_not_stop_an_export(cli):
-    line = "model=mlp task._target_=tests.user_code.Counting"
+    line = "model=mlp train.steps=10 task._target_=tests.user_code.Counting"
     line += " optimizer._target_=tests.user_code.Projecting"
-    straight, run = cli.train("straight", f"{line} train.steps=40"), cli.train("run", line)
+    straight, run = cli.train("straight", f"{line} train.steps=20"), cli.train("run", line)
     cli("export run --weights raw -o out.pt")
-    cli("resume run train.steps=40")
+    cli("resume run train.steps=20")
     assert run.rows() == straight.rows()

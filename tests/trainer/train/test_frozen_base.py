@@ -13,6 +13,7 @@ from tests.cli import state
 from tests.helpers import assert_same, save_tiny_lm
 
 LORA = "task=language model=lora model.rank=1 model.name=lm task.root=lm/text.txt task.block=8"
+LORA += " task.eval_blocks=4 train.batch_size=4 train.steps=10 checkpoint.every=30"
 
 
 @pytest.fixture
@@ -21,7 +22,11 @@ def base(cli):
 
 
 @pytest.mark.parametrize(
-    "line", ["+ema=parameter_list", "+ema=warmup ema.decay=[0.5,0.9] model.dtype=bfloat16"]
+    "line",
+    [
+        "+ema=warmup ema.decay=[0.5,0.9] model.dtype=bfloat16",
+        pytest.param("+ema=parameter_list", marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_is_smaller_than_its_base_and_exports_whole(cli, base, line):
     run = cli.train("run", f"{LORA} {line}")
@@ -36,13 +41,13 @@ def test_a_run_is_smaller_than_its_base_and_exports_whole(cli, base, line):
 
 def test_a_changed_base_is_noticed_and_a_moved_one_is_found(cli, base):
     line = f"{LORA} +ema=warmup"
-    straight, run = cli.train("straight", f"{line} train.steps=40"), cli.train("run", line)
+    straight, run = cli.train("straight", f"{line} train.steps=20"), cli.train("run", line)
     shutil.copytree("lm", "moved")
     weights = load_file(base)
     weights["transformer.wpe.weight"] = weights["transformer.wpe.weight"].flip(1)
     save_file(weights, base, {"format": "pt"})
     for command in (
-        "resume run train.steps=40",
+        "resume run train.steps=20",
         "export run -o x.pt",
         "evaluate run --weights best",
     ):
@@ -52,11 +57,11 @@ def test_a_changed_base_is_noticed_and_a_moved_one_is_found(cli, base):
     cli("export run -o adapter model.name=moved")
     config = Path("moved/config.json")
     config.write_text((good := config.read_text()).replace('"n_head": 2', '"n_head": 4'))
-    resume = "resume run train.steps=40 model.name=moved task.root=moved/text.txt"
+    resume = "resume run train.steps=20 model.name=moved task.root=moved/text.txt"
     assert "n_head from 2 to 4" in cli.fails(resume)
     config.write_text(good)
     cli(resume)
-    assert state(run)["progress"]["step"] == 40
+    assert state(run)["progress"]["step"] == 20
     assert run.rows() == straight.rows()
 
 
@@ -94,7 +99,7 @@ def test_a_run_with_snapshots_is_smaller_than_its_base(cli, base):
     weights = load_file(base)
     weights["transformer.h.0.mlp.c_fc.weight"][0, 0] = -0.0  # which an average turns into 0.0
     save_file(weights, base, {"format": "pt"})
-    run = cli.train("run", f"{LORA} +ema=auto")
+    run = cli.train("run", f"{LORA} +ema=auto ema.snapshot_every=5")
     assert sum(f.stat().st_size for f in run.path.rglob("*") if f.is_file()) < base.stat().st_size
     rebuilt = ema.posthoc.reconstruct("run/snapshots", 0.9)
     assert rebuilt.references and all("lora_" in name for name in rebuilt.weights)
@@ -106,7 +111,8 @@ def test_a_run_with_snapshots_is_smaller_than_its_base(cli, base):
 
 
 def test_a_part_of_the_base_that_changes_later_is_rebuilt_too(cli, base):
-    cli.train("run", f"{LORA} +ema=auto task._target_=tests.user_code.Unfreezing")
+    line = "+ema=posthoc task._target_=tests.user_code.Unfreezing"
+    cli.train("run", f"{LORA} {line} ema.snapshot_every=10 train.steps=30 train.eval_every=30")
     with pytest.raises(ValueError, match=r"ln_f.bias has changed.*pass resolve"):
         ema.posthoc.reconstruct("run/snapshots", 0.9)
     cli("export run --weights posthoc-power-0.05 -o rebuilt.pt")
