@@ -1,13 +1,13 @@
 """What was best on validation is what a run reports and delivers."""
 
 import gc
-import pickle
 import re
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from hydra.experimental.callback import Callback
 from safetensors import safe_open
 
 from tests import user_code
@@ -22,13 +22,18 @@ NOISY = (
 PPO = "task=ppo +ema=rollout task.envs=2 task.horizon=16 task.episodes=1"
 
 
+class WritesResult(Callback):
+    """Writes down what a sweeper would be told."""
+
+    def on_job_end(self, config, job_return, **_):
+        Path("result").write_text(repr(job_return.return_value))
+
+
 def test_the_best_weights_are_the_default(cli):
-    returned = "+hydra.callbacks.result._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
-    run = cli.train("run", f"{NOISY} {returned}")
+    run = cli.train("run", f"{NOISY} +hydra.callbacks.result._target_={__name__}.WritesResult")
     lines = curves(run.rows(), "val", "loss")
     loss, step, name = min((v, s, name) for name, line in lines.items() for s, v in line.items())
-    (file,) = run.path.rglob("job_return.pickle")  # what a sweeper would be told
-    assert step < 30 and pickle.loads(file.read_bytes()).return_value == loss
+    assert step < 30 and float(Path("result").read_text()) == loss
 
     scores = cli.json("evaluate run")
     assert (scores["weights"], scores["step"], scores["val"]["loss"]) == (name, step, loss)
