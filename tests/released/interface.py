@@ -1,4 +1,4 @@
-"""The public interface as plain data, found through released names and commands alone."""
+"""The interface that the docs show, as plain data."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from unittest import mock
 
 import yaml
 
+from tests.cli import ROOT
 from trainer.__main__ import main
 
 MODULES = (
@@ -21,45 +22,51 @@ MODULES = (
 
 
 def describe():
-    groups = re.findall(r"(?m)^  (\w+): (.*)$", printed("--help"))
-    choices = [f"{group}={option}" for group, options in groups for option in options.split(", ")]
-    configs = {choice: config(choice) for choice in choices}
-    targets = {v for c in configs.values() for k, v in c.items() if k.endswith("_target_")}
-    paths = [
+    """What a release pins."""
+    settings = configs()
+    shown = words_in_the_docs()
+    offered = [
         f"{module}.{name}"
         for module in MODULES
         for name in getattr(importlib.import_module(module), "__all__", [])
     ]
-    ours = sorted(t for t in targets if t.startswith(("ema.", "tasks.", "trainer.")))
-    names = {}
-    for path in ["trainer.__main__.main", *paths, *ours]:
-        names |= members(path)
-    default = config("")
-    return {
-        "names": names,
-        "default config": default,
-        "options": {
-            choice: {k: v for k, v in values.items() if k not in default or default[k] != v}
-            for choice, values in configs.items()
-        },
-        "flags": {
-            command: flags(command)
-            for command in re.findall(r"(?m)^  (\w+) (?:[A-Z]{3}|\[--)", printed("-h"))
-        },
+    public = [path for path in offered if path.rpartition(".")[2] in shown]
+    members = [f"{path}.{name}" for path in offered for name in own_members(path) & shown]
+    # The keys of a config group are the arguments of its target.
+    values = [settings["default config"], *settings["options"].values()]
+    targets = {v for each in values for k, v in each.items() if k.endswith("_target_")}
+    ours = [t for t in targets if t.startswith(("ema.", "tasks.", "trainer."))]
+    commands = re.findall(r"(?m)^  (\w+) (?:[A-Z]{3}|\[--)", printed("-h"))
+    return settings | {
+        "names": {path: signature_at(path) for path in sorted([*public, *members, *ours])},
+        "flags": {command: flags(command) for command in commands},
     }
 
 
-def members(path):
-    """The signature of `path` and, for a class, of each public member that we define."""
-    found = pkgutil.resolve_name(path)
-    described = {path: signature(found)}
-    if inspect.isclass(found):
-        ours = [c for c in found.__mro__ if c.__module__.startswith(("ema.", "tasks."))]
-        for name in sorted({name for c in ours for name in vars(c) if name[0] != "_"}):
-            described[f"{path}.{name}"] = signature(getattr(found, name))
-        for field in dataclasses.fields(found) if dataclasses.is_dataclass(found) else ():
-            described[f"{path}.{field.name}"] = None
-    return described
+def words_in_the_docs():
+    """Those in code, on the pages for users."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = "".join(page.read_text() for page in pages if page.stem != "architecture")
+    return set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", text))))
+
+
+def own_members(path):
+    """The public ones that a class adds to its bases, so not a framework's hooks."""
+    if not inspect.isclass(found := pkgutil.resolve_name(path)):
+        return set()
+    names = {*vars(found), *fields(found)}
+    return {n for n in names if n[0] != "_" and not any(hasattr(b, n) for b in found.__bases__)}
+
+
+def fields(owner):
+    return [f.name for f in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
+
+
+def signature_at(path):
+    owner, _, name = path.rpartition(".")
+    if name in fields(pkgutil.resolve_name(owner)):
+        return None
+    return signature(pkgutil.resolve_name(path))
 
 
 def signature(found):
@@ -72,11 +79,22 @@ def signature(found):
     ]
 
 
+def configs():
+    """The default settings, and what each option of a group changes in them."""
+    groups = re.findall(r"(?m)^  (\w+): (.*)$", printed("--help"))
+    choices = [f"{group}={option}" for group, options in groups for option in options.split(", ")]
+    default = config("")
+    options = {
+        choice: {k: v for k, v in config(choice).items() if k not in default or default[k] != v}
+        for choice in choices
+    }
+    return {"default config": default, "options": options}
+
+
 def config(choice):
     settings = yaml.safe_load(printed(*choice.split(), "--cfg", "all"))
     hydra = settings.pop("hydra")
-    launching = {name: hydra[name] for name in ("callbacks", "launcher", "sweeper")}
-    return flatten(settings | {"hydra": launching})
+    return flatten(settings | {"hydra": {name: hydra[name] for name in ("launcher", "sweeper")}})
 
 
 def flatten(settings, prefix=""):

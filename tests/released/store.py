@@ -1,6 +1,7 @@
 """Stores what the installed release writes: `python -m tests.released.store FOLDER [RUN...]`.
 
-FOLDER gets the public interface, averages in pickles and in other loops' files, and tiny runs.
+FOLDER gets averages in pickles and in other loops' files, and tiny runs. interface.json, beside
+this file, gets the interface that the docs show.
 Beside each run lie the metrics that the same command gives when it trains for longer.
 """
 
@@ -186,7 +187,8 @@ if __name__ == "__main__":
 
     target = Path(sys.argv[1]).resolve()
     (target / "runs").mkdir(parents=True, exist_ok=True)
-    (target / "interface.json").write_text(json.dumps(interface.describe(), indent=1) + "\n")
+    pinned = json.dumps(interface.describe(), indent=1) + "\n"
+    Path(__file__).with_name("interface.json").write_text(pinned)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         store.store_pickles(target / "pickles.pt")

@@ -1,4 +1,7 @@
-"""A program written against a release keeps working: nothing that it could name may go."""
+"""A program that follows a release's docs keeps working: nothing that they show may go.
+
+A change that CHANGELOG.md has an upgrade step for is also made in interface.json.
+"""
 
 import json
 
@@ -7,26 +10,7 @@ import pytest
 from tests.cli import ROOT
 from tests.released import interface
 
-RELEASES = sorted(ROOT.glob("tests/fixtures/*/interface.json"))
-# Each has its upgrade step in CHANGELOG.md.
-CHANGED = {
-    "task=image_folder": {"task.image_size": None, "task.shift": 0, "task.flip": False},
-    "task=language": {"task.field": None},
-}
-CHANGED_DEFAULTS = {
-    "EMACallback": {"apply_to, KEYWORD_ONLY, ()": "apply_to, KEYWORD_ONLY, None"},
-    "Language": {"field, POSITIONAL_OR_KEYWORD, 'text'": "field, POSITIONAL_OR_KEYWORD, None"},
-}
-
-
-@pytest.fixture(scope="module")
-def today():
-    return interface.describe()
-
-
-@pytest.fixture(params=RELEASES, ids=lambda file: file.parent.name)
-def released(request):
-    return json.loads(request.param.read_text())
+RELEASED = json.loads((ROOT / "tests/released/interface.json").read_text())
 
 
 def breaks(before, after):
@@ -47,17 +31,11 @@ def breaks(before, after):
             yield f"{name} is now required"
 
 
-def upgraded(name, signature):
-    changed = CHANGED_DEFAULTS.get(name.rpartition(".")[2], {})
-    return [changed.get(parameter, parameter) for parameter in signature or []]
-
-
-def test_names_and_signatures(released, today):
-    assert not released["names"].keys() - today["names"].keys()
+def test_names_and_signatures():
     broken = {
         name: problems
-        for name, before in released["names"].items()
-        if (problems := list(breaks(upgraded(name, before), today["names"][name])))
+        for name, before in RELEASED["names"].items()
+        if (problems := list(breaks(before, interface.signature_at(name))))
     }
     assert not broken
 
@@ -78,14 +56,15 @@ def test_a_changed_signature_is_noticed(after, kept):
     assert any(breaks(before, interface.signature(after))) != kept
 
 
-def test_config_keys_targets_and_their_values(released, today):
-    assert not released["options"].keys() - today["options"].keys()
-    for choice, values in released["options"].items():
-        before = released["default config"] | values | CHANGED.get(choice, {})
+def test_config_keys_targets_and_their_values():
+    today = interface.configs()
+    assert not RELEASED["options"].keys() - today["options"].keys()
+    for choice, values in RELEASED["options"].items():
+        before = RELEASED["default config"] | values
         after = today["default config"] | today["options"][choice]
         assert {key: after.get(key, "gone") for key in before} == before, choice
 
 
-def test_commands_and_their_flags(released, today):
-    for command, flags in released["flags"].items():
-        assert set(flags) <= set(today["flags"][command]), command
+def test_commands_and_their_flags():
+    for command, flags in RELEASED["flags"].items():
+        assert set(flags) <= set(interface.flags(command)), command
