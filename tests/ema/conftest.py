@@ -7,6 +7,11 @@ from ema.engine import chunks, offload, plan, shadows
 STRATEGIES = ["state_dict", "parameter_list", "optimizer_state", "rollout"]
 PATHS = ["as shipped", "tiny chunks", "as on a GPU", "offloaded"]
 
+# For long tests of the engine that all strategies share: `make test-slow` runs the others.
+one_strategy = pytest.mark.parametrize(
+    "strategy", [STRATEGIES[0], *(pytest.param(s, marks=pytest.mark.slow) for s in STRATEGIES[1:])]
+)
+
 
 class Rig:
     """A model under any strategy. `step` is an optimizer step that leaves the weights alone."""
@@ -37,7 +42,8 @@ class Rig:
         return self.avg.weights(name)[key].flatten()[0].item()
 
 
-@pytest.fixture(params=STRATEGIES)
+# `rollout` tracks what `parameter_list` does, and has quick tests of its own.
+@pytest.fixture(params=[*STRATEGIES[:-1], pytest.param("rollout", marks=pytest.mark.slow)])
 def strategy(request):
     return request.param
 

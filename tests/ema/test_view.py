@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import ema
+from tests.ema.conftest import one_strategy
 from tests.helpers import assert_same, net, snapshot, train_step
 
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
@@ -33,6 +34,7 @@ def memory(tensors):
 @pytest.mark.parametrize(
     "options", [{}, {"every": 2}, {"dtype": torch.bfloat16}, {"exclude": "0.*"}]
 )
+@one_strategy
 def test_a_view_is_always_current(rig, any_size, dtype, options):
     run = rig(net().to(dtype), [0.5, 0.9], **options)
     views, x = {name: run.avg.view(name) for name in run.avg.names}, X.to(dtype)
@@ -467,8 +469,9 @@ def test_with_lora_a_view_holds_no_copy_of_the_base(rig, dtype):
     view = run.avg.view()
     run.wander()
     assert_current(view, run.avg, X.to(dtype))
-    stacks = run.avg._tracker.shadows.stacks.values()
-    assert memory(view.parameters()) <= memory([*run.model.parameters(), *stacks])
+    live = dict(run.model.named_parameters())
+    base = [(p, live[name]) for name, p in view.named_parameters() if "lora" not in name]
+    assert len(base) == 4 and all(memory([seen]) == memory([own]) for seen, own in base)
 
 
 def test_methods_submodules_and_hooks_are_passed_on(tiny_lm):

@@ -56,6 +56,7 @@ def test_a_changed_signature_is_noticed(after, kept):
     assert any(breaks(before, interface.signature(after))) != kept
 
 
+@pytest.mark.slow
 def test_config_keys_targets_and_their_values():
     today = interface.configs()
     assert not RELEASED["options"].keys() - today["options"].keys()

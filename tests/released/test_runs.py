@@ -16,7 +16,19 @@ RUNS = sorted(file.parent for file in ROOT.glob("tests/fixtures/*/runs/*/run.jso
 NEWEST = {path.name: path for path in RUNS}
 
 
-@pytest.fixture(params=RUNS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+# One of each release. `make test-slow` runs the others.
+QUICK = {"0.1.0-diffusion", "0.2.0-classification", "0.3.0-auto", "0.4.0-photos", "0.5.0-lora_auto"}
+
+
+def cases(paths):
+    names = {f"{path.parents[1].name}-{path.name}": path for path in paths}
+    return [
+        pytest.param(path, id=name, marks=[] if name in QUICK else pytest.mark.slow)
+        for name, path in names.items()
+    ]
+
+
+@pytest.fixture(params=cases(RUNS))
 def run(request, cli):
     shutil.copytree(request.param.parent, os.curdir, dirs_exist_ok=True)
     return Run(Path(request.param.name))
@@ -53,7 +65,7 @@ def test_it_resumes(cli, run):
     assert_curves_of_the_longer_run(run, run.path.name)
 
 
-@pytest.mark.parametrize("run", NEWEST.values(), ids=NEWEST, indirect=True)
+@pytest.mark.parametrize("run", cases(NEWEST.values()), indirect=True)
 def test_its_command_gives_the_same_curves(cli, run):
     """A release that changes these says so in CHANGELOG.md, and stores the run anew."""
     cli(f"{shlex.join(run.origin()['overrides'])} train.steps={LONGER} hydra.run.dir=again")

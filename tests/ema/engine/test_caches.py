@@ -7,6 +7,7 @@ import timm
 import torch
 from torch import nn
 
+from tests.ema.conftest import one_strategy
 from tests.helpers import assert_same, snapshot
 
 
@@ -25,6 +26,7 @@ def uncached(model, weights, inputs):
     return fresh.eval()(inputs)
 
 
+@one_strategy
 @torch.no_grad()
 def test_levit_gives_each_side_its_own_outputs(rig):
     r, inputs = rig(timm.create_model("levit_128s", img_size=64), 0.5), torch.randn(2, 3, 64, 64)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import ema
+from tests.ema.conftest import one_strategy
 from tests.helpers import assert_same, net, snapshot
 
 
@@ -50,14 +51,21 @@ def interrupt(action, moment):
 
 
 @pytest.fixture
-def moved(rig, any_size):
+def moved(rig):
     r = rig(net(), [0.5, 0.9])
     r.wander()
     return r
 
 
+ANY_SIZE = pytest.mark.parametrize(
+    "any_size", ["as shipped", pytest.param("tiny chunks", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@one_strategy
+@ANY_SIZE
 @pytest.mark.parametrize("in_place", [False, True])
-def test_ctrl_c_around_a_block(moved, in_place):
+def test_ctrl_c_around_a_block(any_size, moved, in_place):
     def block():
         with moved.avg.applied(in_place=in_place):
             moved.model[1].running_mean.add_(1)
@@ -71,6 +79,18 @@ def test_ctrl_c_around_a_block(moved, in_place):
     moved.step()
 
 
+@one_strategy
+def test_ctrl_c_around_a_call_of_a_view(moved):
+    view, inputs = moved.avg.view(), torch.ones(2, 4)
+    raw, state, expected = snapshot(moved.model), moved.avg.state_dict(), view(inputs)
+    for moment in moments(lambda: view(inputs), every=41):
+        interrupt(lambda: view(inputs), moment)
+        assert_same([snapshot(moved.model), moved.avg.state_dict()], [raw, state])
+        assert moved.model.training and torch.is_grad_enabled()
+        assert_same(view(inputs), expected)
+
+
+@ANY_SIZE
 @pytest.mark.parametrize("change", ["update", "load", "to", "sync"])
 def test_ctrl_c_in_a_change_leaves_all_or_nothing(any_size, change):
     model = net()
@@ -121,6 +141,7 @@ def test_a_handler_that_saves_sees_a_whole_state():
         signal.signal(signal.SIGUSR1, before)
 
 
+@one_strategy
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_thread_saves_while_training_goes_on(rig, in_place):
     """At step n every weight is n, and so is the average of decay 0."""

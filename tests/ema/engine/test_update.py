@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ema
-from tests.ema.conftest import PATHS
+from tests.ema.conftest import PATHS, one_strategy
 from tests.helpers import assert_same, net, ones, snapshot, train_step
 
 pytestmark = [
@@ -28,6 +28,7 @@ def test_half_precision_weights_move_their_average(rig, dtype):
     assert r.value() == pytest.approx(1.1813, abs=1e-4)
 
 
+@one_strategy
 def test_float64_averages_keep_tiny_steps(rig):
     r = rig(ones(), 0.99999, dtype=torch.float64)
     r.fill(1.005)

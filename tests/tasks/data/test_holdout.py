@@ -186,7 +186,7 @@ def documents(numbers, history=None):
     tokens = torch.tensor(numbers, dtype=torch.int32).repeat_interleave(8)
     with following(history or History()):
         splits = split_text(
-            {"train": (tokens, list(range(8, len(tokens) + 1, 8)))}, block=4, most=10
+            {"train": (tokens, list(range(8, len(tokens) + 1, 8)))}, length=4, most=10
         )
     return {name: set(data.tensors[0].unique().tolist()) for name, data in splits.items()}
 
@@ -200,7 +200,7 @@ def test_documents_keep_their_split_in_any_order():
 def test_text_that_is_put_in_front_moves_no_trained_token():
     def tail(tokens, history):
         with following(history):
-            splits = split_text({"train": (tokens.int(), [len(tokens)])}, block=8, most=16)
+            splits = split_text({"train": (tokens.int(), [len(tokens)])}, length=8, most=16)
         return {name: set(data.tensors[0].flatten().tolist()) for name, data in splits.items()}
 
     first = tail(torch.arange(400), history := History())
