@@ -101,6 +101,9 @@ class ViewState:
                     parameter.share(memory.borrowed[name])
         if caching:
             caches.set_mode(model, False)
+        for module in evaluating:
+            if module.training:  # a parent's train() has not passed the mode on
+                caches.set_mode(module, False)
         for path, training in modes.items():
             model.get_submodule(path).train(training)
 

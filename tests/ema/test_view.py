@@ -574,6 +574,19 @@ def test_modules_that_derive_something_from_their_weights(build, shape):
         avg.update()
 
 
+def test_a_part_that_its_parent_keeps_in_eval_mode_stays_so():
+    class Caching(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            return self
+
+    model = Frozen(Caching(nn.Linear(4, 4), nn.Dropout()).eval())
+    assert_same(ema.StateDictEMA(model).view()(X), model(X).detach())
+
+
 def test_a_compiled_view_and_a_view_of_a_compiled_model():
     model = nn.Sequential(torch.compile(net(), backend="eager"))
     avg = ema.StateDictEMA(torch.compile(model, backend="eager"), 0.5)
