@@ -466,10 +466,8 @@ class Average(ABC):
         return View(self, name)
 
     @contextmanager
-    def _overlaid(
-        self, name: str | None, request: Request
-    ) -> Iterator[tuple[nn.Module, overlay.Overlay]]:
-        """The model, computing with an average for one call of a view."""
+    def _overlaid(self, name: str | None, request: Request) -> Iterator[overlay.Overlay]:
+        """Makes the model compute with an average, for one call of a view."""
         with self._state_lock, overlay.suspended():
             tracker, view = self._tracker, self._view_state(name)
             live = tracker.live
@@ -483,9 +481,8 @@ class Average(ABC):
                 if view.revision != tracker.revision:
                     view.load(self._usable(view.averages))
                     view.revision = tracker.revision
-            model = self._viewed_model()
-            with view.overlaid(model, request) as laid:
-                yield model, laid
+            with view.overlaid(self._viewed_model(), request) as overlaid:
+                yield overlaid
 
     def _view_state(self, name: str | None) -> ViewState:
         views, index = self._tracker.views, self._index(name)
@@ -503,7 +500,7 @@ class Average(ABC):
         entries = self._entries()
         if any(sharding.is_sharded(entry.tensor) for entry in entries.values()):
             raise RuntimeError(
-                f"{action} cannot copy a sharded model (FSDP2 or tensor parallelism); "
+                f"{action} cannot be used on a sharded model (FSDP2 or tensor parallelism); "
                 "use applied() or weights()"
             )
         return cast(nn.Module, self._tracker.live.model), entries

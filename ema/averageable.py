@@ -28,7 +28,8 @@ def is_derived(name: str, names: Container[str]) -> bool:
     if name.endswith(("._u", "._v")):  # parametrizations.spectral_norm
         return "parametrizations." in name
     if name.endswith(("_u", "_v", "_mask")):  # the older spectral_norm, and pruning
-        return f"{name.rpartition('_')[0]}_orig" in names
+        weight = name.rpartition("_")[0]
+        return f"{weight}_orig" in names or f"{weight}_orig_orig" in names  # if it has both
     return _is_of_quantizer(name, names)
 
 
@@ -48,4 +49,5 @@ def _is_of_quantizer(name: str, names: Container[str]) -> bool:
         return name == f"{module}eps"
     if f"{module}fake_quant_enabled" in names or module.endswith("activation_post_process."):
         return True
-    return all(module + key in names for key in ("eps", "min_val", "max_val"))  # an observer
+    observer = [module + key for key in ("eps", "min_val", "max_val")]
+    return name in observer and all(each in names for each in observer)

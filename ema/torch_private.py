@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
+from operator import itemgetter
 from types import FrameType
 from typing import Any, Literal
 
@@ -23,8 +24,9 @@ foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 # torch has no public way to walk nested containers, and libraries register theirs here.
 pytree = _pytree
 
-# torch documents both for extensions, but has given them no public names.
+# torch documents these for extensions, but has given them no public names.
 DispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 # `torch.compiler.disable` imports the compiler at once, which would double our import time.
@@ -37,6 +39,9 @@ PythonPickler = pickle._Pickler
 # The attributes under which torch.compile and activation checkpointing keep the real module.
 WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")
 
+_HOOK_TABLES = itemgetter(
+    *(name for name in vars(nn.Module()) if "_hooks" in name), "_non_persistent_buffers_set"
+)
 _VERSION_OFFSETS = cycle(range(1 << 20, 1 << 31, 1 << 20))  # the counts have 32 bits
 
 
@@ -53,15 +58,9 @@ def set_tables(module: nn.Module, parameters: Any, buffers: Any, children: Any) 
     vars(module).update(_parameters=parameters, _buffers=buffers, _modules=children)
 
 
-def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
-    """Hooks can be registered but not listed. The other dicts say how each is to be called."""
-    return [
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._forward_pre_hooks_with_kwargs,
-        module._forward_hooks_with_kwargs,
-        module._forward_hooks_always_called,
-    ]
+def hook_tables(module: nn.Module) -> tuple[Any, ...]:
+    """Hooks can be registered but not listed. This also has the names of unsaved buffers."""
+    return _HOOK_TABLES(vars(module))
 
 
 def written_arguments(operator: Any, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

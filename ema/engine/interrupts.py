@@ -11,18 +11,19 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ContextDecorator, ExitStack
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, nullcontext
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Context = Callable[[], AbstractContextManager[Any]]
 
 # Those whose handlers commonly raise, or save a checkpoint.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _waiting: dict[int, Callable[..., Any]] = {}
-_exclusive: list["Protected"] = []
+_around_handlers: list[Context] = [nullcontext]
 
 
 def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
@@ -44,14 +45,11 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 class Protected(ContextDecorator):
     """A context manager whose start and end signals cannot cut short.
 
-    They can interrupt its body. If that is `exclusive`, only a plain Ctrl-C can, since a handler
-    of the user's may save the model.
+    They can interrupt its body. Their handlers then run inside `around_handlers`.
     """
 
-    def __init__(
-        self, make: Callable[[], AbstractContextManager[None]], exclusive: bool = False
-    ) -> None:
-        self._make, self._exclusive = make, exclusive
+    def __init__(self, make: Context, around_handlers: Context | None = None) -> None:
+        self._make, self._around_handlers = make, around_handlers
         self._open: list[ExitStack] = []
 
     def __enter__(self) -> None:
@@ -59,9 +57,9 @@ class Protected(ContextDecorator):
         self._open.append(stack := ExitStack())
         try:
             stack.callback(_unwrap_handlers, _wrap_handlers())
-            if self._exclusive and _on_main_thread():
-                _exclusive.append(self)
-                stack.callback(_exclusive.pop)
+            if self._around_handlers and _on_main_thread():
+                _around_handlers.append(self._around_handlers)
+                stack.callback(_around_handlers.pop)
             stack.enter_context(self._make())
             while _waiting and _deliver():
                 pass
@@ -92,9 +90,10 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _depth(frame) or (_exclusive and self.handler is not _signal.default_int_handler):
+        if _depth(frame):
             _waiting[number] = self.handler
-        else:
+            return
+        with _around_handlers[-1]():
             self.handler(number, frame)
 
 
@@ -134,11 +133,7 @@ def _deliver() -> bool:
     frame = inspect.currentframe()
     if not _on_main_thread() or _depth(frame) > 1:
         return False
-    if _exclusive:
-        if _waiting.get(_signal.SIGINT) is _signal.default_int_handler:
-            _waiting.pop(_signal.SIGINT)(_signal.SIGINT, frame)
-        return False
-    with ExitStack() as all_of_them:  # even if one raises
+    with _around_handlers[-1](), ExitStack() as all_of_them:  # even if one raises
         while _waiting:
             number, handler = _waiting.popitem()
             all_of_them.callback(handler, number, frame)

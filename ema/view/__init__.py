@@ -1,7 +1,7 @@
 """The module that `Average.view` returns.
 
 There is no second model. A `call` runs the live model's own code, while an `overlay` has put the
-average's `memory` into it. `guards` keep writes away from that memory, and `state` joins them.
+average's `memory` into it. `guards` keep writes away from that memory.
 """
 
 import functools
@@ -19,6 +19,7 @@ from ema.engine.interrupts import Protected
 from ema.engine.naming import unwrap
 from ema.view.call import Call
 from ema.view.guards import storages
+from ema.view.overlay import suspended
 from ema.view.state import Request
 
 
@@ -43,7 +44,7 @@ class View(nn.Module):
     def _call(self, method: str, function: Any, /, *arguments: Any, **options: Any) -> Any:
         """Run `function`, or else the part's `method`, with the average in the model."""
         call = Call(self, Request(self._path, method, self._modes, (arguments, options)))
-        with Protected(lambda: call, exclusive=True):
+        with Protected(lambda: call, around_handlers=suspended):
             function = getattr(call.part, method) if function is None else function
             call.result = _compilable(function, arguments, options)
         return call.result
@@ -51,7 +52,7 @@ class View(nn.Module):
     @torch_private.never_compiled
     def _read(self, read: Callable[[Any], Any]) -> Any:
         call = Call(self, Request(self._path, None, self._modes, ()))
-        with Protected(lambda: call, exclusive=True):
+        with Protected(lambda: call, around_handlers=suspended):
             call.result = read(call.part)
         return call.result
 
@@ -71,13 +72,7 @@ class View(nn.Module):
             return functools.partial(self._call, name, None)
         if isinstance(part, nn.Module) and name in dict(part.named_children()):
             return self._view_of(path)
-        value = self._read(attrgetter(name))
-        if isinstance(value, type | View):
-            return value
-        held = getattr(value, "__dict__", {}).values()
-        if any(isinstance(each, nn.Module) for each in held):  # such as a sampler of the model
-            return self._view_of(path)
-        return functools.partial(self._call, name, value) if callable(value) else value
+        return self._read(attrgetter(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or name == "training" or hasattr(nn.Module, name):

@@ -78,19 +78,18 @@ class CopyOnUse(nn.Parameter):
 
 
 class Watcher(torch_private.DispatchMode):
-    """Undoes writes to the `borrowed` tensors, and notes reads of the `forbidden` ones.
+    """Undoes writes to the `borrowed` tensors, and notes reads of the `forbidden` storages.
 
     It sees what `CopyOnWrite` cannot, such as a write to a slice, but is too slow for every call.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, borrowed: Mapping[str, Tensor], forbidden: Mapping[str, Tensor]) -> None:
+    def __init__(self, borrowed: Mapping[str, Tensor], forbidden: Mapping[int, str]) -> None:
         super().__init__()
         self.written: dict[str, Tensor] = {}  # what each held before
         self.read: set[str] = set()
-        self._borrowed = borrowed
-        self._forbidden = {storage(tensor): name for name, tensor in forbidden.items()}
+        self._borrowed, self._forbidden = borrowed, forbidden
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -23,7 +23,7 @@ Changes = dict[int, tuple[Any, Contents]]  # by `id`, a container and what a cal
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, deque, set}
 _SCALARS = {int, float, bool, str, type(None)}
-_MOST_ITEMS = 256  # a longer container is a store of data, whose items are left as they are
+_MOST_ITEMS = 256  # a longer container is a store of data, and is left alone
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _ABSENT = object()
 
@@ -43,38 +43,53 @@ class Overlay:
 
     def __init__(self, stand_ins: Mapping[int, Tensor], earlier: Changes) -> None:
         self._stand_ins, self._earlier = stand_ins, earlier
-        self._copies: dict[int, Tensor] = {}
+        self.copies: dict[Tensor, Tensor] = {}  # of the tensors outside the state dict
         self._visited: set[int] = set()  # the containers among the attributes
         self._originals: list[tuple[Any, Contents]] = []
-        self._children: list[tuple[Contents, Contents]] = []  # each module's, and their copy
+        self._layers: list[tuple[Contents, Contents]] = []  # tables of the model, and their copies
+        self._hooks: list[Any] = []  # every module's tables of them
         # The model's container, the one that the call works on, and their contents at first.
         self._given: list[tuple[Any, Any, Contents, Contents]] = []
 
-    def apply(self, modules: list[Any]) -> None:
-        """Also sets eval mode. Call `restore` even if this fails."""
+    def apply(self, modules: list[Any], hooks: Mapping[nn.Module, nn.Module]) -> None:
+        """Also sets eval mode, and gives each module in `hooks` those of its partner there.
+
+        Call `restore` even if this fails.
+        """
         _active.overlay = self
+        tables: list[Any] = []
         for module in modules:
             if not isinstance(module, torch.jit.ScriptModule):
                 self._lay_over_module(module)
+                tables += torch_private.hook_tables(module)
                 continue
             # Its attributes are in C++, so only its tensors and its mode are within reach.
-            self.replace(module, self._with_stand_ins(_read(module)))
-            if hasattr(module, "training"):
+            self._originals.append((module, original := _read(module)))
+            _write(module, self._with_stand_ins(original))
+            if "training" in original:
                 module.training = False
-
-    def replace(self, container: Any, items: Contents) -> None:
-        """Put these items into it until `restore`."""
-        self._originals.append((container, original := _read(container)))
-        _write(container, original | items)
+        # Most are empty, so only the others are saved.
+        self._originals += [(table, _read(table)) for table in filter(None, tables)]
+        self._hooks = tables
+        for module, partner in hooks.items():
+            for table, own in zip(*map(torch_private.hook_tables, (module, partner)), strict=True):
+                table.update(own)
+        self._hook_count = self._count_hooks()
 
     def restore(self) -> None:
         _active.overlay = None
-        for container, original in reversed(self._originals):
+        for container, original in self.saved():
             _write(container, original)
+
+    def saved(self) -> list[tuple[Any, Contents]]:
+        """Each container that may have changed, with what it held."""
+        known = {id(container) for container, _ in self._originals}
+        filled = [table for table in filter(None, self._hooks) if id(table) not in known]
+        return self._originals + [(table, {}) for table in filled]
 
     def changes(self) -> Changes:
         """What this call and the earlier ones have set, where it differs from the model's own."""
-        written = {id(copy) for copy in self._copies.values() if torch_private.version(copy)}
+        written = {id(copy) for copy in self.copies.values() if torch_private.version(copy)}
         found = {}
         for owner, container, original, given in self._given:
             now = container if type(container) is dict else _read(container)
@@ -93,7 +108,17 @@ class Overlay:
         return found
 
     def changed_layers(self) -> bool:
-        return any(children != copy for children, copy in self._children)
+        return any(table.keys() != copy.keys() for table, copy in self._layers) or any(
+            isinstance(child, nn.Module) and child is not copy[name]
+            for table, copy in self._layers
+            for name, child in table.items()
+        )
+
+    def changed_hooks(self) -> bool:
+        return self._count_hooks() != self._hook_count
+
+    def _count_hooks(self) -> int:
+        return sum(len(table) for table in filter(None, self._hooks) if isinstance(table, dict))
 
     def holds(self, value: Any) -> bool:
         """Whether `value` is a container that `restore` will refill."""
@@ -105,7 +130,7 @@ class Overlay:
         parameters, buffers, children = torch_private.tables(module)
         tables = self._with_stand_ins(parameters), self._with_stand_ins(buffers), children.copy()
         torch_private.set_tables(module, *tables)
-        self._children.append((children, tables[2]))
+        self._layers += (parameters, tables[0]), (children, tables[2])
         attributes["training"] = False
         if isinstance(module, nn.parallel.DistributedDataParallel):
             attributes["forward"] = module.module  # its own would communicate
@@ -118,9 +143,7 @@ class Overlay:
     def _lay_over_container(self, container: Any) -> None:
         self._visited.add(id(container))
         self._originals.append((container, original := _read(container)))
-        given = original if len(container) > _MOST_ITEMS else self._with_stand_ins(original)
-        if not same_values(given, original):
-            _write(container, given)
+        _write(container, given := self._with_stand_ins(original))
         self._give(container, container, original, given)
 
     def _give(self, owner: Any, container: Any, original: Contents, given: Contents) -> None:
@@ -138,25 +161,27 @@ class Overlay:
             return tuple(map(self._stand_in, value))
         if (stand_in := self._stand_ins.get(id(value))) is not None or value is None:
             return stand_in
-        if type(value) in _CONTAINERS and id(value) not in self._visited:
-            self._lay_over_container(value)
+        if type(value) in _CONTAINERS:
+            if id(value) not in self._visited and len(value) <= _MOST_ITEMS:
+                self._lay_over_container(value)
         elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            if id(value) not in self._copies and has_memory(value):
-                self._copies[id(value)] = value.detach().clone()
-            return self._copies.get(id(value), value)
+            if value not in self.copies and has_memory(value):
+                self.copies[value] = value.detach().clone()
+            return self.copies.get(value, value)
         return value
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """For a view that is called inside another's call: it needs the model as it really is."""
+    """The model as it really is, for a signal's handler or a view that runs in another's call."""
     if (outer := _active.overlay) is None:
         yield
         return
-    overlaid = [(container, _read(container)) for container, _ in outer._originals]
-    outer.restore()
+    overlaid = [(container, _read(container)) for container, _ in outer.saved()]
     try:
-        yield
+        outer.restore()
+        with torch_private.without_dispatch_modes():  # the outer call may be watched
+            yield
     finally:
         _active.overlay = outer
         for container, contents in overlaid:
@@ -164,7 +189,7 @@ def suspended() -> Iterator[None]:
 
 
 def without_caches(changes: Changes) -> Changes:
-    """What a call has set where the model has nothing may be computed from the weights."""
+    """Drops the values that are empty in the model, since they may be caches of old weights."""
     kept = {}
     for key, (container, own) in changes.items():
         contents = _read(container)
@@ -198,12 +223,19 @@ def _read(container: Any) -> Contents:
 
 
 def _write(container: Any, contents: Contents) -> None:
+    """Clears it only if it must, since the caller of a view may be iterating over it."""
     if isinstance(container, dict):
-        container.clear()
+        if container.keys() != contents.keys():
+            container.clear()
         container.update(contents)
     elif isinstance(container, nn.Module):
         for name, value in contents.items():
             setattr(container, name, value)
+    elif isinstance(container, set):
+        container ^= container.symmetric_difference(contents.get(None, ()))
+    elif len(container) == len(contents[None]):
+        for index, item in enumerate(contents[None]):
+            container[index] = item
     else:
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents[None])
+        container.extend(contents[None])

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from ema import torch_private
 from ema.checks import some
@@ -36,7 +35,7 @@ class ViewState:
         # For each module, an empty one that holds the hooks that were registered on its view.
         self.hooks: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
         self._kept: Changes = {}  # what calls have set, and the next one starts from
-        self._latest: Changes = {}  # the same for reading, with what is not kept
+        self._latest: Changes = {}  # what the last call has set, for reading attributes
         self._updated = False  # whether the average has changed since the last call
         self._watched: set[Hashable] = set()
         self._written: set[str] = set()  # parameters that some call writes to
@@ -61,14 +60,11 @@ class ViewState:
                 )
                 stack.callback(overlay.restore)
                 caching = {m: m.training for m in modules if caches.may_cache(m)}
-                overlay.apply(modules)
+                overlay.apply(modules, self.hooks)
                 self._set_modes(model, caching, request.modes)
                 mode_wrote = _any_written(parameters)
                 for name in self._written & parameters.keys():
                     parameters[name].own()
-            self._add_hooks(overlay)
-            first_hook = RemovableHandle.next_id
-            stack.callback(_remove_hooks, modules, first_hook)
             # Some modules watch these counts to know when their caches are stale.
             stack.enter_context(torch_private.unique_versions(parameters.values()))
             stack.enter_context(torch_private.empty_parametrization_cache())
@@ -76,12 +72,12 @@ class ViewState:
             if request.method is None:
                 yield overlay
                 return
-            with self._guarded(parameters, request):
+            with self._guarded(overlay, request):
                 yield overlay
             self._latest = overlay.changes()
             # The weights and hooks will be put back, so reset flags such as `merged` too.
             wrote = mode_wrote or (request.method != "__call__" and _any_written(parameters))
-            if not wrote and not _remove_hooks(modules, first_hook):
+            if not wrote and not overlay.changed_hooks():
                 self._kept = self._latest
 
     def _set_modes(
@@ -107,15 +103,11 @@ class ViewState:
         for path, training in modes.items():
             model.get_submodule(path).train(training)
 
-    def _add_hooks(self, overlay: Overlay) -> None:
-        for module, holder in self.hooks.items():
-            for table, own in zip(*map(torch_private.forward_hooks, (module, holder)), strict=True):
-                overlay.replace(table, own)
-
     @contextmanager
-    def _guarded(self, parameters: Mapping[str, CopyOnWrite], request: Request) -> Iterator[None]:
+    def _guarded(self, overlay: Overlay, request: Request) -> Iterator[None]:
         """A method's first call finds the parameters that it writes to. Later ones copy those."""
-        borrowed, kind = self.memory.borrowed, (*request[:2], *request.modes.items())
+        parameters, borrowed = self.memory.parameters, self.memory.borrowed
+        kind = (request.path, request.method, *request.modes.items())
         versions = list(map(torch_private.version, parameters.values()))
         if kind in self._watched:
             try:
@@ -124,7 +116,9 @@ class ViewState:
                 self._refuse_writes(parameters, versions)
             return
         allowed = storages((request.inputs, borrowed))
-        raw = {name: t for name, t in self.memory.raw.items() if storage(t) not in allowed}
+        raw = {storage(t): name for name, t in self.memory.raw.items() if storage(t) not in allowed}
+        # An attribute may be another view of a raw weight, such as its transpose.
+        raw |= {storage(c): raw[storage(t)] for t, c in overlay.copies.items() if storage(t) in raw}
         with Watcher(borrowed, raw) as watcher:
             yield
         self._written |= watcher.written.keys()
@@ -145,24 +139,13 @@ class ViewState:
             self._written.update(names)
             self.revision = None  # a converted copy can be made again
             raise RuntimeError(
-                f"a view wrote to {some(names)}, which changed the average, or the model if that "
-                "is not averaged; write through .data, or use applied() or module()"
+                f"a view wrote to {some(names)}, in memory that it shares with the average or the "
+                "model; write through .data, or use applied() or module()"
             )
 
 
 def _any_written(parameters: Mapping[str, CopyOnWrite]) -> bool:
     return not all(parameter.shared for parameter in parameters.values())
-
-
-def _remove_hooks(modules: list[nn.Module], first: int) -> bool:
-    """Removes the hooks that a call has registered, and tells whether there were any."""
-    if RemovableHandle.next_id == first:
-        return False
-    tables = (table for module in modules for table in torch_private.forward_hooks(module))
-    added = [(table, number) for table in tables for number in table if number >= first]
-    for table, number in added:
-        del table[number]
-    return bool(added)
 
 
 def _refuse_merged_adapters(modules: list[Any]) -> None:

@@ -2,9 +2,11 @@ import copy
 import functools
 import gc
 import io
+import itertools
 import signal
 import types
 import weakref
+from collections import deque
 
 import numpy as np
 import peft
@@ -179,6 +181,9 @@ def test_a_way_to_the_raw_weights_is_refused():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="reached the raw weight, which something holds"):
             view(X)
+    model.write, model.turned = lambda m: m.turned.sum(), model.weight.detach().t()
+    with pytest.raises(RuntimeError, match="reached the raw weight"):
+        view(X)
     view = ema.StateDictEMA(other := nn.Linear(4, 4)).view()
     assert_same(view(other.weight), other(other.weight).detach())  # as an input it is fine
 
@@ -396,6 +401,9 @@ class Sampling(nn.Module):
     def closure(self):
         return lambda x: self.heads.a(x)
 
+    def forward(self, x):
+        return types.SimpleNamespace(parts=[functools.partial(self.heads.a, x)])
+
     def bias(self):
         return [self.heads.a.bias]
 
@@ -404,9 +412,9 @@ def test_what_runs_after_a_call_has_the_average_too(rig):
     run = rig(Sampling())
     run.wander()
     view, plain = run.avg.view(), run.avg.module()
-    found = [*view.steps(X), view.closure()(X), view.sampler.run(X)]
+    found = [*view.steps(X), view.closure()(X), view.sampler.run(X), view(X).parts[0]()]
     found += [head(X) for head in view.heads.values()]
-    assert_same(found, [plain.heads.a(X)] * 5)
+    assert_same(found, [plain.heads.a(X)] * 6)
     view.bias()[0].zero_()
     assert torch.equal(view.bias()[0], plain.heads.a.bias)
 
@@ -422,21 +430,68 @@ def test_a_context_manager_of_a_view_leaves_the_model_alone():
     assert_same(view(X), adapted)
 
 
-def test_a_signals_handler_waits_for_a_call_and_ctrl_c_does_not():
+def test_a_signals_handler_runs_at_once_and_sees_the_raw_model():
     numbers, saved = [signal.SIGUSR1, signal.SIGINT], []
     model = Writing(lambda _: signal.raise_signal(numbers.pop(0)) or saved.append("went on"))
-    view = ema.StateDictEMA(model).view()
+    expected, view = nn.Linear.forward(model, X).detach() + 1, ema.StateDictEMA(model).view()
     nn.init.ones_(model.weight)
     raw = snapshot(model)
     earlier = signal.signal(signal.SIGUSR1, lambda *_: saved.append(snapshot(model)))
     try:
-        view(X)
+        assert_same(view(X), expected)
         with pytest.raises(KeyboardInterrupt):
             view(X)
     finally:
         signal.signal(signal.SIGUSR1, earlier)
-    assert_same([*saved, snapshot(model)], ["went on", raw, raw])
+    assert_same([*saved, snapshot(model)], [raw, "went on", raw])
     assert model.training and model.weight.requires_grad
+
+
+def test_an_argument_that_holds_the_model_is_refused():
+    class Comparing(nn.Linear):
+        def gap(self, other):
+            return self(X) - other(X)
+
+    class Guide:
+        def __call__(self, x):
+            return model(x)
+
+    view = ema.StateDictEMA(model := Comparing(4, 4)).view()
+    for other in (model, model.forward, lambda x: model(x), Guide(), nn.Sequential(model)):
+        with pytest.raises(RuntimeError, match="an argument holds the model's Comparing"):
+            view.gap(other)
+    assert not view.gap(view).any() and view.gap(torch.zeros_like).any()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_call_removes_none_of_the_models_hooks():
+    class Normed(nn.Sequential):
+        def remove_weight_norm(self):
+            nn.utils.remove_weight_norm(self[0])
+
+        def remove_hook(self):
+            self.handle.remove()
+
+    model, seen = Normed(nn.utils.weight_norm(nn.Linear(4, 4))), []
+    model.handle = model.register_forward_hook(lambda *_: seen.append(1))
+    view = ema.StateDictEMA(model).view()
+    view.remove_hook()
+    with pytest.raises(RuntimeError, match="changes the layers"):
+        view.remove_weight_norm()
+    model(X).sum().backward()
+    assert seen and model[0].weight_v.grad is not None
+
+
+@pytest.mark.parametrize("kind", [list, deque, lambda items: dict(enumerate(items))])
+@pytest.mark.parametrize("count", [5, 500])
+def test_a_view_is_called_in_a_loop_over_the_models_own_data(kind, count):
+    model = nn.Linear(4, 4)
+    model.replay = kind(torch.randn(count, 4))
+    view = ema.StateDictEMA(model).view()
+    del model.replay[0]
+    items = model.replay.values() if isinstance(model.replay, dict) else model.replay
+    found = [view(item) for item in itertools.islice(items, 4)]
+    assert_same(found, [model(item).detach() for item in list(items)[:4]])
 
 
 def test_a_view_is_read_only(rig):
@@ -469,9 +524,8 @@ def test_with_lora_a_view_holds_no_copy_of_the_base(rig, dtype):
     view = run.avg.view()
     run.wander()
     assert_current(view, run.avg, X.to(dtype))
-    live = dict(run.model.named_parameters())
-    base = [(p, live[name]) for name, p in view.named_parameters() if "lora" not in name]
-    assert len(base) == 4 and all(memory([seen]) == memory([own]) for seen, own in base)
+    stacks = run.avg._tracker.shadows.stacks.values()
+    assert memory(view.parameters()) <= memory([*run.model.parameters(), *stacks])
 
 
 def test_methods_submodules_and_hooks_are_passed_on(tiny_lm):
