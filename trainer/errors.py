@@ -46,7 +46,7 @@ class Interrupted(BaseException):
 
 
 @contextmanager
-def blaming(key: str, *kinds: type[Exception]) -> Iterator[None]:
+def as_config_error(key: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report a refused argument, a missing file or a missing library as a fault of this setting."""
     kinds = kinds or (ValueError, OSError, ImportError)
     try:

@@ -17,7 +17,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from trainer import hydra_private
 from trainer.config import secrets, values
-from trainer.errors import PACKAGES, UserError, blaming, describe, last_line, suggest, users_line
+from trainer.errors import (
+    PACKAGES,
+    UserError,
+    as_config_error,
+    describe,
+    last_line,
+    suggest,
+    users_line,
+)
 
 _as_config = partial(OmegaConf.create, flags={"allow_objects": True})
 _HYDRAS_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
@@ -41,7 +49,7 @@ def instantiate(
     # Facts and arguments stay out of the config, where OmegaConf would convert them.
     node = {"_convert_": "all"} | _checked(key, settings | dict.fromkeys(facts), arguments)
     deferred = node.get("_partial_", False)
-    with blaming(key), _explaining_errors(key, settings):
+    with as_config_error(key), _explaining_errors(key, settings):
         # Given both, Hydra would drop `_args_` for `arguments`.
         further = node.pop("_args_", []) if arguments and not deferred else []
         further = hydra.utils.instantiate(_as_config(further), _convert_=node["_convert_"])

@@ -14,7 +14,7 @@ import ema
 from ema.checkpoints import ArgumentError
 from ema.posthoc import CheckpointAverage, search
 from trainer import console
-from trainer.errors import Interrupted, UserError, blaming
+from trainer.errors import Interrupted, UserError, as_config_error
 from trainer.runs import run_checkpoints
 from trainer.runs.score_command import ScoreCommand
 
@@ -40,7 +40,7 @@ def scheduled(values: Mapping[str, list[float]], last: int | None) -> Candidates
             name = f"{kind} {value:.12g}"
             if kind == "half_life":
                 name = f"half-life {value:.12g} steps"
-            with blaming(f"--{kind.replace('_', '-')}"):
+            with as_config_error(f"--{kind.replace('_', '-')}"):
                 found[name] = {"schedule": _SCHEDULES[kind](value), "last": last}
     return found
 

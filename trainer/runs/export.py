@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ema.files import atomic_output, save_tensors
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.runs import instructions
 from trainer.runs.libraries import SAVERS, library_of
 from trainer.runs.weights import State, Weights
@@ -63,7 +63,7 @@ def write_folder(
     carried, library = _carried(weights, ask_task=True) | origin, library_of(model) or library
     name = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
     with (
-        blaming("export"),
+        as_config_error("export"),
         atomic_output(path, _replace_model) as folder,
         weights.run.as_launched(),
     ):

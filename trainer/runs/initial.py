@@ -10,7 +10,7 @@ from ema.checkpoints import UndecidedError
 from tasks import DatasetTask, Task
 from trainer import console
 from trainer.config.schema import Config, Train
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.runs import head, weight_files
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata
@@ -51,7 +51,7 @@ def _from_file(
     if path.match("checkpoints/step-*"):
         fix = f"give its run, {path.parents[1]}, and train.init_weights=last or raw"
         raise UserError(f"train.init_from is {path}, which is a checkpoint; {fix}")
-    with blaming("train.init_from"):
+    with as_config_error("train.init_from"):
         try:
             part, found = weight_files.read(path, task, model, settings.init_format, classes)
         except UndecidedError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer import console
 from trainer.config.schema import Config
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.runs import weight_files
 from trainer.runs.libraries import library_of
 from trainer.runs.weights import State, Weights
@@ -40,10 +40,10 @@ def read(run: Run, config: Config, path: Path, typed: Collection[str]) -> tuple[
     if library_of(model) == "peft" and (path / "config.json").is_file():  # a merged export
         adapted: Any = model
         kind, device = type(adapted.get_base_model()), weights.evaluator.runtime.device
-        with blaming("--weights"):
+        with as_config_error("--weights"):
             task.model = weights.evaluator.model = kind.from_pretrained(path).to(device)
         return weights, task.model.state_dict()
-    with blaming("--weights"):
+    with as_config_error("--weights"):
         part, found = weight_files.read(path, task, model)
     state = found.weights or found.raw or {}
     if part is not model:  # the other parts are the run's

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from trainer.config.values import direction_of
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 
 _NUMBER = re.compile(r"(?<![\w.@-])[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)(?![\w-])", re.I)
 _WRAPPER = re.compile(r"tensor\(|np\.float\d+\(")  # how torch and numpy print a bare number
@@ -31,7 +31,7 @@ class ScoreCommand:
     def __call__(self, path: Path) -> float:
         """The number on the last line that the command prints for this checkpoint."""
         words = [word.replace("{}", str(path)) for word in self._words]
-        with blaming("--score"):
+        with as_config_error("--score"):
             done = subprocess.run(
                 words, capture_output=True, text=True, errors="replace", check=False
             )

@@ -10,7 +10,7 @@ import ema
 from ema.posthoc import search
 from ema.schedules import Schedule
 from trainer.config.schema import Ema
-from trainer.errors import blaming
+from trainer.errors import as_config_error
 from trainer.store.run import Run
 from trainer.train.averaging import decay_schedule
 from trainer.train.frozen_base import resolved
@@ -25,7 +25,7 @@ def candidates(
     found = {}
     for flag, kind, values in (("--decay", "ema", decays), ("--sigma-rel", "power", widths)):
         for value in sorted(values):
-            with blaming(flag):
+            with as_config_error(flag):
                 found[f"posthoc-{kind}-{value:.12g}"] = _schedule(settings, kind, value)
     return found
 
@@ -45,7 +45,7 @@ def rebuild(
         return resolved(reference, dict(fresh_model().named_parameters(remove_duplicate=False)))
 
     # The callers look at `reliable`, and so need no warning.
-    with blaming("posthoc"), warnings.catch_warnings(action="ignore"):
+    with as_config_error("posthoc"), warnings.catch_warnings(action="ignore"):
         return ema.posthoc.reconstruct(run.path / "snapshots", schedule, step, resolve=resolve)
 
 

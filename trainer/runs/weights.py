@@ -15,7 +15,7 @@ from tasks import Task
 from tasks.history import History
 from trainer import console
 from trainer.config.schema import Config
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.parallel.runtime import Runtime
 from trainer.runs import snapshots
 from trainer.store import checkpoints, pickles
@@ -226,7 +226,7 @@ class Weights:
     def _rebuilt(self, name: str) -> tuple[int, State]:
         searched = self.run.read_json("posthoc.json")
         row = {row["weights"]: row for row in searched.get("results", [])}.get(name, {})
-        with blaming("--weights"), self.run.as_launched():
+        with as_config_error("--weights"), self.run.as_launched():
             saved = row.get("schedule")
             schedule = decode(saved) if saved else self._schedule_named(name)
         rebuilt = self.rebuild(schedule, searched["step"] if saved else None)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from trainer.errors import blaming
+from trainer.errors import as_config_error
 from trainer.store.metrics import curves, figures
 from trainer.store.run import Run
 
@@ -87,6 +87,6 @@ def save(figure: Figure, path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
         panel.title.set_parse_math(False)
-    with blaming(str(path), ValueError):
+    with as_config_error(str(path), ValueError):
         marked = path.suffix.lower() in (".png", ".svg")  # whose metadata comes first
         figure.savefig(path, dpi=110, metadata={"Title": MARK} if marked else None)

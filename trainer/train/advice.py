@@ -13,7 +13,7 @@ import ema
 from ema.schedules import Schedule
 from trainer import console
 from trainer.config.schema import Train
-from trainer.errors import blaming
+from trainer.errors import as_config_error
 from trainer.parallel import ranks
 from trainer.store.run import Run
 from trainer.train import groups
@@ -44,7 +44,7 @@ def announce(state: TrainState, run: Run, chose_decay: bool) -> None:
     for line in groups.describe(state.groups):
         console.say(line)
     if averaging.averages:
-        with blaming("ema.schedule"):
+        with as_config_error("ema.schedule"):
             describe(averaging, settings.steps, averaging.averages.acts, chose_decay)
     if state.active:
         console.say(f"Training reads {state.active}, so another decay for it needs another run")

@@ -18,7 +18,7 @@ from trainer import console
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate
 from trainer.config.schema import Ema
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.parallel.runtime import find_device
 from trainer.train.frozen_base import FrozenBase
 from trainer.train.optimizers import Phase, submodule
@@ -128,7 +128,7 @@ def build_schedules(
     named: dict[str, Schedule] = {}
     for key, make in makers.items():
         if (given := getattr(settings, key)) is not None:
-            with blaming(f"ema.{key}"):
+            with as_config_error(f"ema.{key}"):
                 more = by_name(_as_schedules(f"ema.{key}", given, make))
                 # An older run kept the later of two with one name, and must resume that way.
                 if fresh and (twice := named.keys() & more.keys()):
@@ -136,7 +136,7 @@ def build_schedules(
             named |= more
     if not named and settings.schedule is None:
         raise UserError("ema.decay has no value; set one, such as ema.decay=0.999")
-    with blaming("ema.schedule"):
+    with as_config_error("ema.schedule"):
         return named or by_name(instantiate("ema.schedule", settings.schedule or {}))
 
 
@@ -162,7 +162,7 @@ def _create(
     if settings.dtype == "float64" and (device or model_device).type == "mps":
         raise UserError("ema.dtype is float64, which MPS lacks; add ema.device=cpu, or drop it")
     strategy = str(settings.strategy)
-    with blaming("ema"):
+    with as_config_error("ema"):
         abilities = ema.capabilities(strategy)
     options = {name: getattr(settings, name) for name in _COMMON_OPTIONS}
     options |= secrets.revealed(settings.options, "ema.options")
@@ -178,7 +178,7 @@ def _create(
     tracks_frozen = abilities.trainable_only is False
     tracked = [p for p in model.parameters() if tracks_frozen or p.requires_grad]
     _check_memory(settings, tracked, len(schedules), device or model_device)
-    with blaming("ema", ValueError, TypeError, OSError, ImportError):
+    with as_config_error("ema", ValueError, TypeError, OSError, ImportError):
         averages = ema.create(strategy, model, optimizer, **options)
     if not hasattr(averages, "applied"):
         raise UserError(f"ema.strategy is {strategy}, which must give an ema.Average")

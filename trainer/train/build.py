@@ -14,7 +14,7 @@ from trainer import console
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config, Phase
-from trainer.errors import UserError, blaming
+from trainer.errors import UserError, as_config_error
 from trainer.parallel import activations, blocks, meta, ranks
 from trainer.parallel.runtime import Runtime, batch_norms
 from trainer.store.run import Run
@@ -127,7 +127,7 @@ def prepare_process(config: Config, run: Run, device: torch.device) -> None:
 
 
 def facts_of(task: Task) -> dict[str, Any]:
-    with blaming("task"):
+    with as_config_error("task"):
         return task.model_arguments()
 
 
@@ -171,7 +171,7 @@ def set_up(
     """`more` are the context's fields that come from averages."""
     pretrained = _preprocesses_as_published(config, run)
     share = config.train.batch_size, ranks.RANK, ranks.WORLD_SIZE
-    with blaming("task"):
+    with as_config_error("task"):
         task.setup(model, Context(device, config.seed, *share, pretrained=pretrained, **more))
     if phases := task.needs.phases:
         task.phase = phases[-1]  # as after a step

@@ -10,7 +10,7 @@ from typing import Any
 from tasks import Task
 from trainer import console
 from trainer.config.schema import Config, InEpochs, flatten
-from trainer.errors import Diverged, Interrupted, UserError, blaming
+from trainer.errors import Diverged, Interrupted, UserError, as_config_error
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime, determinism
 from trainer.runs import auto, initial
@@ -137,7 +137,7 @@ def _train(
 
 def _reporting_bad_data(batches: Iterator[Any]) -> Iterator[Any]:
     """Some faults of the data show only when it is put into batches."""
-    with blaming("task", ValueError):
+    with as_config_error("task", ValueError):
         yield from batches
 
 

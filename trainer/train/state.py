@@ -13,7 +13,7 @@ from ema.sharding import reshard
 from tasks import Needs, Task, randomness
 from tasks.history import Record
 from trainer.config.schema import Train
-from trainer.errors import blaming
+from trainer.errors import as_config_error
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
 from trainer.train.averaging import Averaging
@@ -118,9 +118,9 @@ class TrainState:
 
     def load(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
         shared = filled_in(shared, lambda: self.model)
-        with blaming("cannot resume: the model's code or data changed", RuntimeError):
+        with as_config_error("cannot resume: the model's code or data changed", RuntimeError):
             self.model.load_state_dict(shared["model"])
-        with blaming("cannot resume"):
+        with as_config_error("cannot resume"):
             saved = shared.get("phases", {"": shared})
             wanted = {*(phase.name for phase in self.phases), *self.averaging.stateful}
             if missing := wanted - saved.keys() - shared.keys():
@@ -165,5 +165,5 @@ def load_into(model: nn.Module, state: dict[str, Any]) -> None:
     # Snapshots hold tensors only, so any other entry stays as the model has it.
     others = {key: value for key, value in plain.items() if not isinstance(value, torch.Tensor)}
     real_names = dict(zip(plain, own, strict=True))
-    with blaming("the weights no longer fit the run's model", RuntimeError):
+    with as_config_error("the weights no longer fit the run's model", RuntimeError):
         model.load_state_dict({real_names.get(k, k): v for k, v in (others | state).items()})
