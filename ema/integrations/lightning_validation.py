@@ -84,20 +84,16 @@ def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
             undo.callback(table.update, dict(table))
             undo.callback(table.clear)
         bar = trainer.progress_bar_callback
-        trainer.callbacks = [each if each is bar else _deaf(each) for each in trainer.callbacks]
-        trainer.callbacks.append(_Placeholders(names))
-        trainer.loggers = [_Muted(logger) for logger in trainer.loggers]
-        loop.verbose = False
-        trainer.save_checkpoint = lambda *_, **__: None  # it would save the average as raw weights
+        trainer.callbacks = [c if c is bar else _without_hooks(c) for c in trainer.callbacks]
         yield
 
 
-def _deaf(callback: Callback) -> Callback:
+def _without_hooks(callback: Callback) -> Callback:
     """A copy without hooks, since a module may read such things as the best checkpoint's path."""
-    deaf = object.__new__(type(callback))
+    copied = object.__new__(type(callback))
     hooks = {name: _ignore for name in vars(Callback) if name.startswith("on_")}
-    vars(deaf).update(vars(callback) | hooks)
-    return deaf
+    vars(copied).update(vars(callback) | hooks)
+    return copied
 
 
 def _ignore(*_: Any, **__: Any) -> None:

@@ -89,8 +89,10 @@ def _exact_splits(root: Path, names: _Names, by_class: bool) -> dict[str, str]:
         if named and len(named) == len(folders):
             raise ValueError(f"{root} has {min(named)} but no train folder; add it")
         return {}
-    vehicle = len(named) == 1 < len(folders) and not _folders(_inside(names, splits["train"]))
-    return {} if vehicle and by_class else splits
+    # Beside other classes, a lone `train` with no folders in it is the vehicle.
+    alone = len(named) == 1 < len(folders)
+    train_is_a_class_name = alone and not _folders(_inside(names, splits["train"]))
+    return {} if train_is_a_class_name and by_class else splits
 
 
 def _split_of(folder: str) -> str | None:
