@@ -85,6 +85,10 @@ def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
             undo.callback(table.clear)
         bar = trainer.progress_bar_callback
         trainer.callbacks = [c if c is bar else _without_hooks(c) for c in trainer.callbacks]
+        trainer.callbacks.append(_Placeholders(names))
+        trainer.loggers = [_Muted(logger) for logger in trainer.loggers]
+        loop.verbose = False
+        trainer.save_checkpoint = lambda *_, **__: None  # it would save the average as raw weights
         yield
 
 
