@@ -7,9 +7,9 @@ lies. torch's own reader unpickles that file without limits, and loads whole sha
 import pickle
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +46,15 @@ class DistributedFolder(LazyCheckpoint):
         self.step = names.step_in({n: _value(path, metadata, key) for n, key in counts.items()})
 
     def load(self) -> Any:
-        """The weights under `state_dict`, and the other tensors nested as they were saved."""
+        """The weights under `state_dict`, and any average as it was saved, also in an optimizer."""
+        metadata = _metadata(self.path)
         content: dict[Any, Any] = {}
-        for key, tensor in self.extras.items():
-            *parents, last = self._paths[key]
-            inner = content
-            for parent in parents:
-                inner = inner.setdefault(parent, {})
-            inner[last] = tensor.load()
-        return content | {"state_dict": super().load(), "global_step": self.step}
+        for key, path in _paths(metadata).items():
+            if _is_extra(path):
+                inner = reduce(lambda outer, part: outer.setdefault(part, {}), path[:-1], content)
+                tensor = self.stored.get(key)
+                inner[path[-1]] = tensor.load() if tensor else _setting(self.path, metadata, key)
+        return _with_lists(content) | {"state_dict": super().load(), "global_step": self.step}
 
     @contextmanager
     def write_like(self, path: Path) -> Iterator[OutputTensors]:
@@ -123,15 +123,29 @@ def is_distributed(folder: Path) -> bool:
     return (folder / names.DISTRIBUTED).is_file()
 
 
+def _paths(metadata: Any) -> dict[str, tuple[Any, ...]]:
+    """For each entry, the keys that led to it in the nested state dict that was saved."""
+    nested, paths = metadata.planner_data or {}, {}
+    for key in [*nested, *metadata.state_dict_metadata]:  # only the first keeps the order
+        if key in metadata.state_dict_metadata:
+            path = tuple(nested.get(key, (key,)))
+            # A program may have flattened the dict itself, to keys such as "model/0.weight".
+            paths[key] = path if len(path) > 1 else tuple(key.split("/"))
+    return paths
+
+
+def _with_lists(content: Any) -> Any:
+    """A list was saved with its positions as keys."""
+    if not isinstance(content, dict):
+        return content
+    items = {key: _with_lists(value) for key, value in content.items()}
+    return list(items.values()) if items and list(items) == list(range(len(items))) else items
+
+
 def _paths_without_training_state(
     metadata: Any, tensors: dict[str, LazyTensor]
 ) -> dict[str, tuple[Any, ...]]:
-    """For each entry, the keys that led to it in the nested state dict that was saved."""
-    paths = {}
-    for key in metadata.state_dict_metadata:
-        path = tuple((metadata.planner_data or {}).get(key, (key,)))
-        # A program may have flattened the dict itself, to keys such as "model/0.weight".
-        paths[key] = path if len(path) > 1 else tuple(key.split("/"))
+    paths = _paths(metadata)
     optimizers = {p[: p.index("param_groups")] for p in paths.values() if "param_groups" in p[1:]}
     return {
         key: path
@@ -178,6 +192,13 @@ def _tensors(folder: Path, metadata: Any) -> dict[str, LazyTensor]:
 def _value(folder: Path, metadata: Any, key: str) -> Any:
     place = next(place for index, place in metadata.storage_data.items() if index.fqn == key)
     return _load(folder, place, "cpu")
+
+
+def _setting(folder: Path, metadata: Any, key: str) -> Any:
+    """None for an object that cannot be read without running its code."""
+    with suppress(ValueError):
+        return _value(folder, metadata, key)
+    return None
 
 
 def _load(folder: Path, place: Any, device: str) -> Any:

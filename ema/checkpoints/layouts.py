@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ema.checkpoints import packed, signs
+from ema.checkpoints import names, packed, signs
 from ema.checkpoints.errors import UndecidedError, would_run_code
 from ema.checks import is_number, some
 from ema.schedules import Constant, InversePower, Ramp, Schedule, Warmup
@@ -186,7 +186,7 @@ def _own(saved: Mapping[str, Any]) -> DetectedLayout | None:
     name, average = next(iter(saved["averages"].items()))
     decay = (saved["schedules"][name] or {}).get("decay")
     return DetectedLayout(
-        OWN_FORMAT, saved["copied"] | average, None, saved["step"], decay, partial=True
+        OWN_FORMAT, saved.get("copied", {}) | average, None, saved["step"], decay, partial=True
     )
 
 
@@ -307,12 +307,12 @@ def _latent_diffusion(saved: Mapping[str, Any]) -> DetectedLayout | None:
         return None
     # It averages the module's `model`, or, in an autoencoder, the module itself.
     for scope, submodules in [("model.", ("", "model.", "model.diffusion_model.")), ("", ("",))]:
-        names = [name for name in under(state, scope) if name.replace(".", "") in shadows]
-        if {name.replace(".", "") for name in names} != shadows.keys():
+        own = [name for name in under(state, scope) if name.replace(".", "") in shadows]
+        if {name.replace(".", "") for name in own} != shadows.keys():
             continue
-        if len(names) > len(shadows):
+        if len(own) > len(shadows):
             raise unplaced(f"{_LIT_EMA}*, whose names fit several weights,")
-        weights = {scope + name: shadows[name.replace(".", "")] for name in names}
+        weights = {scope + name: shadows[name.replace(".", "")] for name in own}
         found = DetectedLayout(
             "latent_diffusion", weights, state, partial=True, where=f"{_LIT_EMA}*"
         )
@@ -330,7 +330,7 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[DetectedLayout]:
     places = {key: saved.get(key) for key in ("ema", "model_ema", "ema_state_dict")}
     if isinstance(callbacks := saved.get("callbacks"), Mapping):
         places["callbacks"] = callbacks.get("EMACallback")
-    for key in ("callbacks", "optimizer", "optimizer_states"):  # ours, whatever it is called there
+    for key in ["callbacks", *filter(names.is_training_key, saved)]:  # ours, under any name there
         inside = (packed.unpack(value) or value for _, value in signs.walk(saved.get(key)))
         ours = filter(is_own, inside)
         places[key] = places.get(key) or next(ours, None)

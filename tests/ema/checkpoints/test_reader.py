@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import ema
 from ema.checkpoints import ArgumentError, UndecidedError, open_checkpoint
@@ -64,3 +65,23 @@ def test_errors_have_fields_for_another_program_to_word(tmp_path):
     with pytest.raises(ArgumentError, match="give `steps`") as lacking:
         ema.average_checkpoints(tmp_path, 0.9)
     assert lacking.value.argument == "steps" and "give --at," in lacking.value.message("--at")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+@pytest.mark.parametrize("save", [torch.save, lambda state, to: dcp.save(state, checkpoint_id=to)])
+@pytest.mark.parametrize("key", ["ema", "optimizer", "optim"])
+def test_our_average_is_found_beside_the_model_or_in_its_optimizer(tmp_path, save, key):
+    optimizer = torch.optim.Adam((model := torch.nn.Linear(4, 2)).parameters())
+    avg = ema.OptimizerEMA(optimizer, model, decay=[0.9, 0.5])
+    for _ in range(3):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    states = {
+        "ema": avg.state_dict(),
+        "optimizer": get_optimizer_state_dict(model, optimizer),
+        "optim": optimizer.state_dict(),
+    }
+    save({"model": model.state_dict(), key: states[key]}, tmp_path / "saved")
+    found = ema.read_checkpoint(tmp_path / "saved", model)
+    assert_same([found.weights, found.raw], [avg.weights(), dict(model.state_dict())])
+    assert (found.step, found.decay) == (3, 0.9)
