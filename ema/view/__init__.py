@@ -46,12 +46,12 @@ class View(nn.Module):
         call = Call(self, Request(self._path, method, self._modes, (arguments, options)))
         with Protected(lambda: call, around_handlers=suspended):
             function = getattr(call.part, method) if function is None else function
-            call.result = _compilable(function, arguments, options)
+            call.result = _compilable(function, *call.inputs)
         return call.result
 
     @torch_private.never_compiled
     def _read(self, read: Callable[[Any], Any]) -> Any:
-        call = Call(self, Request(self._path, None, self._modes, ()))
+        call = Call(self, Request(self._path, None, self._modes, ((), {})))
         with Protected(lambda: call, around_handlers=suspended):
             call.result = read(call.part)
         return call.result

@@ -1,12 +1,14 @@
 """One call of a view, and what may pass into and out of it.
 
-The live modules hold the average only during the call. So an argument must not lead to them, since
-its user means the raw model, and a result that leads to them has to go on using the view.
+The live modules hold the average only during the call. An argument that leads to them means the raw
+model, and a result that leads to them has to go on using the view.
 """
 
+import copy
+import functools
 import gc
 import inspect
-from collections.abc import ItemsView, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from contextlib import contextmanager
 from operator import attrgetter
 from types import ModuleType
@@ -17,13 +19,17 @@ from torch import Tensor, nn
 from ema import torch_private
 from ema.torch_private import pytree
 from ema.view.guards import CopyOnUse, CopyOnWrite
+from ema.view.overlay import suspended
 from ema.view.state import Request
 
 _MOST_OBJECTS = 1000  # that are searched for a module
 
 
 class Call:
-    """Inside this context, `part` computes with the average. Assign what it gives to `result`."""
+    """Inside this context, `part` computes with the average.
+
+    Call it with `inputs`, and assign what it gives to `result`.
+    """
 
     result: Any = None
 
@@ -43,11 +49,10 @@ class Call:
     def _overlaid(self) -> Iterator[None]:
         view, request = self._view, self._request
         self._model = view._average._viewed_model()
-        for module in self._modules_behind(request.inputs):
-            if any(parameter.requires_grad for parameter in module.parameters()):
-                problem = f"an argument holds the model's {type(module).__name__}"
-                raise RuntimeError(f"{problem}, which a view cannot call raw; use module()")
+        arguments, options = request.inputs
+        self.inputs = [*map(self._raw, arguments)], {k: self._raw(v) for k, v in options.items()}
         with view._average._overlaid(view._name, request) as overlay:
+            self._overlay = overlay
             self.part = attrgetter(request.path)(self._model) if request.path else self._model
             yield
             if request.method and type(self.result) is Tensor:
@@ -61,6 +66,20 @@ class Call:
             if any(overlay.holds(leaf) or self._safe(leaf) is not leaf for leaf in leaves):
                 self.result = pytree.tree_map(self._safe, self.result)  # in new containers
 
+    def _raw(self, argument: Any) -> Any:
+        """A callback gets the raw model back while it runs. For an object that cannot be done."""
+        if isinstance(argument, Tensor):
+            return argument
+        tracks = self._view._average._tracker.tracks
+        for module in self._own_modules(_reachable(argument)):
+            if not any(map(tracks, module.parameters())):
+                continue
+            if inspect.isroutine(argument) or isinstance(argument, functools.partial):
+                return _with_raw_model(argument)
+            problem = f"an argument holds the model's {type(module).__name__}"
+            raise RuntimeError(f"{problem}, which a view cannot call raw; use module()")
+        return argument
+
     def _safe(self, value: Any) -> Any:
         if isinstance(value, CopyOnWrite):
             return CopyOnUse(value.detach(), requires_grad=False)
@@ -73,22 +92,43 @@ class Call:
             for path, module in self._model.named_modules():
                 if module is value:
                     return self._view._view_of(path)
-        return Deferred(self._view, value) if self._modules_behind(value) else value
+        reachable = _reachable(value)
+        if any(next(each.parameters(), None) is not None for each in self._own_modules(reachable)):
+            return Deferred(self._view, value)
+        if any(map(self._overlay.holds, reachable)):
+            shared = (each for each in reachable if isinstance(each, Tensor | nn.Module))
+            return copy.deepcopy(value, {id(each): each for each in shared})
+        return value
 
-    def _modules_behind(self, value: Any) -> list[nn.Module]:
-        """The model's modules that `value` holds, through attributes, items and closures."""
-        found: list[nn.Module] = []
-        queue, seen = [value], set()
-        for item in queue:
-            if id(item) in seen or isinstance(item, Tensor | type | ModuleType | Deferred):
-                continue
-            seen.add(id(item))
-            if isinstance(item, nn.Module):
-                found += item.modules()
-            elif len(queue) < _MOST_OBJECTS:
-                queue += _referents(item)[:_MOST_OBJECTS]
+    def _own_modules(self, objects: list[Any]) -> list[nn.Module]:
+        found = [part for each in objects if isinstance(each, nn.Module) for part in each.modules()]
         own = set(self._model.modules()) if found else set()
         return [each for each in found if each in own and not isinstance(each, type(self._view))]
+
+
+def _with_raw_model(callback: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(callback)
+    def run(*arguments: Any, **options: Any) -> Any:
+        if any(isinstance(each, nn.Module) for each in (*arguments, *options.values())):
+            return callback(*arguments, **options)  # the view has handed it its own layers
+        with suspended():
+            return callback(*arguments, **options)
+
+    return run
+
+
+def _reachable(value: Any) -> list[Any]:
+    """What it holds through attributes, items and closures, as far as modules and tensors."""
+    found, seen = [value], {id(value)}
+    for item in found:
+        if len(found) > _MOST_OBJECTS:
+            break
+        if not isinstance(item, Tensor | nn.Module | type | ModuleType | Deferred):
+            for held in filter(gc.is_tracked, _referents(item)):  # not numbers or strings
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    found.append(held)
+    return found
 
 
 def _referents(item: Any) -> list[Any]:
@@ -103,7 +143,7 @@ class Deferred:
     """Stands for a result that can run the model later, such as a generator or a distribution."""
 
     def __init__(self, view: Any, target: Any) -> None:
-        self._view, self._target = view, target
+        vars(self).update(_view=view, _target=target)
 
     def _run(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         label = getattr(self._target, "__name__", name)
@@ -113,6 +153,18 @@ class Deferred:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._view._read(lambda _: getattr(self._target, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._target, name, value)
+
+    def __len__(self) -> int:
+        return len(self._target)
+
+    def __bool__(self) -> bool:
+        return bool(self._target)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._run("__getitem__", key)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._run("__call__", *arguments, **options)
@@ -126,5 +178,6 @@ class Deferred:
     def __enter__(self) -> Any:
         return self._run("__enter__")
 
-    def __exit__(self, *_: Any) -> None:
-        self._run("__exit__", None, None, None)  # a traceback would lead to the model
+    def __exit__(self, *error: Any) -> Any:
+        # As an argument the traceback would be refused, since it leads to the model.
+        return self._view._call("__exit__", lambda: self._target.__exit__(*error))

@@ -44,7 +44,7 @@ class Overlay:
     def __init__(self, stand_ins: Mapping[int, Tensor], earlier: Changes) -> None:
         self._stand_ins, self._earlier = stand_ins, earlier
         self.copies: dict[Tensor, Tensor] = {}  # of the tensors outside the state dict
-        self._visited: set[int] = set()  # the containers among the attributes
+        self._visited: dict[int, Contents] = {}  # the containers among the attributes
         self._originals: list[tuple[Any, Contents]] = []
         self._layers: list[tuple[Contents, Contents]] = []  # tables of the model, and their copies
         self._hooks: list[Any] = []  # every module's tables of them
@@ -121,8 +121,10 @@ class Overlay:
         return sum(len(table) for table in filter(None, self._hooks) if isinstance(table, dict))
 
     def holds(self, value: Any) -> bool:
-        """Whether `value` is a container that `restore` will refill."""
-        return id(value) in self._visited
+        """Whether `value` is a container whose contents `restore` will change."""
+        if (original := self._visited.get(id(value))) is None:
+            return False
+        return not _is_untouched(tuple(_read(value).values()), tuple(original.values()), set())
 
     def _lay_over_module(self, module: nn.Module) -> None:
         attributes = vars(module)
@@ -141,8 +143,8 @@ class Overlay:
         self._give(buffers, tables[1], buffers, tables[1].copy())
 
     def _lay_over_container(self, container: Any) -> None:
-        self._visited.add(id(container))
-        self._originals.append((container, original := _read(container)))
+        self._visited[id(container)] = original = _read(container)
+        self._originals.append((container, original))
         _write(container, given := self._with_stand_ins(original))
         self._give(container, container, original, given)
 
@@ -225,7 +227,7 @@ def _read(container: Any) -> Contents:
 def _write(container: Any, contents: Contents) -> None:
     """Clears it only if it must, since the caller of a view may be iterating over it."""
     if isinstance(container, dict):
-        if container.keys() != contents.keys():
+        if len(container) != len(contents) or not all(map(is_, container, contents)):
             container.clear()
         container.update(contents)
     elif isinstance(container, nn.Module):

@@ -20,7 +20,7 @@ class Request(NamedTuple):
     path: str  # of the submodule
     method: str | None  # None only reads, so nothing is watched or kept
     modes: Mapping[str, bool]  # by path, what `train()` has set on the view
-    inputs: Any
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]  # the arguments, by position and by name
 
 
 class ViewState:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import gc
@@ -419,6 +420,37 @@ def test_what_runs_after_a_call_has_the_average_too(rig):
     assert torch.equal(view.bias()[0], plain.heads.a.bias)
 
 
+def test_a_result_keeps_what_the_call_put_into_the_models_list(rig):
+    class Collecting(nn.Linear):
+        def forward(self, x):
+            self.features[:] = [super().forward(x)]
+            return types.SimpleNamespace(features=self.features, activation=self.activation)
+
+    model = Collecting(4, 4)
+    model.features, model.activation = [], nn.ReLU()
+    (run := rig(model)).wander()
+    expected = run.avg.module()(X).features
+    model(X)
+    assert_same(vars(run.avg.view()(X))["features"], expected)
+
+
+def test_a_wrapped_result_takes_settings_and_hears_of_errors():
+    class Scaling(nn.Linear):
+        def sampler(self):
+            return types.SimpleNamespace(model=self, scale=1)
+
+        @contextlib.contextmanager
+        def ignoring(self):
+            with contextlib.suppress(KeyError):
+                yield
+
+    view = ema.StateDictEMA(Scaling(4, 4)).view()
+    with view.ignoring():
+        raise KeyError
+    (sampler := view.sampler()).scale = 3
+    assert sampler.scale == 3 and torch.equal(sampler.model(X), view(X))
+
+
 def test_a_context_manager_of_a_view_leaves_the_model_alone():
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
     base = nn.Sequential(nn.Linear(4, 4))
@@ -447,7 +479,7 @@ def test_a_signals_handler_runs_at_once_and_sees_the_raw_model():
     assert model.training and model.weight.requires_grad
 
 
-def test_an_argument_that_holds_the_model_is_refused():
+def test_an_argument_that_holds_the_model_gets_it_raw_or_is_refused():
     class Comparing(nn.Linear):
         def gap(self, other):
             return self(X) - other(X)
@@ -457,7 +489,11 @@ def test_an_argument_that_holds_the_model_is_refused():
             return model(x)
 
     view = ema.StateDictEMA(model := Comparing(4, 4)).view()
-    for other in (model, model.forward, lambda x: model(x), Guide(), nn.Sequential(model)):
+    nn.init.ones_(model.weight)
+    for callback in (model.forward, lambda x: model(x)):
+        assert_same(view.gap(callback), view(X) - model(X).detach())
+    model.requires_grad_(False)
+    for other in (model, Guide(), nn.Sequential(model), [*map(str, range(5000)), model]):
         with pytest.raises(RuntimeError, match="an argument holds the model's Comparing"):
             view.gap(other)
     assert not view.gap(view).any() and view.gap(torch.zeros_like).any()
