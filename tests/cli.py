@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -42,6 +43,9 @@ class Cli:
             patch.setattr(logging.root, "handlers", list(logging.root.handlers))
             patch.setattr(sys, "argv", ["trainer", *shlex.split(line)])
             patch.setattr(sys, "path", list(sys.path))
+            if not re.search(r"hydra(\.mode|\.searchpath|=)|-cd|--config", line):
+                # Hydra would compose everything once more, for a key that no built-in file sets.
+                patch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
             if not self.draws_report:
                 patch.setattr(plots, "draw_run", lambda *_: None)
             main()

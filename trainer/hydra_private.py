@@ -6,11 +6,9 @@ They are why pyproject.toml holds Hydra below 1.4.
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import _locate, get_args_parser
 from hydra.core.hydra_config import HydraConfig
@@ -30,25 +28,6 @@ class FileSource(FileConfigSource):
 
     file_name = staticmethod(FileConfigSource._normalize_file_name)
     header = staticmethod(FileConfigSource._get_header_dict)
-
-
-@contextmanager
-def composing_once() -> Iterator[None]:
-    """Hydra composes the config an extra time to read `hydra.mode`, which no built-in file sets."""
-    get_mode = Hydra.get_mode
-
-    def get_mode_if_set(hydra: Hydra, config_name: str | None, overrides: list[str]) -> Any:
-        providers = {source.provider for source in hydra.config_loader.get_sources()}
-        only_built_in = providers <= {"hydra", "main", "schema"}
-        if only_built_in and not re.search(r"hydra(\.mode|\.searchpath|=)", " ".join(overrides)):
-            return None
-        return get_mode(hydra, config_name, overrides)
-
-    Hydra.get_mode = get_mode_if_set  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        Hydra.get_mode = get_mode  # type: ignore[method-assign]
 
 
 def sweep_jobs(overrides: list[Override]) -> list[list[str]]:

@@ -1,11 +1,9 @@
 """The doctor's checks are the device tests: they run on each device that this machine has."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
-import ema
+from ema.engine import offload, plan, swap
 from trainer import doctor
 
 PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -52,15 +50,13 @@ def test_a_wrong_device(cli, device, message):
     assert message in cli.fails(f"doctor --device {device}")
 
 
-@pytest.mark.parametrize(
-    ("name", "method", "faulty"),
-    [
-        ("swap", "applied", lambda *_, **__: nullcontext()),
-        ("bf16 averages", "update", lambda _: None),
-        ("state_dict", "update", lambda _: None),
-    ],
-)
-def test_its_checks_notice_faults(monkeypatch, name, method, faulty):
-    monkeypatch.setattr(ema.StateDictEMA, method, faulty)
-    with pytest.raises(doctor.Failed):
-        doctor.checks(CPU)[name]()
+def test_its_checks_notice_faults(monkeypatch):
+    checks, run = doctor.checks(CPU), plan.Plan.run
+    monkeypatch.setattr(offload, "suits", lambda *_: True)
+    assert checks["offload"]()
+    monkeypatch.setattr(swap.Swap, "_restore", lambda _: None)
+    monkeypatch.setattr(plan.Plan, "_round_at_random", lambda *_: None)
+    monkeypatch.setattr(plan.Plan, "run", lambda p, rates, s: run(p, [r * 1.001 for r in rates], s))
+    for name in ("swap", "bf16 averages", "rollout"):
+        with pytest.raises(doctor.Failed):
+            checks[name]()

@@ -37,8 +37,7 @@ def main(arguments: list[str]) -> None:
     Preflight.sweep_folder = None
     sys.argv[1:] = [*settings, *_excluded_from_name(settings), *flags]
     try:
-        with hydra_private.composing_once():
-            hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
+        hydra.main(str(BUILT_IN), "config", version_base="1.3")(job.main)()
     except job.JobFailed as first:  # Hydra raises only a sweep's first failure
         raise UserError(_failures()[0] or str(first)) from None
     except (HydraException, OmegaConfBaseException) as error:
