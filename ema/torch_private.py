@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import FrameType
 from typing import Any, Literal
 
@@ -35,6 +35,9 @@ frame_not_compiled = torch._disable_dynamo(recursive=False)  # but what it calls
 
 # Python's, not torch's. The public, compiled one insists on importing each class that it names.
 PythonPickler = pickle._Pickler
+
+# Autograd's count of writes to a tensor, the only trace that an in-place change leaves.
+version = attrgetter("_version")
 
 # The attributes under which torch.compile and activation checkpointing keep the real module.
 WRAPPED_MODULE = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -93,20 +96,21 @@ def is_fsdp1(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")
 
 
-def version(tensor: Tensor) -> int:
-    """Autograd's count of writes, the only trace that an in-place change leaves."""
-    return tensor._version
+def shift_versions(tensors: tuple[Tensor, ...]) -> None:
+    """Gives the tensors counts that they have at no other time.
+
+    One more would not do: the next optimizer step, or the next swap, would reach the same count.
+    """
+    offset = next(_VERSION_OFFSETS)
+    torch._C._autograd._unsafe_set_version_counter(tensors, [version(t) ^ offset for t in tensors])
 
 
 @contextmanager
 def unique_versions(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Gives the tensors counts that they have at no other time, and puts the old ones back.
-
-    One more would not do: the next optimizer step, or the next swap, would reach the same count.
-    """
+    """`shift_versions` for the length of a `with`."""
     listed = tuple(tensors)
-    before, offset = tuple(map(version, listed)), next(_VERSION_OFFSETS)
-    torch._C._autograd._unsafe_set_version_counter(listed, tuple(v ^ offset for v in before))
+    before = tuple(map(version, listed))
+    shift_versions(listed)
     try:
         yield
     finally:

@@ -1,7 +1,9 @@
 """The memory that a view computes with: the average's own wherever it can, and else a copy."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
-from ema.torch_private import foreach_copy_
+from ema.torch_private import foreach_copy_, shift_versions
 from ema.view.guards import CopyOnWrite
 from ema.view.overlay import same_values
 
@@ -35,9 +37,15 @@ class Memory:
                 self._names[id(entry.tensor)] = firsts[identity(entry.tensor)]
         self._entries = {name: entries[name] for name in self._names.values()}
         self.raw = {n: e.tensor.data for n, e in self._entries.items() if not e.buffer}
+        # Weakly, so that a view does not keep the model alive.
+        self._modules = [weakref.ref(module) for module in model.modules()]
         self._converted: dict[str, Tensor] = {}
         self._values: Mapping[str, Tensor] | None = None
         self._shares_base = False  # which has to be checked again after each update
+
+    def modules(self) -> list[Any]:
+        """The model's, without the walk through it that each call would otherwise repeat."""
+        return [module for reference in self._modules if (module := reference()) is not None]
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         """Compute with `values` from now on, and with the live tensors where there are none."""
@@ -48,6 +56,7 @@ class Memory:
             self._conversions = _by_type((self._converted[n], values[n]) for n in converted)
             self._make_stand_ins(values)
         _copy(self._conversions)
+        torch.autograd.graph.increment_version(list(self.parameters.values()))
 
     def reset(self) -> None:
         """Undo what the last call did to the stand-ins, and read the buffers anew."""
@@ -59,6 +68,8 @@ class Memory:
         self.parameters = {name: CopyOnWrite(t.data, False) for name, t in self.borrowed.items()}
         for name, parameter in self.parameters.items():
             vars(parameter).update(vars(self._entries[name].tensor))
+        # Some modules watch these counts to know when their caches are stale.
+        shift_versions(tuple(self.parameters.values()))
         # A forward pass may write to buffers, so they are always copies.
         live = {name: e.tensor.data for name, e in self._entries.items() if e.buffer}
         buffers = {name: tensor.clone() for name, tensor in live.items()}
@@ -69,7 +80,7 @@ class Memory:
 
     def _fingerprint(self) -> tuple[list[int], bool]:
         addresses = list(map(Tensor.data_ptr, self.stand_ins.values()))
-        return addresses, any(parameter.requires_grad for parameter in self.parameters.values())
+        return addresses, any(map(attrgetter("requires_grad"), self.parameters.values()))
 
     def _usable(self, name: str, value: Tensor | None) -> Tensor:
         raw = self.raw[name]

@@ -1,8 +1,8 @@
 """Giving a model other tensors for the length of a call, and undoing what the call does to it.
 
-The modules keep their identity, so hooks, closures and config objects need no copy. Only the
-contents of containers change: each module's `__dict__` and tables, and the lists, dicts and sets
-among its attributes.
+The modules keep their identity, so hooks, closures and config objects need no copy. Each gets a
+shallow copy of its `__dict__`. Its lists, dicts and sets are refilled instead, since a closure may
+hold them too.
 """
 
 import threading
@@ -45,11 +45,12 @@ class Overlay:
         self._stand_ins, self._earlier = stand_ins, earlier
         self.copies: dict[Tensor, Tensor] = {}  # of the tensors outside the state dict
         self._visited: dict[int, Contents] = {}  # the containers among the attributes
-        self._originals: list[tuple[Any, Contents]] = []
-        self._layers: list[tuple[Contents, Contents]] = []  # tables of the model, and their copies
+        self._dicts: list[tuple[nn.Module, Contents]] = []  # each module's own `__dict__`
+        self._originals: list[tuple[Any, Contents]] = []  # of containers that are refilled
         self._hooks: list[Any] = []  # every module's tables of them
         # The model's container, the one that the call works on, and their contents at first.
         self._given: list[tuple[Any, Any, Contents, Contents]] = []
+        self._layers: list[tuple[Contents, Contents]] = []  # tables of the model, and their copies
 
     def apply(self, modules: list[Any], hooks: Mapping[nn.Module, nn.Module]) -> None:
         """Also sets eval mode, and gives each module in `hooks` those of its partner there.
@@ -78,10 +79,20 @@ class Overlay:
 
     def restore(self) -> None:
         _active.overlay = None
-        for container, original in self.saved():
-            _write(container, original)
+        _put_back(self._dicts, self._refilled())
 
-    def saved(self) -> list[tuple[Any, Contents]]:
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        dicts = [(module, vars(module)) for module, _ in self._dicts]
+        contents = [(container, _read(container)) for container, _ in self._refilled()]
+        try:
+            self.restore()
+            yield
+        finally:
+            _active.overlay = self
+            _put_back(dicts, contents)
+
+    def _refilled(self) -> list[tuple[Any, Contents]]:
         """Each container that may have changed, with what it held."""
         known = {id(container) for container, _ in self._originals}
         filled = [table for table in filter(None, self._hooks) if id(table) not in known]
@@ -90,10 +101,10 @@ class Overlay:
     def changes(self) -> Changes:
         """What this call and the earlier ones have set, where it differs from the model's own."""
         written = {id(copy) for copy in self.copies.values() if torch_private.version(copy)}
-        found = {}
+        found: Changes = {}
         for owner, container, original, given in self._given:
             now = container if type(container) is dict else _read(container)
-            if not written and same_values(now, given):
+            if not (now or given) or (not written and same_values(now, given)):
                 continue
             own = {
                 name: value
@@ -127,10 +138,14 @@ class Overlay:
         return not _is_untouched(tuple(_read(value).values()), tuple(original.values()), set())
 
     def _lay_over_module(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        self._originals.append((attributes, original := attributes.copy()))
         parameters, buffers, children = torch_private.tables(module)
-        tables = self._with_stand_ins(parameters), self._with_stand_ins(buffers), children.copy()
+        original = vars(module)
+        self._dicts.append((module, original))
+        object.__setattr__(module, "__dict__", attributes := original.copy())
+        tables = parameters.copy(), buffers.copy(), children.copy()
+        for table in tables[:2]:
+            for name, tensor in table.items():
+                table[name] = self._stand_in(tensor)
         torch_private.set_tables(module, *tables)
         self._layers += (parameters, tables[0]), (children, tables[2])
         attributes["training"] = False
@@ -139,7 +154,7 @@ class Overlay:
         for name in original.keys() - _TORCH_ATTRIBUTES:
             if type(value := original[name]) not in _SCALARS:
                 attributes[name] = self._stand_in(value)
-        self._give(attributes, attributes, original, attributes.copy())
+        self._give(original, attributes, original, attributes.copy())
         self._give(buffers, tables[1], buffers, tables[1].copy())
 
     def _lay_over_container(self, container: Any) -> None:
@@ -179,15 +194,16 @@ def suspended() -> Iterator[None]:
     if (outer := _active.overlay) is None:
         yield
         return
-    overlaid = [(container, _read(container)) for container, _ in outer.saved()]
-    try:
-        outer.restore()
-        with torch_private.without_dispatch_modes():  # the outer call may be watched
-            yield
-    finally:
-        _active.overlay = outer
-        for container, contents in overlaid:
-            _write(container, contents)
+    # The outer call may be watched, and must not see what happens here.
+    with outer.suspended(), torch_private.without_dispatch_modes():
+        yield
+
+
+def _put_back(dicts: list[Any], contents: list[tuple[Any, Contents]]) -> None:
+    for module, attributes in dicts:
+        object.__setattr__(module, "__dict__", attributes)
+    for container, items in contents:
+        _write(container, items)
 
 
 def without_caches(changes: Changes) -> Changes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -47,7 +48,7 @@ class ViewState:
     @contextmanager
     def overlaid(self, model: nn.Module, request: Request) -> Iterator[Overlay]:
         """Inside, `model` computes with the average. Afterwards it is as it was."""
-        modules = list(model.modules())
+        modules = self.memory.modules()
         _refuse_merged_adapters(modules)
         if request.method and self._updated:
             self._kept, self._updated = without_caches(self._kept), False
@@ -65,8 +66,6 @@ class ViewState:
                 mode_wrote = _any_written(parameters)
                 for name in self._written & parameters.keys():
                     parameters[name].own()
-            # Some modules watch these counts to know when their caches are stale.
-            stack.enter_context(torch_private.unique_versions(parameters.values()))
             stack.enter_context(torch_private.empty_parametrization_cache())
             stack.enter_context(torch.no_grad())
             if request.method is None:
@@ -130,6 +129,8 @@ class ViewState:
         self._watched.add(kind)
 
     def _refuse_writes(self, parameters: Mapping[str, CopyOnWrite], versions: list[int]) -> None:
+        if list(map(torch_private.version, parameters.values())) == versions:
+            return
         if names := [
             name
             for (name, parameter), version in zip(parameters.items(), versions, strict=True)
@@ -145,7 +146,7 @@ class ViewState:
 
 
 def _any_written(parameters: Mapping[str, CopyOnWrite]) -> bool:
-    return not all(parameter.shared for parameter in parameters.values())
+    return not all(map(attrgetter("shared"), parameters.values()))
 
 
 def _refuse_merged_adapters(modules: list[Any]) -> None:
