@@ -102,7 +102,8 @@ def shift_versions(tensors: tuple[Tensor, ...]) -> None:
     One more would not do: the next optimizer step, or the next swap, would reach the same count.
     """
     offset = next(_VERSION_OFFSETS)
-    torch._C._autograd._unsafe_set_version_counter(tensors, [version(t) ^ offset for t in tensors])
+    shifted = tuple(version(tensor) ^ offset for tensor in tensors)
+    torch._C._autograd._unsafe_set_version_counter(tensors, shifted)
 
 
 @contextmanager
