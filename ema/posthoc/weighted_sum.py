@@ -10,7 +10,7 @@ also tell how far the weights moved, which predicts the error.
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -31,17 +31,19 @@ def weighted_sum(
     tensors: Sequence[LazyTensor], coefficients: Sequence[float], chunk: Chunk, dtype: torch.dtype
 ) -> ChunkSum:
     """One chunk of the sum, computed in `dtype`. It holds two of the values at a time."""
-    current = tensors[0].read(chunk).to(dtype)
-    offset, moved = torch.zeros_like(current), []
-    for tensor, earlier in zip(tensors[1:], accumulate(coefficients), strict=False):
-        previous, current = current, tensor.read(chunk).to(dtype)
-        change = current - previous
+    current = tensors[0].read(chunk).to(dtype, copy=True)
+    # Two buffers take turns, since fresh memory for each value would cost more than the sum.
+    offset, spare, moved = torch.zeros_like(current), torch.empty_like(current), []
+    for (before, after), earlier in zip(pairwise(tensors), accumulate(coefficients), strict=False):
+        previous, current = current, spare.copy_(after.read(chunk))
+        spare = change = torch.sub(current, previous, out=previous)
         if not math.isfinite(size := squared_norm(change)):
-            change = change.masked_fill(current == previous, 0)  # an infinity that stays, in a mask
+            # An infinity that stays, as in a mask, is no change.
+            change.masked_fill_(current == before.read(chunk).to(dtype), 0)
             size = squared_norm(widened(change))  # the square may only have overflowed
         moved.append(size)
         offset.add_(change, alpha=-earlier)
-    return ChunkSum(current + offset, moved, squared_norm(offset))
+    return ChunkSum(current.add_(offset), moved, squared_norm(offset))
 
 
 def squared_norm(tensor: Tensor) -> float:
