@@ -77,7 +77,7 @@ def a_view_under_ddp(strategy, nested):
 
 
 def a_sharded_view_is_refused():
-    with pytest.raises(RuntimeError, match=r"view\(\) cannot copy a sharded model .FSDP2"):
+    with pytest.raises(RuntimeError, match=r"view\(\) cannot be used on a sharded model .FSDP2"):
         ema.StateDictEMA(fully_shard(nn.Linear(4, 4))).view()
 
 
