@@ -569,9 +569,8 @@ class Average(ABC):
         self._entries()
 
     def _entries(self) -> dict[str, Entry]:
-        if (
-            self._status.swaps
-        ):  # the model may have been cast; the averages stay with the raw tensors
+        # The model may have been cast; the averages stay with the raw tensors.
+        if self._status.swaps:
             return dict(self._status.swaps[0].everything)
         if self._status.removed and self._without_model:
             raise RuntimeError(
