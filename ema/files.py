@@ -1,18 +1,26 @@
 """Writing files so that a crash leaves the old version or the new one, never a part."""
 
 import os
+import platform
+import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 __all__ = ["atomic_write", "save_tensors"]
+
+# In a scratch folder. The owner's file names its host, and is written only once the lock is held.
+_LOCK, _OWNER, _CONTENT = "lock", "ema-scratch-owner", "content"
+_DAY = 24 * 60 * 60
 
 
 @contextmanager
@@ -55,14 +63,65 @@ def atomic_output(path: Path, move: Callable[[Path, Path], object] = os.replace)
     The path that it yields has the same name, in a hidden folder that no other process shares.
     `move` puts the finished output in its place.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(".partial", ".", path.parent) as aside:
-        partial = Path(aside, path.name)
+    with scratch_beside(path) as scratch:
+        partial = scratch / path.name
         mode = _mode_of_new_file(partial)
         yield partial
-        for file in filter(Path.is_file, Path(aside).rglob("*")):
+        for file in filter(Path.is_file, scratch.rglob("*")):
             _finish(file, mode)
         move(partial, path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """An empty, hidden folder on the same disk as `path`, which is removed afterwards.
+
+    So are the parents that had to be made, if they are still empty. What a killed process left
+    there is removed first.
+    """
+    with ExitStack() as stack:
+        for parent in reversed(path.parents):
+            if not parent.exists():
+                parent.mkdir(exist_ok=True)
+                stack.callback(_remove_if_empty, parent)
+        for other in path.parent.glob(".*.partial"):
+            if _is_abandoned(other):
+                _remove_scratch(other)
+        folder = Path(mkdtemp(".partial", ".", path.parent)).absolute()
+        stack.callback(_remove_scratch, folder)
+        # Where the file system has no locks, the folder gets no owner, and so is left alone.
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+            (folder / _OWNER).write_text(platform.node())
+        (folder / _CONTENT).mkdir()
+        yield folder / _CONTENT
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """Whether it is a scratch folder whose process has ended, which frees the lock."""
+    try:
+        # Some clusters' locks hold only within one host.
+        if (folder / _OWNER).read_text() != platform.node() and _changed_within(folder, _DAY):
+            return False
+        with FileLock(folder / _LOCK, timeout=0):
+            return not folder.is_symlink()
+    except (OSError, NotImplementedError):  # it is locked, or is not ours
+        return False
+
+
+def _changed_within(folder: Path, seconds: float) -> bool:
+    return any(time.time() - path.lstat().st_mtime < seconds for path in folder.rglob("*"))
+
+
+def _remove_scratch(folder: Path) -> None:
+    # The owner's file outlasts the content, in case this process is killed too.
+    shutil.rmtree(folder / _CONTENT, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _finish(path: Path, mode: int) -> None:
