@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -44,6 +45,22 @@ def is_uncompressed(path: Path) -> bool:
         return False
     with zipfile.ZipFile(path) as archive:
         return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+def can_map(path: Path) -> bool:
+    """Whether its tensors' bytes can be used where they lie. Any other file torch loads whole."""
+    return is_uncompressed(path) and byte_order(path) == sys.byteorder
+
+
+def byte_order(file: Any) -> str:
+    """That of the machine that saved it. Like torch, this takes "little" if it is not recorded."""
+    with zipfile.ZipFile(file) as archive:
+        records = [name for name in archive.namelist() if name.partition("/")[2] == "byteorder"]
+        if not records:
+            return "little"
+        entry = archive.getinfo(records[0])
+        del entry.CRC  # so that it is not checked: torch can be told to leave checksums out
+        return archive.read(entry).decode()
 
 
 def first_storage(file: Any) -> int:

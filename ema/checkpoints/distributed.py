@@ -1,26 +1,27 @@
 """Reading and writing a folder of `torch.distributed.checkpoint`.
 
-Each rank saves its shard of a tensor as a `torch.save` archive, and `.metadata` tells where each
-lies. torch's own reader unpickles that file without limits, and loads whole shards.
+Each rank saves its shard of a tensor as a `torch.save` archive, or all of them as safetensors, and
+`.metadata` tells where. torch's own reader unpickles that without limits, and loads whole shards.
 """
 
 import pickle
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
-from torch import Tensor
 
 from ema import unpickling
-from ema.checkpoints import archives, json_files, names, signs
+from ema.checkpoints import archives, json_files, names, safetensors_file, signs
 from ema.checkpoints.base import LazyCheckpoint
 from ema.checkpoints.errors import cut_short, refusing_damage
 from ema.checkpoints.lazy import Chunk, FileTensor, LazyTensor, OutputTensors, meta_like, shape_of
+from ema.checkpoints.sharded import ShardedTensor, chunk_at
 
 _DATA = "__0_0.distcp"
 
@@ -43,7 +44,12 @@ class DistributedFolder(LazyCheckpoint):
         self.weights = {self._names[key]: self.stored[key] for key in model}
         self.extras = {key: self.stored[key] for key in sorted({*kept} - {*model})}
         counts = {keys[-1]: key for key, keys in paths.items() if keys[-1] in names.STEP_KEYS}
-        self.step = names.step_in({n: _value(path, metadata, key) for n, key in counts.items()})
+        self.step = names.step_in({n: self._count(metadata, key) for n, key in counts.items()})
+
+    def _count(self, metadata: Any, key: str) -> Any:
+        if key not in self.stored:
+            return _value(self.path, metadata, key)
+        return self.stored[key].load() if self.stored[key].like.numel() == 1 else None
 
     def load(self) -> Any:
         """The weights under `state_dict`, and any average as it was saved, also in an optimizer."""
@@ -64,9 +70,10 @@ class DistributedFolder(LazyCheckpoint):
         with (path / _DATA).open("wb") as file:
             for index, place in metadata.storage_data.items():
                 if index.fqn in self._paths:
-                    places[index] = replace(place, relative_path=_DATA, offset=file.tell())
-                    with _archive(self.path, place) as archive:
-                        shutil.copyfileobj(archive, file)
+                    start = file.tell()
+                    _copy(self.path, metadata, index, place, file)
+                    length = file.tell() - start
+                    places[index] = replace(place, relative_path=_DATA, offset=start, length=length)
         metadata.storage_data, metadata.storage_meta = places, None
         for table in (metadata.state_dict_metadata, metadata.planner_data or {}):
             for key in table.keys() - self._paths.keys():
@@ -85,38 +92,29 @@ class _Shard:
     place: Any
     """torch's record of its file, offset and length."""
     chunk: Chunk
-    """The part of the whole tensor that it holds."""
+    key: str
+    read_header: Callable[[Path, int], Any]
 
     @cached_property
-    def tensor(self) -> FileTensor:
+    def tensor(self) -> LazyTensor:
+        file = self.folder / self.place.relative_path
+        if _is_safetensors(self.folder, self.place):
+            tensor = self.read_header(file, self.place.offset)[0].get(self.key)
+            if tensor is None or list(tensor.like.shape) != shape_of(self.chunk):
+                raise ValueError(cut_short(file))
+            return tensor
+        with _archive(self.folder, self.place) as archive, refusing_damage(file):
+            byte_order = archives.byte_order(archive)
+        if byte_order != sys.byteorder:
+            raise ValueError(
+                f"{file} is {byte_order}-endian; make one file of it with `python -m "
+                f"torch.distributed.checkpoint.format_utils dcp_to_torch {self.folder} OUT.pt`"
+            )
         like = _load(self.folder, self.place, "meta")
         with _archive(self.folder, self.place) as archive:
             offset = self.place.offset + archives.first_storage(archive)
         offset += like.storage_offset() * like.element_size()
-        return FileTensor(self.folder / self.place.relative_path, meta_like(like), offset)
-
-
-@dataclass(frozen=True, eq=False)
-class _ShardedTensor(LazyTensor):
-    shards: list[_Shard]
-
-    def read(self, chunk: Chunk) -> Tensor:
-        values = torch.empty(shape_of(chunk), dtype=self.like.dtype, device="cpu")
-        for shard, in_shard, in_chunk in self._overlaps(chunk):
-            values[in_chunk] = shard.read(in_shard)
-        return values
-
-    def write(self, chunk: Chunk, values: Tensor) -> None:
-        for shard, in_shard, in_chunk in self._overlaps(chunk):
-            shard.write(in_shard, values[in_chunk])
-
-    def _overlaps(self, chunk: Chunk) -> Iterator[tuple[FileTensor, Chunk, Chunk]]:
-        """Each shard that meets the chunk, and where the overlap lies in each of the two."""
-        for shard in self.shards:
-            pairs = zip(chunk, shard.chunk, strict=True)
-            common = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
-            if all(start < stop for start, stop in common):
-                yield shard.tensor, _within(shard.chunk, common), _within(chunk, common)
+        return FileTensor(file, meta_like(like), offset)
 
 
 def is_distributed(folder: Path) -> bool:
@@ -177,6 +175,7 @@ def _metadata(folder: Path) -> Any:
 def _tensors(folder: Path, metadata: Any) -> dict[str, LazyTensor]:
     places = {(index.fqn, index.offset): place for index, place in metadata.storage_data.items()}
     tensors: dict[str, LazyTensor] = {}
+    read_header = cache(safetensors_file.read_header)  # one header serves all of a rank's shards
     for key, entry in metadata.state_dict_metadata.items():
         if not hasattr(entry, "chunks"):  # it is no tensor
             continue
@@ -184,9 +183,29 @@ def _tensors(folder: Path, metadata: Any) -> dict[str, LazyTensor]:
         parts = [part for part in entry.chunks if part.sizes.numel()]
         if sum(part.sizes.numel() for part in parts) < like.numel():
             raise ValueError(f"{folder} holds only a part of {key}; save it from every rank")
-        shards = [_Shard(folder, places[key, part.offsets], _chunk_of(part)) for part in parts]
-        tensors[key] = _ShardedTensor(folder, like, shards)
+        shards = [
+            _Shard(folder, places[key, p.offsets], chunk_at(p.offsets, p.sizes), key, read_header)
+            for p in parts
+        ]
+        tensors[key] = ShardedTensor(folder, like, shards)
     return tensors
+
+
+def _is_safetensors(folder: Path, place: Any) -> bool:
+    """In that form a tensor's place is the start of the header that lists it."""
+    return safetensors_file.is_safetensors(folder / place.relative_path, place.offset)
+
+
+def _copy(folder: Path, metadata: Any, index: Any, place: Any, file: IO[bytes]) -> None:
+    """A shard in safetensors form becomes an archive, as `dcp.load` can read no other."""
+    entry = metadata.state_dict_metadata[index.fqn]
+    if hasattr(entry, "chunks") and _is_safetensors(folder, place):
+        sizes = next(part.sizes for part in entry.chunks if part.offsets == index.offset)
+        with torch.serialization.skip_data():
+            torch.save(torch.empty(sizes, dtype=entry.properties.dtype, device="cpu"), file)
+    else:
+        with _archive(folder, place) as archive:
+            shutil.copyfileobj(archive, file)
 
 
 def _value(folder: Path, metadata: Any, key: str) -> Any:
@@ -208,12 +227,3 @@ def _load(folder: Path, place: Any, device: str) -> Any:
 
 def _archive(folder: Path, place: Any, mode: str = "rb") -> Any:
     return archives.FileSlice(folder / place.relative_path, place.offset, place.length, mode)
-
-
-def _chunk_of(part: Any) -> Chunk:
-    return tuple(slice(start, start + n) for start, n in zip(part.offsets, part.sizes, strict=True))
-
-
-def _within(chunk: Chunk, common: list[tuple[int, int]]) -> Chunk:
-    pairs = zip(chunk, common, strict=True)
-    return tuple(slice(start - part.start, stop - part.start) for part, (start, stop) in pairs)

@@ -76,10 +76,8 @@ class FileTensor(LazyTensor):
 
     def _span(self, chunk: Chunk) -> tuple[int, int]:
         """Where the chunk starts in the file, and how many bytes it spans."""
-        pairs, size = list(zip(chunk, self.like.stride(), strict=True)), self.like.element_size()
-        first = sum(part.start * stride for part, stride in pairs)
-        last = sum((part.stop - 1) * stride for part, stride in pairs)
-        return self.offset + first * size, (last - first + 1) * size
+        (first, count), size = span_of(chunk, self.like), self.like.element_size()
+        return self.offset + first * size, count * size
 
     def _view(self, data: Tensor, chunk: Chunk) -> Tensor:
         return data.view(self.like.dtype).as_strided(shape_of(chunk), self.like.stride())
@@ -98,6 +96,20 @@ class MemoryTensor(LazyTensor):
         return self.like
 
 
+@dataclass(frozen=True, eq=False)
+class CopiedTensor(LazyTensor):
+    """One that a checkpoint holds several times. The first copy is read, and all are written."""
+
+    copies: list[LazyTensor]
+
+    def read(self, chunk: Chunk) -> Tensor:
+        return self.copies[0].read(chunk)
+
+    def write(self, chunk: Chunk, values: Tensor) -> None:
+        for copy in self.copies:
+            copy.write(chunk, values.to(copy.like.dtype))
+
+
 def chunks(like: Tensor) -> Iterator[Chunk]:
     """Parts of at most `CHUNK_SIZE` elements that cover a tensor, each in one stretch of memory."""
     innermost_first, budget, lengths = sorted(range(like.dim()), key=like.stride), CHUNK_SIZE, {}
@@ -113,6 +125,14 @@ def chunks(like: Tensor) -> Iterator[Chunk]:
 
 def shape_of(chunk: Chunk) -> list[int]:
     return [part.stop - part.start for part in chunk]
+
+
+def span_of(chunk: Chunk, like: Tensor) -> tuple[int, int]:
+    """Where the chunk starts in the tensor's memory, and how far it spans, in elements."""
+    pairs = list(zip(chunk, like.stride(), strict=True))
+    first = sum(part.start * stride for part, stride in pairs)
+    last = sum((part.stop - 1) * stride for part, stride in pairs)
+    return first, last - first + 1
 
 
 def meta_like(tensor: Tensor) -> Tensor:

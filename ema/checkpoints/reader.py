@@ -4,9 +4,12 @@ from pathlib import Path
 
 from ema.checkpoints import json_files, names
 from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.deepspeed import DeepSpeedFolder
+from ema.checkpoints.deepspeed_files import is_deepspeed, latest_tag, refuse_partition
 from ema.checkpoints.distributed import DistributedFolder
 from ema.checkpoints.folder import Folder, Shards
-from ema.checkpoints.listing import list_folder
+from ema.checkpoints.listing import holds_weights, list_folder
+from ema.checkpoints.rank_shards import RankShards, rank_shards
 from ema.checkpoints.safetensors_file import SafetensorsFile, is_safetensors
 from ema.checkpoints.torch_file import TorchFile
 from ema.checks import some
@@ -16,14 +19,20 @@ def open_checkpoint(path: Path) -> LazyCheckpoint:
     """A file, or a folder with all the models in it. None of a file's code is run."""
     if not path.is_dir():
         return open_part(path)
+    if tag := _deepspeed_tag(path):
+        return DeepSpeedFolder(tag, path)
+    if _has_only_rank_shards(path):
+        return RankShards(path)
     listing = list_folder(path)
     return Folder(path, listing, {label: open_part(part) for label, part in listing.parts.items()})
 
 
 def open_part(path: Path) -> LazyCheckpoint:
-    """One model's weights: a file, an index of shards, or a distributed checkpoint."""
+    """One model's weights: a file, an index of shards, a distributed checkpoint or a tag."""
     if path.is_dir():
-        return DistributedFolder(path)
+        if is_deepspeed(path):
+            return DeepSpeedFolder(path)
+        return RankShards(path) if rank_shards(path) else DistributedFolder(path)
     if not names.is_index(path):
         return _open_file(path)
     shards = json_files.shards(path)
@@ -34,6 +43,10 @@ def open_part(path: Path) -> LazyCheckpoint:
 
 def main_part(folder: Path) -> Path:
     """The part that a folder stands for where only one model is wanted."""
+    if tag := _deepspeed_tag(folder):
+        return tag
+    if _has_only_rank_shards(folder):
+        return folder
     listing = list_folder(folder)
     if len(listing.main) == 1:
         return listing.parts[listing.main[0]]
@@ -45,5 +58,19 @@ def main_part(folder: Path) -> Path:
     raise ValueError(f"{folder} holds several models ({some(models)}); name one of them")
 
 
+def _deepspeed_tag(folder: Path) -> Path | None:
+    """The folder itself if it is a tag, or its latest tag if it has no other weights."""
+    if is_deepspeed(folder):
+        return folder
+    others = (path for path in folder.iterdir() if not is_deepspeed(path))
+    return tag if (tag := latest_tag(folder)) and not any(map(holds_weights, others)) else None
+
+
+def _has_only_rank_shards(folder: Path) -> bool:
+    shards = set(rank_shards(folder))
+    return bool(shards) and not any(map(holds_weights, {*folder.iterdir()} - shards))
+
+
 def _open_file(path: Path) -> LazyCheckpoint:
+    refuse_partition(path)
     return SafetensorsFile(path) if is_safetensors(path) else TorchFile(path)

@@ -4,6 +4,7 @@ That library writes only tensors that are all in memory at once, and does not te
 """
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -29,33 +30,36 @@ _TYPES = {
     "F8_E5M2": torch.float8_e5m2,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
     "C64": torch.complex64,
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
+_SIX_BITS = ("F6_E2M3", "F6_E3M2")  # torch has no such types, so these are read as bytes
 
 
 class SafetensorsFile(LazyCheckpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        try:
-            self.weights, self.metadata = _read_header(path)
-        except KeyError as error:
-            raise ValueError(f"{path} has an entry or a type that is unknown: {error}") from None
-        except (ValueError, TypeError, AttributeError, RuntimeError):
-            raise ValueError(cut_short(path)) from None
+        self.weights, self.metadata, end = read_header(path)
+        if end != path.stat().st_size:
+            raise ValueError(cut_short(path))
         self.step = names.step_in(self.metadata)
         self.epoch = names.as_count(self.metadata.get("epoch"))
 
     def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
-        likes = {name: tensor.like for name, tensor in self.weights.items()}
-        return write(likes, self.metadata, path)
+        with self.path.open("rb") as file:
+            length = file.read(8)
+            path.write_bytes(length + file.read(int.from_bytes(length, "little")))
+        os.truncate(path, self.path.stat().st_size)
+        return nullcontext(SafetensorsFile(path).weights)
 
 
-def is_safetensors(path: Path) -> bool:
+def is_safetensors(path: Path, offset: int = 0) -> bool:
     with path.open("rb") as file:
+        file.seek(offset)
         return file.read(9)[8:] == b"{"
 
 
@@ -70,7 +74,10 @@ def write(
         if like.dtype not in _CODES:
             raise ValueError(f"{name} is {like.dtype}, which safetensors cannot hold; write a .pt")
         start, end = end, end + like.nbytes
-        header[name] = {"dtype": _CODES[like.dtype], "shape": like.shape}
+        shape = list(like.shape)
+        if like.dtype == torch.float4_e2m1fn_x2:
+            shape[-1] *= 2
+        header[name] = {"dtype": _CODES[like.dtype], "shape": shape}
         header[name]["data_offsets"] = start, end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -79,19 +86,31 @@ def write(
     return nullcontext(SafetensorsFile(path).weights)
 
 
-def _read_header(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(min(length, _MAX_HEADER)))
-    metadata, size = dict(entries.pop("__metadata__", None) or {}), 8 + length
-    tensors: dict[str, LazyTensor] = {}
-    for name, entry in entries.items():
-        like = torch.empty(entry["shape"], dtype=_TYPES[entry["dtype"]], device="meta")
-        start, end = entry["data_offsets"]
-        if start < 0 or end - start != like.nbytes:
-            raise ValueError(f"{name} has the wrong size")
-        tensors[name] = FileTensor(path, like, 8 + length + start)
-        size += like.nbytes
-    if size != path.stat().st_size:
-        raise ValueError("the file has the wrong size")
-    return tensors, metadata
+def read_header(path: Path, offset: int = 0) -> tuple[dict[str, LazyTensor], dict[str, str], int]:
+    """The tensors, the metadata, and where the data ends. The header starts at `offset`."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(min(length, _MAX_HEADER)))
+        metadata, data = dict(entries.pop("__metadata__", None) or {}), offset + 8 + length
+        tensors = {name: _tensor(path, data, entry) for name, entry in entries.items()}
+    except KeyError as error:
+        raise ValueError(f"{path} has an entry or a type that is unknown: {error}") from None
+    except (ValueError, TypeError, AttributeError, RuntimeError):
+        raise ValueError(cut_short(path)) from None
+    return tensors, metadata, data + sum(tensor.like.nbytes for tensor in tensors.values())
+
+
+def _tensor(path: Path, data: int, entry: Any) -> LazyTensor:
+    code, shape = entry["dtype"], entry["shape"]
+    if code == "F4" or code in _SIX_BITS:  # the header counts numbers, and torch counts bytes
+        *outer, last = shape
+        bits = last * (4 if code == "F4" else 6)
+        shape = [*outer, bits // 8] if bits % 8 == 0 else [1, math.prod(outer) * bits // 8]
+    dtype = torch.uint8 if code in _SIX_BITS else _TYPES[code]
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    start, end = entry["data_offsets"]
+    if start < 0 or end - start != like.nbytes:
+        raise ValueError("a tensor has the wrong size")
+    return FileTensor(path, like, data + start)

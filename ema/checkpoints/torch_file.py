@@ -97,7 +97,7 @@ def _open(path: Path) -> tuple[Any, dict[Keys, LazyTensor], bool]:
         return storage
 
     with refusing_damage(path):
-        can_map = archives.is_uncompressed(path)  # any other file torch can only load whole
+        can_map = archives.can_map(path)
         content = unpickling.load(path, note_address if can_map else None)
     _drop_training_state(content)
     tensors = _tensors(content)
