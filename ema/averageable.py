@@ -7,9 +7,12 @@ inspect, so the rules go by types and by the names that torch gives to these ten
 import re
 from collections.abc import Container
 
+import torch
 from torch import Tensor
 
-_COUNTER = re.compile(r"(.*[./])?(num_batches_tracked|n_averaged|num_updates|(global_)?steps?)")
+_COUNTER = re.compile(r"(.*[./])?(num_batches_tracked|n_averaged|num_updates|global_steps?)")
+_EXTRA_STATE = re.compile(r"(^|[./])_extra_state($|[./])")
+_MASK_OR_INDEX = re.compile(r"(mask|index|indices|idx|_ids)[^.]*$")
 
 
 def is_continuous(tensor: Tensor) -> bool:
@@ -17,7 +20,8 @@ def is_continuous(tensor: Tensor) -> bool:
 
 
 def is_derived(name: str, names: Container[str]) -> bool:
-    """Whether it is a vector of spectral norm, a pruning mask or a quantizer's setting.
+    """Whether it is a vector of spectral norm, a pruning mask, a quantizer's setting, or a
+    module's extra state.
 
     An average of these means nothing. `names` are those of all the model's tensors.
 
@@ -25,12 +29,19 @@ def is_derived(name: str, names: Container[str]) -> bool:
     >>> [is_derived(name, names) for name in names]
     [False, True, False]
     """
+    if is_extra_state(name):
+        return True
     if name.endswith(("._u", "._v")):  # parametrizations.spectral_norm
         return "parametrizations." in name
     if name.endswith(("_u", "_v", "_mask")):  # the older spectral_norm, and pruning
         weight = name.rpartition("_")[0]
         return f"{weight}_orig" in names or f"{weight}_orig_orig" in names  # if it has both
     return _is_of_quantizer(name, names)
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether it is, or lies in, what a module's `get_extra_state` gave."""
+    return bool(_EXTRA_STATE.search(name))
 
 
 def is_counter(name: str, tensor: Tensor) -> bool:
@@ -41,6 +52,13 @@ def is_counter(name: str, tensor: Tensor) -> bool:
 def is_quantized(tensor: Tensor) -> bool:
     """Whether it has 8-bit floats, which in a file mean nothing without their scales."""
     return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def may_be_quantized(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor that is no plain float may be weights, and not a count, index or mask."""
+    if tensor.dtype in (torch.bool, torch.int64) or _MASK_OR_INDEX.search(name):
+        return False
+    return is_quantized(tensor) or tensor.dim() > 1 or name.endswith("weight")
 
 
 def _is_of_quantizer(name: str, names: Container[str]) -> bool:

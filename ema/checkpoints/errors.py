@@ -32,7 +32,7 @@ class ArgumentError(ValueError):
         super().__init__(self.message(f"`{argument}`") if fix else problem)
 
     def message(self, argument: str) -> str:
-        return f"{self.problem}; {self.fix.format(argument)}"
+        return f"{self.problem}; {self.fix.replace('{}', argument)}"
 
 
 class UndecidedError(ValueError):

@@ -3,12 +3,14 @@
 import glob
 import os
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from ema.checkpoints import names
+from ema.checkpoints import names, signs, timing
+from ema.checkpoints.deepspeed_files import is_deepspeed, latest_tag
 from ema.checkpoints.errors import ArgumentError
 from ema.checkpoints.listing import holds_weights
 from ema.checks import some
@@ -21,6 +23,15 @@ _OF_A_MODEL = re.compile(
     r"|(pytorch|diffusion_pytorch|adapter)_model\.bin)(\.index\.json)?"
     r"|\.metadata|model_index\.json"
 )
+_HOMES = ("checkpoints", "checkpoint")
+_OF_THE_TRAINER = re.compile(r"checkpoint-\d+$")
+_NO_CHECKPOINT = (".json", ".jsonl", ".yaml", ".txt", ".md", ".log")
+# Words for a copy of another checkpoint, a trainer's own average, or a failed or interrupted save.
+_NOT_OF_THE_SERIES = re.compile(r"best|avg|ave|bad|recovery|tmp")
+_OF_ANY_SERIES = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$|[^a-z]")  # a score, for one
+_COUNTING = re.compile(
+    r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|last|\b[kv]\b"
+)
 
 
 def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
@@ -28,16 +39,36 @@ def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
     paths = [path for source in sources for path in _matches(source, notes)]
     if not paths:
         raise ValueError("there are no checkpoints to average; give files, a glob or their folder")
-    if len(paths) == 1:
-        return _inside(paths[0], notes)
     seen: dict[Path, Path] = {}
     for path in paths:
-        if path.suffix in (".json", ".jsonl", ".yaml", ".txt", ".md", ".log"):
+        if path.suffix in _NO_CHECKPOINT and path.is_file():
             raise ValueError(f"{path} is no checkpoint; put the glob in quotes, or give its folder")
+        if names.is_other_format(path):
+            problem = f"{path} is in a format that cannot be averaged"
+            raise ValueError(f"{problem}; give the checkpoints that it was made from")
         if seen.setdefault(path.resolve(), path) is not path:
             fix = "to give it more weight, use {}"
             raise ArgumentError(f"{path} is given twice", fix, "coefficients")
-    return paths
+    if len(paths) > 1:
+        return paths
+    found = _inside(paths[0], notes)
+    if len(kinds := _grouped(found, _kind)) > 1 and _has_series(found):
+        problem = f"{paths[0]} holds several kinds of checkpoint ({some(k[0].name for k in kinds)})"
+        pattern = kinds[0][0].with_name(re.sub(r"\d+", "*", kinds[0][0].name))
+        raise ValueError(f"{problem}; give a glob for one, such as {shlex.quote(str(pattern))}")
+    return found
+
+
+def is_run(path: Path) -> bool:
+    """Whether it is a folder of checkpoints, where it stands in the place of one."""
+    if not path.is_dir() or _is_model(path):
+        return False
+    inner = _inside(path, [])
+    if inner == [path]:
+        return False
+    counted = [each for each in inner if timing.is_named_by_count(each.name)]
+    is_home = inner[0].parent != path and inner[0].parent.name in _HOMES
+    return is_home or _has_series(counted) or any(_OF_THE_TRAINER.match(p.name) for p in inner)
 
 
 def _matches(source: Source, notes: list[str]) -> list[Path]:
@@ -53,55 +84,83 @@ def _inside(path: Path, notes: list[str]) -> list[Path]:
     """The checkpoints that a lone source holds, or else itself."""
     if not path.is_dir():
         return [path]
-    if any(_OF_A_MODEL.fullmatch(file.name) for file in path.iterdir()):
-        # The Trainer saves the final model beside its checkpoints.
+    if _is_model(path):  # the Trainer saves the final model beside its checkpoints
         return _series_among(path.glob("checkpoint-[0-9]*"), notes) or [path]
-    for inner in (path / "checkpoints", path / "checkpoint"):
-        if inner.is_dir() and holds_weights(inner):
+    for inner in (path / name for name in _HOMES):
+        if inner.is_dir() and _has_checkpoints(inner):
             return _inside(inner, notes)
     found = _series_among(path.iterdir(), notes)
-    if len(found) == 1 and re.fullmatch(r"lightning_logs|version_\d+", found[0].name):
+    if len(found) == 1 and found[0].is_dir() and not timing.is_named_by_count(found[0].name):
         return _inside(found[0], notes)
-    if len(kinds := _numbered_kinds(found)) > 1 and _has_series(found):
-        examples = some(kind[0].name for kind in kinds)
-        raise ValueError(
-            f"{path} holds several kinds of checkpoint ({examples}); give a glob for one"
-        )
     return found or [path]
+
+
+def _is_model(folder: Path) -> bool:
+    if is_deepspeed(folder) or (latest_tag(folder) and (folder / "trainer_state.json").exists()):
+        return True
+    return any(_OF_A_MODEL.fullmatch(file.name) for file in folder.iterdir())
+
+
+def _has_checkpoints(path: Path) -> bool:
+    """Its own, or those in folders that are no part of a model."""
+    if holds_weights(path):
+        return True
+    inner = path.iterdir() if path.is_dir() and not path.name.startswith(".") else ()
+    return any(_has_checkpoints(each) for each in inner if each.is_dir())
 
 
 def _series_among(paths: Iterable[Path], notes: list[str]) -> list[Path]:
     """Those with weights. Beside a numbered series, a `last` or a `best` repeats one of it."""
     paths = sorted(paths, key=names.in_numeric_order)
-    found = list(filter(holds_weights, paths))
+    found = list(filter(_has_checkpoints, paths))
     patterns = {_pattern(path) for path in found}
     if empty := [path.name for path in paths if path not in found and _pattern(path) in patterns]:
         notes.append(f"Left out, with no weights inside: {some(empty)}.")
     numbered = [path for path in found if "#" in _pattern(path)]
-    if not _has_series(numbered):
+    counted = [path for path in numbered if timing.is_named_by_count(path.name)]
+    if not _has_series(numbered) and (not counted or len(numbered) < 2):
         return found
-    if _has_series(regular := [path for path in numbered if not path.name.startswith("best")]):
-        numbered = regular
-    if others := [path.name for path in found if path not in numbered]:
+    telling = {path: _telling_words(path) for path in numbered}
+    fewest = min(telling.values(), key=len)
+    regular = [path for path in numbered if not telling[path] > fewest]
+    if others := [path.name for path in found if path not in regular]:
         notes.append(f"Left out, as no part of the numbered series: {some(others)}.")
-    return numbered
+    return regular
+
+
+def _telling_words(path: Path) -> frozenset[str]:
+    """Such as `best` or `ema`. They tell nothing if all the names have them."""
+    words = re.findall(r"[a-z]+", path.name.lower())
+    return frozenset(
+        w for w in words if _NOT_OF_THE_SERIES.fullmatch(w) or signs.names_an_average(w)
+    )
 
 
 def _has_series(paths: list[Path]) -> bool:
-    return any(len(kind) > 1 for kind in _numbered_kinds(paths))
+    return any(len(group) > 1 for group in _grouped(paths, _pattern))
 
 
-def _numbered_kinds(paths: list[Path]) -> list[list[Path]]:
-    """The paths with numbers in their names, grouped by the rest of the name."""
-    kinds = defaultdict(list)
+def _grouped(paths: list[Path], key: Callable[[Path], str]) -> list[list[Path]]:
+    """Of the paths with numbers in their names."""
+    groups = defaultdict(list)
     for path in paths:
-        kinds[_pattern(path)].append(path)
-    return [kind for pattern, kind in kinds.items() if "#" in pattern]
+        if "#" in _pattern(path):
+            groups[key(path)].append(path)
+    return list(groups.values())
 
 
 def _pattern(path: Path) -> str:
-    """The name with # for each number, which the checkpoints of one series share."""
-    return re.sub(r"-?\d+(\.\d+)?k?", "#", path.name)
+    """The name with # for each number."""
+    return re.sub(r"-?\d+(\.\d+)?(e-\d+)?k?", "#", path.name)
+
+
+def _kind(path: Path) -> str:
+    """What is left of a name without its counts and scores, which one run's checkpoints share.
+
+    >>> [_kind(Path(name)) for name in ("G_epoch3.pt", "G_step500-val_loss=0.3.pt", "D_500.pt")]
+    ['g', 'g', 'd']
+    """
+    return "".join(_COUNTING.sub(" ", _OF_ANY_SERIES.sub(" ", path.name.lower())).split())
 
 
 def _folder_if_index(path: Path) -> Path:

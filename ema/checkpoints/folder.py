@@ -3,12 +3,11 @@
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from ema.checkpoints import json_files, names
-from ema.checkpoints.base import LazyCheckpoint
-from ema.checkpoints.huggingface import ADAPTER_SCALE
+from ema.checkpoints import lora, trainers
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.lazy import OutputTensors
 from ema.checkpoints.listing import MAIN_LABELS, Listing
 from ema.checkpoints.torch_file import TorchFile
@@ -31,9 +30,15 @@ class _Composite(LazyCheckpoint):
         self.refusal = self.refusal or piece.refusal
         if self.step is None:
             self.step, self.epoch = piece.step, piece.epoch
+            self.optimizer_steps = piece.optimizer_steps
+        if not prefix:
+            self.label, self.average_label = piece.label, piece.average_label
+
+    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
+        return self.write_resized(path, {})
 
     @contextmanager
-    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+    def write_resized(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
         def place_of(own: Path) -> Path:
             place = path / own.relative_to(self.path)
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +49,9 @@ class _Composite(LazyCheckpoint):
         output: OutputTensors = {}
         with ExitStack() as stack:
             for prefix, piece in self._pieces:
-                tensors = stack.enter_context(piece.write_like(place_of(piece.path)))
+                own = {n: resized[prefix + n] for n in piece.keys() if prefix + n in resized}  # noqa: SIM118
+                tensors = stack.enter_context(piece.write_resized(place_of(piece.path), own))
+                lora.update_config_beside(place_of(piece.path), own)
                 output |= {prefix + name: tensor for name, tensor in tensors.items()}
             yield output
 
@@ -83,12 +90,12 @@ class Folder(_Composite):
             is_main = [label] == listing.main[:1]
             prefix = "" if is_main else re.sub(f"/({'|'.join(MAIN_LABELS)})$", "", label) + "/"
             self._add(parts[label], prefix, of_the_model=label in models)
-        if others := [label for label in listing.trained if label not in models]:
-            self.notes.append(f"Not counted among the model's weights: {some(others)}.")
-        if state := json_files.read(path / "trainer_state.json"):
-            self.step = names.step_in(state)
-        if adapter := json_files.read(path / "adapter_config.json"):
-            self.settings = {name: adapter.get(name) or None for name in ADAPTER_SCALE}
+        step, epoch, optimizer_steps = trainers.when_saved(path)
+        if step is not None:
+            self.step = step
+        if epoch is not None:
+            self.epoch = epoch
+        self.optimizer_steps = optimizer_steps or self.optimizer_steps
 
 
 def _notes(listing: Listing) -> list[str]:
@@ -99,11 +106,8 @@ def _notes(listing: Listing) -> list[str]:
         "Left out, as other copies of the weights": listing.other_copies,
         "Not read, and copied from the last checkpoint": unread,
     }
-    notes = [
+    return [
         f"{what}: {some((path.name for path in paths), 8)}."
         for what, paths in files.items()
         if paths
     ]
-    if averages := [label for label in listing.parts if label not in listing.trained]:
-        notes.append(f"{some(averages)} holds an average already, and was averaged on its own.")
-    return notes

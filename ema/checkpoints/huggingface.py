@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ema.checks import some
 
 _PEFT_PREFIX = "base_model.model."
-ADAPTER_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")  # change the output, but no shape
+_ADAPTER_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")  # change the output, but no shape
 
 
 def adapter_weights(
@@ -26,7 +26,7 @@ def adapter_weights(
     given = {name.removeprefix(_PEFT_PREFIX): value for name, value in tensors.items()}
     if not given.keys() & saved_as.keys():
         return None
-    for option in ADAPTER_SCALE:
+    for option in _ADAPTER_SCALE:
         ours = getattr(adapters[adapter], option, None)
         if (config.get(option, ours) or None) != (ours or None):
             raise ValueError(

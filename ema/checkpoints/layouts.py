@@ -12,6 +12,7 @@ from torch import Tensor
 from ema.checkpoints import names, packed, signs
 from ema.checkpoints.errors import UndecidedError, would_run_code
 from ema.checks import is_number, some
+from ema.engine.naming import clean_name
 from ema.schedules import Constant, InversePower, Ramp, Schedule, Warmup
 from ema.unpickling import StandIn
 
@@ -76,9 +77,12 @@ def recognise(saved: Any, format: str | None = None) -> DetectedLayout:
             raise UndecidedError(problem, {chosen.format: f"takes {chosen.where}"})
         return chosen
     # These have such common keys that they count only where nothing else looks like an average.
-    if (last := _openfold(saved) or _rt_detr(saved) or _plain(saved)) is None:
+    if (last := _by_names(saved) or _openfold(saved) or _rt_detr(saved) or _plain(saved)) is None:
         raise _unknown(saved)
-    if stray := signs.stray_average(saved, last.weights or last.raw):
+    others = (
+        {key: v for key, v in saved.items() if key != last.where} if last.where in saved else saved
+    )
+    if stray := signs.stray_average(others, last.weights or last.raw):
         if isinstance(pickled := saved.get(stray), StandIn):
             raise UndecidedError(would_run_code(type(pickled).__name__), RAW_ALONE)
         raise unplaced(stray)
@@ -131,6 +135,14 @@ def as_state_dict(value: Any) -> Mapping[str, Any] | None:
         return None
     plain = all(isinstance(v, Tensor) or k.endswith("_extra_state") for k, v in value.items())
     return value if plain else None
+
+
+def weights_in(value: Any) -> dict[str, Tensor]:
+    """The tensors of a state dict or of a pickled module. Empty for anything else."""
+    if _is_module(value):
+        return _state_dict_of(value)
+    items = value.items() if isinstance(value, Mapping) else ()
+    return {name: item for name, item in items if isinstance(item, Tensor)}
 
 
 def _with_state_dicts(saved: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -352,6 +364,24 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[DetectedLayout]:
             # torchvision's scripts adjust this setting before they use it.
             found.decay = None if "n_averaged" in inner else float(decay)
         yield found
+
+
+def _by_names(saved: Mapping[str, Any]) -> DetectedLayout | None:
+    """One state dict under a key such as `params_ema` or `teacher`, alone or beside its like."""
+    sets = {key: state for key, value in saved.items() if (state := as_state_dict(value))}
+    averages = [key for key in sets if signs.names_averaged_weights(key, sets.keys() - {key})]
+    if len(averages) != 1 or not signs.has_weights(weights := sets.pop(averages[0])):
+        return None
+
+    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = weights_in(state).items()
+        return {clean_name(name).removeprefix("module."): t.shape for name, t in tensors}
+
+    alike = [state for state in sets.values() if shapes(state) == shapes(weights)]
+    if len(alike) != min(1, len(sets)):
+        return None
+    raw, step = next(iter(alike), None), names.step_in(saved)
+    return DetectedLayout("named", weights, raw, step, where=averages[0])
 
 
 def _plain(saved: Mapping[str, Any]) -> DetectedLayout | None:

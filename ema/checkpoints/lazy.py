@@ -135,6 +135,17 @@ def span_of(chunk: Chunk, like: Tensor) -> tuple[int, int]:
     return first, last - first + 1
 
 
+def equal(one: LazyTensor, other: LazyTensor) -> bool:
+    """Whether they have the same type, shape and bits."""
+    if (one.like.dtype, one.like.shape) != (other.like.dtype, other.like.shape):
+        return False
+
+    def bits(tensor: LazyTensor, chunk: Chunk) -> Tensor:
+        return tensor.read(chunk).flatten().contiguous().view(torch.uint8)
+
+    return one is other or all(bits(one, c).equal(bits(other, c)) for c in chunks(one.like))
+
+
 def meta_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 

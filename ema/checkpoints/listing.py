@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ema.checkpoints import archives, json_files, names, signs
+from ema.checkpoints import archives, json_files, names, signs, trainers
 from ema.checkpoints.distributed import is_distributed
 
 MAIN_LABELS = ("model", "diffusion_pytorch_model", "adapter_model")
@@ -25,6 +25,8 @@ class Listing:
     training_state: list[Path] = field(default_factory=list)
     other_copies: list[Path] = field(default_factory=list)
     """The same weights in another format."""
+    known_main: list[str] = field(default_factory=list)
+    """The part in which the folder's trainer is known to keep the model."""
 
     @property
     def trained(self) -> list[str]:
@@ -37,20 +39,20 @@ class Listing:
         """The parts that could be meant by the folder as a whole."""
         if len(self.trained) == 1:
             return self.trained
-        return [label for label in self.trained if label in MAIN_LABELS]
+        return self.known_main or [label for label in self.trained if label in MAIN_LABELS]
 
 
 def list_folder(folder: Path) -> Listing:
     listing = Listing(training_state=list(filter(names.is_training_file, sorted(folder.iterdir()))))
     paths = list(_walk(folder))
     shards = {shard for path in paths if names.is_index(path) for shard in json_files.shards(path)}
-    copies = defaultdict(list)
+    copies, trainer = defaultdict(list), trainers.of(folder)
     for path in paths:
         if path in shards:
             continue
         if names.is_other_format(path):
             listing.other_copies.append(path)
-        elif path.suffix == ".pkl" and not archives.is_uncompressed(path):  # such as a tokenizer
+        elif _is_side_file(path, trainer):
             listing.side_files.append(path)
         elif names.is_index(path) or path.is_dir() or holds_weights(path):
             copies[_label(path, folder)].append(path)
@@ -60,6 +62,8 @@ def list_folder(folder: Path) -> Listing:
         alike.sort(key=lambda path: (".safetensors" not in path.name, path.name))
         listing.parts[label] = alike[0]
         listing.other_copies += alike[1:]
+    known = [folder / place for place in trainer.weights]
+    listing.known_main = [label for label, part in listing.parts.items() if part in known]
     return listing
 
 
@@ -71,6 +75,13 @@ def holds_weights(path: Path) -> bool:
         return any(map(holds_weights, _contents(path))) or is_distributed(path)
     has_suffix = path.suffix in names.SUFFIXES
     return has_suffix and path.name != _SETTINGS and not names.is_training_file(path)
+
+
+def _is_side_file(path: Path, trainer: trainers.Trainer) -> bool:
+    """Though it is named like weights."""
+    if path.suffix == ".pkl":  # such as a tokenizer
+        return not archives.is_uncompressed(path)
+    return bool(trainer.texts) and path.suffix == trainer.texts and trainers.is_text(path)
 
 
 def _label(path: Path, folder: Path) -> str:

@@ -17,18 +17,18 @@ class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path, self._address = path, None
         self._distinct: dict[object, LazyTensor] = {}
-        addresses: list[int] = []
+        self._unfound: set[int] = set()  # the addresses of storages
 
         def note_address(storage: Any, _: str) -> Any:
             if storage.nbytes():
-                addresses.append(storage.data_ptr())
+                self._unfound.add(storage.data_ptr())
             return storage
 
         with refusing_damage(path):
             self.content = unpickling.load(path, note_address if archives.can_map(path) else None)
-        if addresses:  # torch maps the file in one piece
+        if self._unfound:  # torch maps the file in one piece
             with path.open("rb") as file:
-                self._address = min(addresses) - archives.first_storage(file)
+                self._address = min(self._unfound) - archives.first_storage(file)
 
     def lazy(self, tensor: Tensor) -> LazyTensor:
         """A plain tensor of `content`. Tied ones give one object."""
@@ -36,4 +36,9 @@ class MappedFile:
         if self._address is not None:
             new = FileTensor(self.path, meta_like(tensor), tensor.data_ptr() - self._address)
         place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        self._unfound.discard(tensor.untyped_storage().data_ptr())
         return self._distinct.setdefault(place, new)
+
+    def all_found(self) -> bool:
+        """Whether `lazy` has been given a tensor of each of the file's storages."""
+        return not self._unfound

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ _TRAINING_KEY = re.compile(
     r"(\w+_)?(optim|optimi[sz]ers?)(_\w+|[A-Z]\w*)?|(lr_|param_)?schedulers?(_state\w*)?"
     r"|(amp_|grad_)?scaler(_state\w*)?|dataloader|rng_states?"
 )
-# Those of transformers, Accelerate and DeepSpeed.
+# Those of transformers, Accelerate, DeepSpeed and lerobot.
 _TRAINING_FILE = re.compile(
     r"(optim|optimi[sz]er|scheduler|scaler|sampler|rng_state|dl_state_dict)([-_.].*)?\.(pt|pth|bin)"
-    r"|random_states.*\.pkl|optimizer(_\d+)?|optimizer\.safetensors|custom_checkpoint_.*"
+    r"|(optimi[sz]er|rng_state)([-_.].*)?\.safetensors|optimizer(_\d+)?|training_state"
+    r"|random_states.*\.pkl|custom_checkpoint_.*"
     r"|trainer_state\.json|global_step\d+|latest|zero_to_fp32\.py"
 )
-_OTHER_FORMATS = re.compile(r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|npz)|openvino_.*")
+_OF_OUR_CALLBACK = re.compile(r"ema(-\d+)?\.pt")
+_DATE = re.compile(r"(?<!\d)(20\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-3]\d)(.*)")
+_OTHER_FORMATS = re.compile(r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|npz|nemo)|openvino_.*")
 
 
 def is_training_key(key: object) -> bool:
@@ -34,8 +38,9 @@ def is_training_key(key: object) -> bool:
 
 
 def is_training_file(path: Path) -> bool:
-    of_our_callback = path.name == "ema.pt" and path.with_name("trainer_state.json").exists()
-    return of_our_callback or bool(_TRAINING_FILE.fullmatch(path.name))
+    if _OF_OUR_CALLBACK.fullmatch(path.name):
+        return path.with_name("trainer_state.json").exists()
+    return bool(_TRAINING_FILE.fullmatch(path.name))
 
 
 def is_index(path: Path) -> bool:
@@ -69,22 +74,32 @@ def as_count(value: object) -> int | None:
 
 
 def numbers(name: str) -> dict[str, int]:
-    """The whole numbers in a name, each under the word before it.
+    """The whole numbers in a name, each under the word before it, or else the one after it.
 
-    >>> numbers("run2/epoch=3-step=1.5k-loss=0.25.ckpt")
-    {'run': 2, 'epoch': 3, 'step': 1500}
+    >>> numbers("run2/epoch=3-step=1.5k-loss=0.25.ckpt"), numbers("7epoch.pth")
+    ({'run': 2, 'epoch': 3, 'step': 1500}, {'epoch': 7})
     """
     found: dict[str, int] = {}
-    for word, digits, thousands in re.findall(
-        r"([a-z]*)[-_=. ]?(\d+(?:\.\d+)*)(k\b)?", name.lower()
-    ):
-        if digits.count(".") <= bool(thousands):
+    name = re.sub(r"(?<![a-z\d])(\d+k?)(epoch|step)s?(?![-_=]?\d)", r"\2\1", name.lower())
+    for word, digits, thousands in re.findall(r"([a-z]*)[-_=. ]?(\d+(?:\.\d+|e-\d+)*)(k\b)?", name):
+        if digits.isdecimal() or (thousands and re.fullmatch(r"\d+\.\d+", digits)):
             number = round(float(digits) * 1000) if thousands else int(digits)
             found[f"{word} {len(found)}" if word in found else word] = number
     return found
 
 
+def date_in(name: str) -> tuple[int, ...] | None:
+    """A key for sorting by the date in a name, and by the time of day after it.
+
+    >>> date_in("CKPT+2026-01-31+09-05-00+01"), date_in("step-500")
+    ((2026, 1, 31, 9, 5, 0, 1), None)
+    """
+    if not (found := _DATE.search(name)):
+        return None
+    return tuple(map(int, [*found.groups()[:3], *re.findall(r"\d+", found[4])]))
+
+
 def in_numeric_order(path: Path) -> list[Any]:
-    """A key for sorting, which puts checkpoint-500 before checkpoint-1000."""
-    parts = re.split(r"(\d+)", str(path))
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    """A key for sorting, which puts step-500 before step-1000, and lr3e-4 before lr0.01."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d\d?)?)", str(path))
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,14 +1,14 @@
 """Choosing the writer for an average of checkpoints."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from ema.checkpoints import names, safetensors_file, torch_file
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.lazy import MemoryTensor, OutputTensors
 from ema.files import atomic_output
 
@@ -25,30 +25,37 @@ def check_free(path: Path, sources: Sequence[Path]) -> None:
 
 
 @contextmanager
-def on_disk(like: LazyCheckpoint, path: Path) -> Iterator[OutputTensors]:
-    """The output gets its name when the `with` ends without an error."""
+def on_disk(
+    like: LazyCheckpoint, weights: Mapping[str, str], resized: Resized, path: Path
+) -> Iterator[OutputTensors]:
+    """The output's tensors, by their names in `like`. It gets its name when the `with` ends well.
+
+    It is written by the source's own writer, unless its name asks for another format. That gets the
+    `weights` alone, which give for each name its name in `like`.
+    """
     if path.is_dir() and (like.path.is_file() or path.suffix in names.SUFFIXES):
         raise ValueError(f"{path} is a folder, but this average is one file; give a file's name")
-    with atomic_output(path) as partial, _writer(like, partial) as output:
-        yield output
-
-
-def in_memory(like: LazyCheckpoint) -> OutputTensors:
-    """For the weights alone. Tied ones stay tied."""
-    distinct = {
-        tensor: MemoryTensor(like.path, torch.empty_like(tensor.like, device="cpu"))
-        for tensor in like.weights.values()
-    }
-    return {name: distinct[tensor] for name, tensor in like.weights.items()}
-
-
-def _writer(like: LazyCheckpoint, path: Path) -> AbstractContextManager[OutputTensors]:
-    """The source's own, unless the name asks for another format, which gets the weights alone."""
     wants_safetensors = path.suffix == ".safetensors"
     own = safetensors_file.SafetensorsFile if wants_safetensors else torch_file.TorchFile
-    if isinstance(like, own) or path.suffix not in names.SUFFIXES:
-        return like.write_like(path)
-    likes = {name: tensor.like for name, tensor in like.weights.items()}
-    if wants_safetensors:
-        return safetensors_file.write(likes, {"format": "pt"}, path)
-    return torch_file.write(likes, path)
+    with atomic_output(path) as partial:
+        if isinstance(like, own) or path.suffix not in names.SUFFIXES:
+            with like.write_resized(partial, resized) as output:
+                yield output
+            return
+        likes = {name: resized.get(key, like.get(key).like) for name, key in weights.items()}
+        if wants_safetensors:
+            writer = safetensors_file.write(likes, {"format": "pt"}, partial)
+        else:
+            writer = torch_file.write(likes, partial)
+        with writer as output:
+            yield {weights[name]: tensor for name, tensor in output.items()}
+
+
+def in_memory(like: LazyCheckpoint, keys: Collection[str], resized: Resized) -> OutputTensors:
+    """For these of its tensors. Tied ones stay tied."""
+    distinct = {like.get(key): resized.get(key, like.get(key).like) for key in keys}
+    made = {
+        tensor: MemoryTensor(like.path, torch.empty_like(shape, device="cpu"))
+        for tensor, shape in distinct.items()
+    }
+    return {key: made[like.get(key)] for key in keys}

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ema.checkpoints import names
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints import lora, names
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.errors import cut_short
 from ema.checkpoints.lazy import FileTensor, LazyTensor, OutputTensors
 
@@ -55,6 +55,12 @@ class SafetensorsFile(LazyCheckpoint):
             path.write_bytes(length + file.read(int.from_bytes(length, "little")))
         os.truncate(path, self.path.stat().st_size)
         return nullcontext(SafetensorsFile(path).weights)
+
+    def write_resized(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
+        if not resized:
+            return self.write_like(path)
+        likes = {name: resized.get(name, tensor.like) for name, tensor in self.weights.items()}
+        return write(likes, lora.updated_header(self.metadata, resized), path)
 
 
 def is_safetensors(path: Path, offset: int = 0) -> bool:

@@ -1,24 +1,23 @@
-"""A run's checkpoints in time: the step of each, or at least their order."""
+"""The checkpoints to average: one run's in time, or the ingredients of a soup."""
 
-import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from ema.checkpoints import finding, names
+from ema.checkpoints import finding, lineage, lora, names, stamps, timing
 from ema.checkpoints.base import LazyCheckpoint
 from ema.checkpoints.errors import ArgumentError
 from ema.checkpoints.finding import Source
 from ema.checks import check_count, some
 
-MAX_STEPS = 10_000_000  # a schedule is evaluated at each
+Reader = Callable[[Path], LazyCheckpoint]
 
-_STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|ba)", r"e|ep|epochs?"
-_NOT_A_STEP = r"seed|fold|run|trial|rank|v|version|\w*(acc|accuracy|loss|score)"
 _SHARD = re.compile(r"(consolidated\.|rank[-_]?|shard[-_]?)\d+|\d+-of-\d+")
+_VERSION = re.compile(r"-v\d+(?=\.\w+$)")  # what Lightning adds to a name that is taken
 
 
 @dataclass
@@ -26,17 +25,17 @@ class Series:
     """Checkpoints in the order in which they were given or found."""
 
     checkpoints: list[LazyCheckpoint]
-    steps: list[int] | None
-    times: list[Any] | None
-    """What orders them: the steps, or anything else that counts up."""
-    why_no_steps: str = ""
+    steps: list[int] | None = None
+    times: list[Any] | None = None
+    """What orders them. The ingredients of a soup have no order but the given one."""
+    why_no_steps: str = "the checkpoints are of different runs"
     notes: list[str] = field(default_factory=list)
 
     def oldest_first(self) -> list[int]:
         places = range(len(self.checkpoints))
         return sorted(places, key=self.times.__getitem__) if self.times else list(places)
 
-    def only(self, places: list[int]) -> "Series":
+    def only(self, places: Sequence[int]) -> "Series":
         def chosen(values: Any) -> Any:
             return values and [values[place] for place in places]
 
@@ -44,24 +43,19 @@ class Series:
         return replace(self, **parts)
 
 
-def find(
-    sources: Source | Iterable[Source],
-    steps: Sequence[int] | None,
-    reader: Callable[[Path], LazyCheckpoint],
-) -> Series:
-    listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+def find(sources: list[Source], steps: Sequence[int] | None, reader: Reader) -> Series:
     notes: list[str] = []
-    checkpoints = [reader(path) for path in finding.checkpoints(listed, notes)]
+    paths = finding.checkpoints(sources, notes)
+    if runs := [path for path in paths if len(paths) > 1 and finding.is_run(path)]:
+        notes.append(f"Of each of these runs, the newest checkpoint is taken: {some(runs)}.")
+    checkpoints = [_newest(p, reader) if p in runs else stamps.opened(reader, p) for p in paths]
     if steps is None:
-        _refuse_shards(checkpoints)
-        series = _with_inferred_steps(checkpoints)
-        if series.times is None:
-            _refuse_doubles(checkpoints)
-        return replace(series, notes=notes + series.notes)
+        with stamps.unchanged(checkpoints):
+            return _with_inferred_steps(checkpoints, notes)
     steps = [check_count(step, "a step", least=0) for step in steps]
     series = Series(checkpoints, steps, steps, notes=notes)
     check_pairing(series, steps, "steps", risky=steps == sorted(steps))
-    if not _all_differ(steps):
+    if len(set(steps)) < len(steps):
         raise ValueError("two of the steps are the same; give each checkpoint its own")
     return series
 
@@ -83,91 +77,73 @@ def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool)
         )
 
 
+def _newest(run: Path, reader: Reader) -> LazyCheckpoint:
+    own = find([run], None, reader)
+    if own.times is None and len(own.checkpoints) > 1:
+        problem = f"{run} holds several checkpoints, and {own.why_no_steps}"
+        raise ValueError(f"{problem}; name one of them, such as {own.checkpoints[-1].path}")
+    return own.checkpoints[own.oldest_first()[-1]]
+
+
+def _with_inferred_steps(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
+    _refuse_shards(checkpoints)
+    if timing.are_named_as_runs([saved.path for saved in checkpoints]):
+        return Series(checkpoints, notes=notes)
+    checkpoints = _each_save_once(checkpoints, notes)
+    if len(checkpoints) == 1:
+        return Series(checkpoints, notes=notes)
+    _refuse_two_of_one_step(checkpoints)
+    found = timing.infer(checkpoints)
+    notes += filter(None, [found.note])
+    series = Series(checkpoints, found.steps, found.times, found.why_no_steps, notes)
+    if series.times:
+        _refuse_a_second_run(series.only(series.oldest_first()).checkpoints)
+    return series
+
+
+def _each_save_once(checkpoints: list[LazyCheckpoint], notes: list[str]) -> list[LazyCheckpoint]:
+    kept: list[LazyCheckpoint] = []
+    for saved in checkpoints:
+        if not any(lineage.are_one_save(saved, other) for other in kept):
+            kept.append(saved)
+    if again := [saved.path.name for saved in checkpoints if saved not in kept]:
+        notes.append(f"Left out, as second saves of one step: {some(again)}.")
+    return kept
+
+
 def _refuse_shards(checkpoints: list[LazyCheckpoint]) -> None:
     seen: dict[str, LazyCheckpoint] = {}
     for saved in checkpoints:
+        if lora.pairs(saved.weights):  # a rank in its name is LoRA's
+            continue
         if (other := seen.setdefault(_SHARD.sub("", str(saved.path)), saved)) is not saved:
             problem = f"{other.path} and {saved.path} seem to be parts of one checkpoint"
             fix = "give the checkpoints' folders or, if each file is a whole model, {}"
             raise ArgumentError(problem, fix, "steps")
 
 
-def _refuse_doubles(checkpoints: list[LazyCheckpoint]) -> None:
-    """Two saves of one step in one folder, as last.ckpt is of the newest."""
-    stated = [saved for saved in checkpoints if (saved.epoch, saved.step) != (None, None)]
-    if len({(saved.epoch, saved.step) for saved in stated}) == 1:
-        return  # these are the results of different runs
-    seen: dict[object, LazyCheckpoint] = {}
-    for saved in stated:
-        other = seen.setdefault((saved.path.parent, saved.epoch, saved.step), saved)
-        if other is not saved:
-            when = f"epoch {saved.epoch}" if saved.step is None else f"step {saved.step:,}"
-            problem = f"{other.path} and {saved.path} are both of {when}"
-            raise ArgumentError(problem, "leave one out or, if they differ, give {}", "steps")
+def _refuse_two_of_one_step(checkpoints: list[LazyCheckpoint]) -> None:
+    """Ingredients may well end at the same step, but the saves of one run differ in theirs."""
+    for one, other in combinations(checkpoints, 2):
+        if not names.numbers(one.path.name) and not names.numbers(other.path.name):
+            continue
+        unversioned = {_VERSION.sub("", str(saved.path)) for saved in (one, other)}
+        is_again = len(unversioned) == 1 and timing.is_named_by_count(one.path.name)
+        at_once = one.step is not None and (one.epoch, one.step) == (other.epoch, other.step)
+        if is_again or (at_once and any(saved.step != one.step for saved in checkpoints)):
+            problem = f"{one.path} and {other.path} are of one step, but their weights differ"
+            fix = "give one run's checkpoints or, if all are of one run, give {}"
+            raise ArgumentError(f"{problem}, as those of two runs do", fix, "steps")
 
 
-def _is_numbered_by_accelerate(path: Path) -> bool:
-    """Its automatic names count the saves."""
-    named = re.search(r"/checkpoints/checkpoint_\d+$", path.absolute().as_posix())
-    return bool(named) and any(path.glob("random_states_*.pkl"))
-
-
-def _with_inferred_steps(checkpoints: list[LazyCheckpoint]) -> Series:
-    """Tries the steps in the files, then those in the names, and then any count that orders."""
-    columns = _numbers_in_names([saved.path for saved in checkpoints])
-    stated: list[Any] = [saved.step for saved in checkpoints]
-    epochs: list[Any] = [saved.epoch for saved in checkpoints]
-    if None in epochs:
-        epochs = next((c for word, c in columns.items() if re.fullmatch(_EPOCH, word)), epochs)
-    if _count_up(stated, epochs):
-        return Series(checkpoints, stated, stated)
-    named = _steps_in_names(columns, epochs)
-    if named and _count_up(named, epochs):
-        if max(named) > MAX_STEPS:
-            return Series(checkpoints, None, named, "the names' numbers are too large for steps")
-        if _is_numbered_by_accelerate(checkpoints[0].path):
-            return Series(checkpoints, None, named, "Accelerate's names count the saves")
-        note = "The steps are from the names. If those count epochs or saves, give the true ones."
-        return Series(checkpoints, named, named, notes=[note])
-    if _all_differ(epochs):
-        return Series(checkpoints, None, epochs, "the checkpoints count epochs, not steps")
-    for steps in filter(None, (stated, named)):
-        pairs = list(zip(epochs, steps, strict=True))
-        if None not in steps + epochs and _all_differ(pairs):
-            return Series(checkpoints, None, pairs, "their count restarts in each epoch")
-    why = "no unique step could be inferred for each checkpoint"
-    return Series(checkpoints, None, None, why)
-
-
-def _steps_in_names(columns: dict[str, list[int]], epochs: list[Any]) -> list[int] | None:
-    """The numbers that are called steps, or else the only ones that could be."""
-    found = [column for word, column in columns.items() if re.fullmatch(_STEP, word)] or [
-        column
-        for word, column in columns.items()
-        if _all_differ(column)
-        and not re.fullmatch(f"{_NOT_A_STEP}|{_EPOCH}", word)
-        and epochs not in (column, [count - 1 for count in column])
-    ]
-    return found[0] if len(found) == 1 else None
-
-
-def _numbers_in_names(paths: list[Path]) -> dict[str, list[int]]:
-    """By the word before them, the numbers that every name has and that are not all the same."""
-    parts = [path.absolute().parts for path in paths]
-    common = Path(os.path.commonpath([path.absolute() for path in paths]))
-    shared = min(len(common.parts), len(parts[0]) - 1)
-    found = [names.numbers("/".join(own[shared:])) for own in parts]
-    columns: dict[str, Any] = {word: [each.get(word) for each in found] for word in found[0]}
-    return {word: c for word, c in columns.items() if None not in c and len(set(c)) > 1}
-
-
-def _count_up(steps: list[Any], epochs: list[Any]) -> bool:
-    """Whether they are steps of the run, and do not restart with each epoch."""
-    if not _all_differ(steps):
-        return False
-    by_step = [epoch for _, epoch in sorted(zip(steps, epochs, strict=True))]
-    return None in epochs or all(a <= b for a, b in pairwise(by_step))
-
-
-def _all_differ(counts: list[Any]) -> bool:
-    return None not in counts and len(set(counts)) == len(counts)
+def _refuse_a_second_run(run: list[LazyCheckpoint]) -> None:
+    if not (found := lineage.first_of_another_run(run)):
+        return
+    place, sign = found
+    newer = max(run[:place], run[place:], key=lambda part: max(saved.written for saved in part))
+    listed = shlex.join(str(saved.path) for saved in newer)
+    raise ArgumentError(
+        f"{run[place - 1].path} and {run[place].path} are of different runs ({sign})",
+        f"give one run's checkpoints, such as {listed} or, if all are of one run, give {{}}",
+        "steps",
+    )

@@ -1,7 +1,7 @@
 """Signs of an average in a file whose layout we do not know."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +20,20 @@ def names_an_average(name: object) -> bool:
     [True, True, True, False]
     """
     return any(_AVERAGE.search(word.lower()) for word in _WORDS.findall(str(name)))
+
+
+def names_averaged_weights(name: str, others: Collection[str]) -> bool:
+    """The same for a set that is known to be weights, of which more words say so.
+
+    A teacher is its student's average. Beside any other model it may be what that learns from.
+
+    >>> [names_averaged_weights("teacher", others) for others in (["student"], ["model"], [])]
+    [True, False, True]
+    """
+    words = {word.lower() for word in _WORDS.findall(name)}
+    if "teacher" in words:
+        return not others or any("student" in other.lower() for other in others)
+    return names_an_average(name) or "avg" in words
 
 
 def walk(value: Any, skip: object = None) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,40 +10,54 @@ import torch
 from torch import Tensor
 
 from ema import unpickling
-from ema.checkpoints import archives, layouts, names, signs
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints import archives, layouts, names, signs, trainers
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.errors import refusing_damage
 from ema.checkpoints.lazy import (
-    FileTensor,
     LazyTensor,
     MemoryTensor,
     OutputTensors,
     chunks,
-    meta_like,
 )
+from ema.checkpoints.mapped import MappedFile
 from ema.checks import some
 
 Keys: TypeAlias = tuple[Any, ...]
 """The keys that lead from a file's top level to a value."""
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # in a pickled module, but in no name
+_OF_COMMON_KEYS = ("openfold", "rt_detr")  # many keep raw weights under `params` or `module`
+_OF_AVERAGES = "The checkpoints hold an average and no raw weights, so this averages an average."
 
 
 class TorchFile(LazyCheckpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        content, lazy, _ = _open(path)
+        content = (file := MappedFile(path)).content
+        self.step, self.epoch, self.optimizer_steps = trainers.when_saved(content)
+        lazy = _lazy(file)
         self.is_optimizer = _is_optimizer(content)
         self._places: dict[str, Keys] = {}
         if self.is_optimizer:
             return
-        layout = _layout(content)
-        weights, extras = _named(content, layout)
+        trainer, layout = trainers.of(content), _layout(content)
+        tensors = _averaged(content)
+        self.label, weights = _weights(content, tensors, trainer, layout)
+        taken = set(weights.values())
+        extras = {_extras_name(keys): keys for keys in tensors if keys not in taken}
+        extras = {name: keys for name, keys in extras.items() if name not in weights}
         self._places = extras | weights
         self.weights = {name: lazy[keys] for name, keys in weights.items()}
         self.extras = {name: lazy[keys] for name, keys in extras.items()}
-        self.step, self.epoch = _when_saved(content, layout)
-        self.notes = _notes(content, layout, set(self._places.values()))
+        if not trainer.weights:  # or it is known that nothing else is a weight
+            self.notes = _notes(content, set(self._places.values()))
+        if layout and layout.weights is not None:
+            self.average_label = layout.where
+            if layout.raw is None and layout.format not in _OF_COMMON_KEYS:
+                self.notes.append(_OF_AVERAGES)
+            # These two layouts count only the steps that they averaged.
+            if self.step is None and layout.format not in ("averaged_model", "lightning"):
+                self.step = layout.step
         if odd := [keys for keys, tensor in _tensors(content).items() if not _is_plain(tensor)]:
             problem = f"{_name(odd[0])} is sparse, quantized, sharded or without data"
             self.refusal = f"{path}: {problem}; save whole, plain tensors"
@@ -53,9 +67,15 @@ class TorchFile(LazyCheckpoint):
         with refusing_damage(self.path):
             return unpickling.load(self.path)
 
+    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
+        return self.write_resized(path, {})
+
     @contextmanager
-    def write_like(self, path: Path) -> Iterator[OutputTensors]:
-        content, own, _ = _open(self.path)
+    def write_resized(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
+        own = _lazy(file := MappedFile(self.path))
+        tensors = _tensors(content := file.content)
+        for name, like in resized.items():
+            tensors[self._places[name]].data = torch.empty_like(like, device="cpu")
         with _write(content, path) as output:
             for keys in own.keys() - self._places.values():  # these are not averaged
                 for chunk in chunks(own[keys].like):
@@ -76,8 +96,8 @@ def write(likes: Mapping[str, Tensor], path: Path) -> Iterator[OutputTensors]:
 def _write(content: Any, path: Path) -> Iterator[dict[Keys, LazyTensor]]:
     with torch.serialization.skip_data(), path.open("wb") as file:
         unpickling.save(content, file)
-    _, output, all_found = _open(path)
-    if not all_found:
+    output = _lazy(written := MappedFile(path))
+    if not written.all_found():
         raise ValueError(
             "the checkpoints hold a tensor that cannot be copied, such as an attribute of another; "
             "write the weights alone, to a .safetensors file"
@@ -87,38 +107,13 @@ def _write(content: Any, path: Path) -> Iterator[dict[Keys, LazyTensor]]:
         archives.update_checksums(file)
 
 
-def _open(path: Path) -> tuple[Any, dict[Keys, LazyTensor], bool]:
-    """The content less its training state, its tensors, and whether those are all in the file."""
-    addresses: set[int] = set()
-
-    def note_address(storage: Any, _: str) -> Any:
-        if storage.nbytes():
-            addresses.add(storage.data_ptr())
-        return storage
-
-    with refusing_damage(path):
-        can_map = archives.can_map(path)
-        content = unpickling.load(path, note_address if can_map else None)
-    _drop_training_state(content)
-    tensors = _tensors(content)
-    mapped = {keys: t for keys, t in tensors.items() if can_map and _is_plain(t)}
-    lazy: dict[Keys, LazyTensor] = _in_file(path, mapped, min(addresses, default=0))
-    lazy |= {k: MemoryTensor(path, t.detach()) for k, t in tensors.items() if k not in mapped}
-    return content, lazy, addresses <= {t.untyped_storage().data_ptr() for t in mapped.values()}
-
-
-def _in_file(path: Path, mapped: dict[Keys, Tensor], first_address: int) -> dict[Keys, LazyTensor]:
-    """torch maps the file in one piece, so tensors lie as far apart in memory as in the file."""
-    if not mapped:
-        return {}
-    with path.open("rb") as file:
-        file_address = first_address - archives.first_storage(file)
-    distinct: dict[object, LazyTensor] = {}  # tied tensors become one object
-    lazy = {}
-    for keys, t in mapped.items():
-        new = FileTensor(path, meta_like(t), t.data_ptr() - file_address)
-        lazy[keys] = distinct.setdefault((new.offset, t.dtype, t.shape, t.stride()), new)
-    return lazy
+def _lazy(file: MappedFile) -> dict[Keys, LazyTensor]:
+    """Drops the training state from its content, and gives the other tensors."""
+    _drop_training_state(file.content)
+    return {
+        keys: file.lazy(tensor) if _is_plain(tensor) else MemoryTensor(file.path, tensor.detach())
+        for keys, tensor in _tensors(file.content).items()
+    }
 
 
 def _tensors(content: Any) -> dict[Keys, Tensor]:
@@ -132,12 +127,15 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _drop_training_state(content: Any) -> None:
+    if (known := trainers.of(content).training_state) is not None:
+        for key in known:
+            content.pop(key, None)
     for keys, value in list(signs.walk(content)):
         if isinstance(value, dict) and not isinstance(value, unpickling.StandIn):
             for key, item in list(value.items()):
                 # An optimizer may have any name. Below the top level, "optimizer" names a setting.
-                by_name = not keys and names.is_training_key(key) and not isinstance(item, Tensor)
-                if _is_optimizer(item) or (by_name and not _is_state_dict(item)):
+                by_name = known is None and not keys and names.is_training_key(key)
+                if _is_optimizer(item) or (by_name and not _is_of_the_model(item)):
                     del value[key]
 
 
@@ -146,10 +144,10 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(first, Mapping) and "param_groups" in first
 
 
-def _is_state_dict(value: Any) -> bool:
-    """A `scaler` of the inputs or a noise `scheduler` is one, and belongs to the model."""
+def _is_of_the_model(value: Any) -> bool:
+    """A `scaler` of the inputs or a noise `scheduler` is, and holds nothing but tensors."""
     if not isinstance(value, Mapping) or not value:
-        return False
+        return isinstance(value, Tensor)
     return all(isinstance(item, Tensor) for item in value.values())
 
 
@@ -161,68 +159,68 @@ def _layout(content: Any) -> layouts.DetectedLayout | None:
     return None
 
 
-def _named(
-    content: Any, layout: layouts.DetectedLayout | None
-) -> tuple[dict[str, Keys], dict[str, Keys]]:
-    """The model's weights and the other tensors to average, each by name."""
+def _averaged(content: Any) -> dict[Keys, Tensor]:
+    """A single number outside a state dict is a score or a count, and is not among them."""
     tensors = _tensors(content)
-    # A single number outside a state dict is a score or a count, and is not averaged.
     state_dicts = {keys[:-1] for keys, t in tensors.items() if t.dim() and len(keys) > 1}
     state_dicts |= {
         keys
         for keys, value in signs.walk(content)
         if keys and (isinstance(value, OrderedDict) or keys[-1] in _MODULE_TABLES)
     }
-    averaged = [
-        keys
+    return {
+        keys: t
         for keys, t in tensors.items()
         if t.dim() or t.requires_grad or keys[:-1] in state_dicts
-    ]
-    model = layout and (layout.weights if layout.raw is None else layout.raw)
+    }
+
+
+def _weights(
+    content: Any,
+    tensors: dict[Keys, Tensor],
+    trainer: trainers.Trainer,
+    layout: layouts.DetectedLayout | None,
+) -> tuple[str, dict[str, Keys]]:
+    """The name of the set that is the model's weights, and the place of each by its name."""
+    sets = (layouts.weights_in(content.get(key)) for key in trainer.weights)
+    model: Any = next(filter(None, sets), None)
+    if model is None and layout:
+        model = layout.weights if layout.raw is None else layout.raw
     if not isinstance(model, Mapping):
-        return {_name(keys): keys for keys in averaged}, {}
-    places = {id(tensor): keys for keys, tensor in tensors.items()}
-    weights = {name: places[id(t)] for name, t in model.items() if id(t) in places}
-    taken = set(weights.values())
-    extras = {"/".join(map(str, keys)): keys for keys in averaged if keys not in taken}
-    return weights, {name: keys for name, keys in extras.items() if name not in weights}
+        return "raw", {_name(keys): keys for keys in tensors}
+    for key in trainer.submodules:
+        inner = layouts.weights_in(content[key])
+        model = {**model, **{f"{key}.{name}": tensor for name, tensor in inner.items()}}
+    # Of a tensor that stands twice, the place that has its name counts.
+    places = {id(tensor): keys for keys, tensor in _tensors(content).items()}
+    named = {(id(tensor), keys[-1:]): keys for keys, tensor in reversed(tensors.items())}
+    weights = {
+        name: named.get((id(tensor), (name,)), places[id(tensor)])
+        for name, tensor in model.items()
+        if id(tensor) in places
+    }
+    first = _extras_name(next(iter(weights.values()), ("",)))
+    return first.rpartition("/")[0] or "raw", weights
 
 
-def _when_saved(
-    content: Any, layout: layouts.DetectedLayout | None
-) -> tuple[int | None, int | None]:
-    """The step and the epoch."""
-    if not isinstance(content, Mapping):
-        return None, None
-    meta = content.get("meta")  # mmengine's
-    entries = {**meta, **content} if isinstance(meta, Mapping) else content
-    step = names.step_in(entries)
-    # These two layouts count only the steps that they averaged.
-    if step is None and layout and layout.format not in ("averaged_model", "lightning"):
-        step = layout.step
-    return step, names.as_count(entries.get("epoch"))
-
-
-def _notes(content: Any, layout: layouts.DetectedLayout | None, averaged: set[Keys]) -> list[str]:
-    notes = []
-    # Single real numbers and numpy's arrays might be weights, so the user should hear of them.
+def _notes(content: Any, averaged: set[Keys]) -> list[str]:
+    """Single real numbers and numpy's arrays might be weights, so the user should hear of them."""
     copied = [
         _name(keys)
         for keys, value in signs.walk(content)
         if keys not in averaged
         and (value.is_floating_point() if isinstance(value, Tensor) else signs.is_array(value))
     ]
-    if copied:
-        notes.append(f"Not averaged, but taken from the last checkpoint: {some(copied, 3)}.")
-    if layout and layout.weights is not None:
-        notes.append(
-            "The checkpoints hold an average and no raw weights, so this averages an average."
-            if layout.raw is None
-            else f"The checkpoints also hold an average ({layout.format}), which was averaged on "
-            "its own. Load the raw weights of the result, or write those alone to a .safetensors."
-        )
-    return notes
+    if not copied:
+        return []
+    return [f"Not averaged, but taken from the last checkpoint: {some(copied, 3)}."]
 
 
 def _name(keys: Keys) -> str:
     return ".".join(str(key) for key in keys if key not in _MODULE_TABLES)
+
+
+def _extras_name(keys: Keys) -> str:
+    """The keys that lead to its state dict or pickled module, and its name in that."""
+    inside = next((i for i, key in enumerate(keys) if key in _MODULE_TABLES), len(keys) - 1)
+    return "/".join([*map(str, keys[:inside]), _name(keys[inside:])])

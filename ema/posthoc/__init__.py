@@ -1,8 +1,9 @@
 """Post-hoc averaging: the average of any schedule, from a run's recording or its checkpoints."""
 
-from ema.posthoc.checkpoints import CheckpointAverage
+from ema.posthoc.checkpoint_average import CheckpointAverage
+from ema.posthoc.checkpoints import soup
 from ema.posthoc.movement import MAX_ERROR
 from ema.posthoc.rebuild import Rebuilt, reconstruct
 from ema.posthoc.recorder import Recorder
 
-__all__ = ["MAX_ERROR", "CheckpointAverage", "Rebuilt", "Recorder", "reconstruct"]
+__all__ = ["MAX_ERROR", "CheckpointAverage", "Rebuilt", "Recorder", "reconstruct", "soup"]

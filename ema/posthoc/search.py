@@ -21,7 +21,7 @@ class Trial:
     score: float | None
     """None if it was not scored."""
     error: float = 0.0
-    """The predicted error of its weights."""
+    """The predicted error of its weights, or NaN if they stand for no schedule."""
     eligible: bool = True
     """Whether it may win."""
     details: Any = None
@@ -49,12 +49,43 @@ def winner(table: Mapping[str, Trial], direction: str) -> str | None:
     >>> winner(table, "min")
     'b'
     """
-    costs = {}
-    for name, trial in table.items():
-        if trial.eligible and trial.score is not None:
-            cost = trial.score if direction == "min" else -trial.score
-            costs[name] = math.inf if math.isnan(cost) else cost
-    return min(costs, key=costs.__getitem__, default=None)
+    may_win = {name: t for name, t in table.items() if t.eligible and t.score is not None}
+    return next(iter(ranked(may_win, direction)), None)
+
+
+def ranked(table: Mapping[str, Trial], direction: str) -> list[str]:
+    """The best first."""
+    return sorted(table, key=lambda name: _cost(table[name], direction))
+
+
+def greedy(
+    alone: Mapping[str, Trial], score: Callable[[list[str]], Trial], direction: str
+) -> dict[tuple[str, ...], Trial]:
+    """A greedy soup (Wortsman et al., arXiv 2203.05482), from the ingredients' own trials.
+
+    Each is added, best first, and stays if the score improves. Returns the trial of each soup that
+    was tried, by its ingredients. Their `winner`, with those of `alone`, is the greedy soup.
+
+    >>> values = {"a": 1.0, "b": -2.0, "c": 9.0}
+    >>> def score(names):
+    ...     return Trial(abs(sum(values[name] for name in names) / len(names)))
+    >>> tried = greedy({name: score([name]) for name in values}, score, "min")
+    >>> {names: round(trial.score, 1) for names, trial in tried.items()}
+    {('a', 'b'): 0.5, ('a', 'b', 'c'): 2.7}
+    """
+    first, *others = ranked(alone, direction)
+    kept, best, tried = [first], alone[first], {}
+    for name in others:
+        tried[*kept, name] = trial = score([*kept, name])
+        if _cost(trial, direction) < _cost(best, direction):
+            kept, best = [*kept, name], trial
+    return tried
+
+
+def _cost(trial: Trial, direction: str) -> float:
+    if trial.score is None or math.isnan(trial.score):
+        return math.inf
+    return trial.score if direction == "min" else -trial.score
 
 
 def decays_for_recording(steps: int) -> list[float]:

@@ -3,10 +3,19 @@
 import json
 import warnings
 import zipfile
+from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+
+
+def saved_as(names, content=lambda index: {"weight": torch.full([2], float(index))}):
+    """Saves a torch file under each of the names, which spaces separate."""
+    for index, path in enumerate(paths := [Path(name) for name in names.split()]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(content(index), path)
+    return paths
 
 
 def torch_zip(model, folder):

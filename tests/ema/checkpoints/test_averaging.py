@@ -19,16 +19,15 @@ from torch.nn.utils import prune
 import ema
 from ema.checkpoints.lazy import CHUNK_SIZE
 from tests.cli import finish, start
+from tests.ema.checkpoints.kinds import saved_as
 from tests.helpers import assert_same, net, snapshot, train_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+    pytest.mark.usefixtures("in_an_empty_folder"),
+]
 STEPS = 500, 1000, 1500
 SLOW_TYPES = [pytest.param(t, marks=pytest.mark.slow) for t in (torch.float16, torch.float64)]
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def saved_run(model, save):
@@ -101,24 +100,6 @@ def test_a_trainers_checkpoints(tiny_lm, layout):
     assert contents("out").keys() == contents("run/checkpoint-1500").keys() - dropped
 
 
-def test_peft_adapters(tiny_lm):
-    import peft
-    from transformers import AutoModelForCausalLM
-
-    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_lm), config)
-    expected = saved_run(model, lambda step: model.save_pretrained(f"run/checkpoint-{step}"))
-    (average := ema.average_checkpoints("run")).save("out")
-    loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_lm), "out")
-    assert_close(loaded.state_dict(), expected)
-    assert any("not the average of their product" in note for note in average.notes)
-
-    file = Path("run/checkpoint-500/adapter_config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 64}))
-    with pytest.raises(ValueError, match=r"lora_alpha is 64 in .*checkpoint-500"):
-        ema.average_checkpoints("run")
-
-
 def test_a_diffusers_pipeline():
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
@@ -159,23 +140,6 @@ def test_a_pickled_module():
     loaded = torch.load("out.pt", weights_only=False)
     assert_close(loaded.state_dict(), expected)
     assert loaded(torch.ones(2, 4)).shape == (2, 2)
-
-
-def test_an_average_beside_the_weights_is_averaged_on_its_own():
-    model = net()
-
-    def save(step):
-        twice = {name: 2 * tensor for name, tensor in model.state_dict().items()}
-        torch.save({"state_dict": model.state_dict(), "state_dict_ema": twice}, f"{step}.pth.tar")
-
-    expected = saved_run(model, save)
-    (average := ema.average_checkpoints(".")).save("out.pth.tar")
-    average.save("out.safetensors")
-    assert_close(load_file("out.safetensors"), expected)
-    assert_close(
-        torch.load("out.pth.tar")["state_dict_ema"], {k: 2 * v for k, v in expected.items()}
-    )
-    assert any("also hold an average" in note for note in average.notes)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, *SLOW_TYPES])
@@ -252,56 +216,6 @@ def test_no_file_runs_code():
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize(
-    ("names", "steps"),
-    [
-        ("checkpoint-9.pt checkpoint-10.pt checkpoint-100.pt", [9, 10, 100]),
-        ("gpt2_5k.pt gpt2_10k.pt", [5000, 10000]),
-        ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
-        ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
-        ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
-        ("epoch_9.pt epoch_10.pt", None),
-        ("epoch9_acc72.pt epoch10_acc71.pt", None),
-        ("epoch0_step400.pt epoch0_step800.pt epoch1_step200.pt", None),
-        ("model-20260101.pt model-20260102.pt", None),
-        ("seed1.pt seed2.pt", None),
-        ("a.pt b.pt", None),
-    ],
-)
-def test_steps_from_names(names, steps):
-    for name in (paths := [Path(name) for name in names.split()]):
-        name.parent.mkdir(exist_ok=True)
-        torch.save(net().state_dict(), name)
-    average = ema.average_checkpoints(".")
-    assert average.steps == steps
-    assert average.paths == [Path(path.parts[0]) for path in paths]
-    if not steps:
-        with pytest.raises(ValueError, match="a decay needs the steps, but"):
-            ema.average_checkpoints(".", 0.9)
-
-
-def saved_as(names, content=lambda index: {"weight": torch.full([2], float(index))}):
-    for index, path in enumerate(paths := [Path(name) for name in names.split()]):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(content(index), path)
-    return paths
-
-
-@pytest.mark.parametrize(
-    "names", ["epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt", "e0_it8.pt e0_it90.pt e1_it2.pt"]
-)
-def test_the_last_is_the_newest_in_whatever_order_they_come(names):
-    assert ema.average_checkpoints(sorted(saved_as(names)), last=1).weights["weight"][0] == 2
-
-
-@pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
-def test_an_order_is_never_made_up(option):
-    paths = saved_as("loss=0.9.pt loss=0.5.pt loss=0.3.pt")
-    with pytest.raises(ValueError, match="the order is unknown"):
-        ema.average_checkpoints(".", **option)
-    assert ema.average_checkpoints(paths, steps=[1, 2, 3], **option).paths[-1] == paths[-1]
-
-
 @pytest.mark.parametrize("shard", ["consolidated.0{}.pth", "mp_rank_0{}/model.pt"])
 def test_a_checkpoints_shards_are_not_averaged_with_each_other(shard):
     saved_as(" ".join(f"step-{step}/{shard.format(rank)}" for step in (1, 2) for rank in (0, 1)))
@@ -310,31 +224,6 @@ def test_a_checkpoints_shards_are_not_averaged_with_each_other(shard):
     for sources in ("step-1", "step-*/*"):
         with pytest.raises(ValueError, match="parts of one checkpoint"):
             ema.average_checkpoints(sources)
-
-
-def test_the_last_checkpoint_does_not_count_twice():
-    paths = saved_as(
-        "0.pt 1.pt last.pt", lambda i: {"model": net().state_dict(), "step": min(i, 1)}
-    )
-    for source in (".", "*.pt"):
-        average = ema.average_checkpoints(source)
-        assert average.paths == paths[:2] and "last.pt" in average.notes[0]
-    with pytest.raises(ValueError, match="are both of step 1"):
-        ema.average_checkpoints(paths)
-
-
-def test_accelerates_count_of_saves_is_no_step():
-    for path in saved_as("checkpoints/checkpoint_0/model.bin checkpoints/checkpoint_1/model.bin"):
-        path.with_name("random_states_0.pkl").touch()
-    assert ema.average_checkpoints(".", last=1).weights["weight"][0] == 1
-    with pytest.raises(ValueError, match="count the saves"):
-        ema.average_checkpoints(".", 0.98)
-
-
-def test_lightnings_folder_of_logs():
-    inner = "lightning_logs/version_0/checkpoints"
-    saved_as(f"{inner}/epoch=0-step=5.ckpt {inner}/epoch=1-step=10.ckpt")
-    assert ema.average_checkpoints(".").steps == [5, 10]
 
 
 def test_what_is_left_out_or_copied_is_named():
@@ -346,7 +235,7 @@ def test_what_is_left_out_or_copied_is_named():
     Path("step-3").mkdir()
     (average := ema.average_checkpoints(".")).save("out")
     assert contents("out").keys() == {"model.pt", "ema.pt", "scaler.pkl"}
-    assert torch.load("out/ema.pt")["weight"][0] == 2
+    assert torch.load("out/ema.pt")["weight"][0] == torch.load("out/model.pt")["weight"][0] == 1
     assert all(name in str(average.notes) for name in ("step-3", "opt.pt", "scaler.pkl", "ema.pt"))
 
 
@@ -434,11 +323,85 @@ def test_what_a_live_average_leaves_alone_comes_from_the_last_checkpoint():
     assert_close(ema.average_checkpoints(".").weights, expected | copied)
 
 
-def test_best_checkpoints_beside_a_series_are_left_out():
-    paths = saved_as("step-1.pt step-2.pt best-1.pt best-2.pt")
-    average = ema.average_checkpoints(".")
-    assert average.paths == paths[:2] and "best-1.pt, best-2.pt" in average.notes[0]
-    assert ema.average_checkpoints("best-*").paths == paths[2:]
+def test_a_learned_step_is_averaged_and_a_counter_in_floats_is_not():
+    def content(index):
+        names = "quantizer.step", "bn.num_batches_tracked"
+        return OrderedDict({name: torch.tensor(1.0 + index) for name in names})
+
+    weights = ema.average_checkpoints(saved_as("1.pt 2.pt 3.pt", content)).weights
+    assert weights == {"quantizer.step": 2, "bn.num_batches_tracked": 3}
+
+
+@pytest.mark.parametrize("twice", [0, 1, 2])
+def test_a_tied_weight_may_be_stored_once_or_twice(twice):
+    def content(index):
+        state = {"wte.weight": torch.arange(6.0).view(3, 2) + index, "ln.bias": torch.ones(2)}
+        return state | ({"lm_head.weight": state["wte.weight"].clone()} if index == twice else {})
+
+    weights = ema.average_checkpoints(saved_as("1.pt 2.pt 3.pt", content)).weights
+    assert weights.keys() == content(2).keys()
+    assert all(t.equal(content(1)["wte.weight"]) for name, t in weights.items() if "weight" in name)
+
+
+def test_indices_masks_and_extra_state_come_from_the_last_in_any_type_and_length():
+    def content(index):
+        kinds = torch.int32, torch.float32, torch.int64
+        state = {"fc.weight": torch.full([2, 2], float(index))}
+        state |= {"position_ids": torch.arange(4).view(1, 4).to(kinds[index])}
+        state |= {"attn.bias": torch.eye(2).to([torch.bool, torch.float32, torch.bool][index])}
+        state |= {"fc.keep_mask": torch.tensor([[index % 2, 1]], dtype=torch.uint8)}
+        state |= {"fc._extra_state": torch.full([index + 1], float(index))}
+        state |= {"b._extra_state": {"scale": torch.full([2], float(index))}}
+        return state | ({"dropped_later": torch.arange(3)} if index == 0 else {})
+
+    (average := ema.average_checkpoints(saved_as("1.pt 2.pt 3.pt", content))).save("out.pt")
+    assert_same(torch.load("out.pt"), content(2) | {"fc.weight": torch.ones(2, 2)})
+    assert not average.notes
+
+
+def test_the_names_of_wrappers_mean_nothing():
+    prefixes = "module.", "", "_orig_mod."
+    paths = saved_as("1.pt 2.pt 3.pt", lambda i: {f"{prefixes[i]}w": torch.full([2], float(i))})
+    assert_same(ema.average_checkpoints(paths).weights, {"_orig_mod.w": torch.ones(2)})
+
+
+def test_a_source_without_weight_gives_nothing_to_the_output():
+    paths = saved_as("a.pt b.pt", lambda i: {"w": torch.full([2], 1.0 + i), "n": torch.tensor(i)})
+    assert_same(ema.average_checkpoints(paths, coefficients=[1, 0]).weights, torch.load("a.pt"))
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+@pytest.mark.parametrize("change", ["replace", "overwrite", "remove"])
+def test_a_source_that_changes_while_it_is_read(suffix, change):
+    def save(value, path):
+        (torch.save if suffix == ".pt" else save_file)(
+            {n: torch.full([2], value) for n in "ab"}, path
+        )
+
+    def meanwhile(done, total):
+        if done < total and change == "remove":
+            paths[0].unlink()
+        elif done < total:
+            save(9.0, new := Path(f"new/{paths[0]}") if change == "replace" else paths[0])
+            new.replace(paths[0])
+
+    Path("new").mkdir()
+    for step, path in enumerate(paths := [Path(f"step-{step}{suffix}") for step in (1, 2)]):
+        save(float(step), path)
+        os.utime(path, (step, step))
+    with pytest.raises(ValueError, match=rf"step-1\{suffix} was changed or removed while"):
+        ema.average_checkpoints(paths).save(f"out{suffix}", meanwhile)
+    assert {*Path().iterdir()} <= {*paths, Path("new")}
+
+
+def test_our_callbacks_shards_are_training_state():
+    for step in (1, 2):
+        saved_as(f"checkpoint-{step}/pytorch_model.bin", lambda _, s=step: {"w": torch.ones(2) * s})
+        Path(f"checkpoint-{step}/trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        Path(f"checkpoint-{step}/ema-0.pt").write_bytes(b"a rank's share, which is never opened")
+    ema.average_checkpoints(".").save("out")
+    assert contents("out").keys() == {"pytorch_model.bin"}
+    assert torch.load("out/pytorch_model.bin")["w"][0] == 1.5
 
 
 def test_quantized_weights_are_refused():

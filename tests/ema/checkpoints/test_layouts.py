@@ -425,7 +425,7 @@ class PolyakHelper:
 @pytest.mark.parametrize(
     ("where", "extra"),
     [
-        ("netG_ema", lambda a: {"netG_ema": snapshot(a)}),
+        ("netG_ema", lambda a: {"netG_ema": prefixed("other.", a)}),
         ("ema", lambda a: {"ema": in_order(a)}),
         ("ema", lambda a: {"ema": {"weights": in_order(a)}}),
         ("ema", lambda a: {"ema": {n: v.numpy() for n, v in snapshot(a).items()}}),
@@ -449,7 +449,7 @@ def test_an_average_among_the_weights_or_beside_common_keys(tmp_path, trained):
         read(tmp_path, content)
     assert_same(read(tmp_path, content, format="plain").raw, snapshot(trained[0]))
     with pytest.raises(ValueError, match="params_ema seems"):
-        read(tmp_path, {"params": snapshot(trained[0]), "params_ema": snapshot(trained[1])})
+        read(tmp_path, {"params": snapshot(trained[0]), "params_ema": prefixed("g.", trained[1])})
 
 
 @pytest.mark.parametrize("format", [None, "plain"])
@@ -524,8 +524,10 @@ def test_averages_under_other_words_and_second_averages(tmp_path):
 
     moments = {"state": {0: {"exp_avg": torch.ones(2)}}}
     assert read(average_losses=torch.ones(5), optimizer=moments).format == "plain"
+    assert_same(read(model_avg=fast).weights, fast)
+    assert read(teacher=fast).format == "plain"
     with pytest.raises(ValueError, match="model_avg seems to hold an average"):
-        read(model_avg=fast)
+        read(model_avg=fast, model_swa=slow)
     with pytest.raises(ValueError, match=r"ema_slow holds a second average.*format='named'"):
         read(ema=fast, ema_slow=slow)
     assert_same(read("named", ema=fast, ema_slow=slow).weights, fast)

@@ -98,4 +98,24 @@ def test_half_precision_is_rounded_once_and_its_rounding_counts(tmp_path):
 def test_weights_that_never_moved_come_out_bit_for_bit(tmp_path):
     weight = torch.randn(100)
     average = ema.average_checkpoints(saved(tmp_path, dict.fromkeys((1, 5, 70), weight)), 0.9)
-    assert average.weights["weight"].equal(weight) and average.error == 0
+    with pytest.warns(UserWarning, match="only a copy"):
+        assert average.weights["weight"].equal(weight) and average.error == 0
+
+
+@pytest.mark.parametrize("schedule", [None, 0.95])
+def test_a_folder_of_snapshots_gives_the_rebuilt_average(tmp_path, schedule):
+    model = torch.nn.Linear(20, 20)
+    live = ema.StateDictEMA(model, schedule or ema.Uniform())
+    recorder = ema.posthoc.Recorder(model, tmp_path / "snapshots", snapshot_every=5)
+    for _ in range(100):
+        model.weight.data += 0.01 * torch.randn(20, 20)
+        live.update()
+        recorder.update()
+    average = ema.average_checkpoints(tmp_path / "snapshots", schedule)
+    average.save(tmp_path / "out.pt")
+    weights, true = torch.load(tmp_path / "out.pt"), live.weights()["weight"]
+    assert weights.keys() == model.state_dict().keys() and average.steps == [100]
+    assert (weights["weight"] - true).norm() < 0.05 * (model.weight - true).norm()
+    assert average.reliable
+    with pytest.raises(ValueError, match="holds snapshots, so only a schedule"):
+        ema.average_checkpoints(tmp_path / "snapshots", last=2)

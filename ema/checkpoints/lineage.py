@@ -1,0 +1,95 @@
+"""How checkpoints are related: the same save, saves of one run, or from one starting point."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ema.checkpoints import lazy, signs, trainers
+from ema.checkpoints.base import LazyCheckpoint
+
+# Weights from different random starts correlate by about 0, and fine-tuned ones by over 0.9.
+_LEAST_CORRELATION = 0.2
+_JUMP = 2  # how many times as far as its neighbours a checkpoint must lie from the one before
+
+
+def are_one_save(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
+    """Whether they are of the same step, or else epoch, and have the same weights."""
+    if one.step != other.step or one.weights.keys() != other.weights.keys():
+        return False
+    if one.step is None and (one.epoch is None or one.epoch != other.epoch):
+        return False
+    if one.refusal or other.refusal or _distance(one, other):
+        return False
+    return all(lazy.equal(tensor, other.weights[name]) for name, tensor in one.weights.items())
+
+
+def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | None:
+    """In checkpoints ordered by step: the first that does not go on from the one before, and why.
+
+    A run that wrote over the start of a longer one leaves files that are newer than those of later
+    steps. But so does copying a folder, so that counts only together with a second sign.
+    """
+    histories = [_history(saved) for saved in run]
+    for place, (before, after) in enumerate(pairwise(run), start=1):
+        earlier, later = histories[place - 1], histories[place]
+        if earlier and later:
+            if later[: len(earlier)] != earlier:
+                return place, "their logs differ"
+        elif before.written > after.written:
+            if _settings(before) != _settings(after):
+                return place, "the first was written later, with other settings"
+            if _jumps(run, place):
+                return place, "the first was written later, and the weights jump between them"
+    return None
+
+
+def are_unrelated(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
+    """Whether their weights have so little in common that they cannot share a starting point."""
+    correlations = []
+    for own, theirs in _pairs(one, other):
+        if len(own) >= 16:  # fewer would correlate by chance
+            correlations.append(torch.corrcoef(torch.stack([own, theirs]))[0, 1])
+    known = [float(value) for value in correlations if value.isfinite()]
+    return bool(known) and statistics.median(known) < _LEAST_CORRELATION
+
+
+def _jumps(run: Sequence[LazyCheckpoint], place: int) -> bool:
+    def gap(end: int) -> int:
+        return max(1, (run[end].step or end) - (run[end - 1].step or end - 1))
+
+    usual = [
+        _distance(run[end - 1], run[end]) * max(1, gap(place) / gap(end))
+        for end in (place - 1, place + 1)
+        if 0 < end < len(run)
+    ]
+    return bool(usual) and _distance(run[place - 1], run[place]) > _JUMP * max(usual)
+
+
+def _distance(one: LazyCheckpoint, other: LazyCheckpoint) -> float:
+    squares = (float((own - theirs).square().nansum()) for own, theirs in _pairs(one, other))
+    return sum(squares) ** 0.5
+
+
+def _pairs(one: LazyCheckpoint, other: LazyCheckpoint) -> list[tuple[Tensor, Tensor]]:
+    common = (name for name in one.sample if name in other.sample)
+    pairs = ((one.sample[name], other.sample[name]) for name in common)
+    return [(own, theirs) for own, theirs in pairs if own.shape == theirs.shape]
+
+
+def _history(checkpoint: LazyCheckpoint) -> list[int]:
+    if not checkpoint.path.is_dir():
+        return []
+    lists = (trainers.look_up(checkpoint.path, p) for p in trainers.of(checkpoint.path).history)
+    # As text, NaN equals NaN.
+    return [hash(json.dumps(entry)) for entries in lists for entry in entries or ()]
+
+
+def _settings(checkpoint: LazyCheckpoint) -> dict[Any, str]:
+    content = trainers.content_of(checkpoint.path)
+    found = {place: trainers.look_up(content, place) for place in trainers.of(content).settings}
+    return {keys: repr(v) for keys, v in signs.walk(found) if isinstance(v, int | float | str)}

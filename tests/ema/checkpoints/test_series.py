@@ -1,0 +1,230 @@
+"""Which checkpoints a folder has, their steps, and whether they are of one run."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import ema
+from tests.ema.checkpoints.kinds import saved_as
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+
+def at_steps(*steps):
+    return lambda i: {"model": {"weight": torch.full([2], float(i))}, "step": steps[i]}
+
+
+def value(average):
+    return float(average.weights["weight"].mean())
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("step-9.pt step-10.pt step-100.pt", [9, 10, 100]),
+        ("9steps.pt 10steps.pt", [9, 10]),
+        ("gpt2_5k.pt gpt2_10k.pt", [5000, 10000]),
+        ("checkpoint-500/model.pt checkpoint-1000/model.pt", [500, 1000]),
+        ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
+        ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
+        ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
+        ("checkpoint44.pt checkpoint45.pt", None),
+        ("model_100.pt model_200.pt", None),
+        ("checkpoints/checkpoint_0/model.bin checkpoints/checkpoint_1/model.bin", None),
+        ("epoch_9.pt epoch_10.pt", None),
+        ("1000epoch.pt 2000epoch.pt", None),
+        ("epoch9_acc72.pt epoch10_acc71.pt", None),
+        ("epoch0_step400.pt epoch0_step800.pt epoch1_step200.pt", None),
+        ("model-20260101.pt model-20260102.pt", None),
+        ("seed1000.pt seed2000.pt", None),
+        ("a.pt b.pt", None),
+    ],
+)
+def test_steps_from_names(names, steps):
+    paths, average = saved_as(names), ema.average_checkpoints(".")
+    assert average.steps == steps
+    assert all(map(Path.is_relative_to, paths, average.paths)) and len(average.paths) == len(paths)
+    if not steps:
+        with pytest.raises(ValueError, match="a decay needs the steps, but"):
+            ema.average_checkpoints(".", 0.9)
+
+
+def test_numbers_that_may_count_epochs_come_with_the_way_out():
+    saved_as("model_40.pt model_80.pt model_120.pt")
+    with pytest.raises(ValueError, match=r"may count epochs.* are steps: 40 80 120\)"):
+        ema.average_checkpoints(".", 0.9)
+
+
+def test_the_step_inside_comes_before_the_name():
+    def content(index):
+        history = [{"num_updates": 7}, {"num_updates": 4400 + 100 * index}]
+        return {"model": {"weight": torch.full([2], float(index))}, "optimizer_history": history}
+
+    saved_as("checkpoint44.pt checkpoint45.pt checkpoint46.pt", content)
+    assert ema.average_checkpoints(".", 0.99).steps == [4400, 4500, 4600]
+    paths = saved_as("step-1.pt step-2.pt", at_steps(20, 10))
+    assert ema.average_checkpoints(paths).paths == paths[::-1]
+
+
+@pytest.mark.parametrize(("restarts", "steps"), [(False, [3, 6, 9]), (True, None)])
+def test_the_optimizers_count_is_the_step_unless_it_restarts(restarts, steps):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for epoch in range(3):
+        if restarts and epoch == 2:
+            optimizer.state.clear()
+        for _ in range(3 + (restarts and epoch == 2)):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        content = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(content | {"epoch": epoch}, f"checkpoint-{epoch}.pt")
+    assert ema.average_checkpoints(".").steps == steps
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt",
+        "e0_it8.pt e0_it90.pt e1_it2.pt",
+        "2025-12-31_23-10/w.pt 2026-01-01_08-05/w.pt 2026-01-01_09-00/w.pt",
+    ],
+)
+def test_the_last_is_the_newest_in_whatever_order_they_come(names):
+    assert value(ema.average_checkpoints(sorted(saved_as(names))[::-1], last=1)) == 2
+
+
+@pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
+def test_an_order_is_never_made_up(option):
+    paths = saved_as("loss=0.9.pt loss=0.5.pt loss=0.3.pt")
+    with pytest.raises(ValueError, match="the order is unknown"):
+        ema.average_checkpoints(".", **option)
+    assert ema.average_checkpoints(paths, steps=[1, 2, 3], **option).paths[-1] == paths[-1]
+
+
+def test_saves_at_epochs_and_at_steps_are_ordered_together():
+    paths = saved_as("step_5.pt epoch_1.pt step_10.pt epoch_2.pt", at_steps(5, 8, 10, 16))
+    assert ema.average_checkpoints(".").paths == paths
+
+
+def test_two_models_in_one_folder_are_not_mixed():
+    saved_as("small_step1.pt small_step3.pt wide_step2.pt wide_step4.pt")
+    with pytest.raises(ValueError, match=r"several kinds .* such as 'small_step\*\.pt'"):
+        ema.average_checkpoints(".")
+
+
+def test_two_saves_of_one_step_count_once():
+    paths = saved_as("0.pt 1.pt last.pt", lambda i: at_steps(0, 1)(min(i, 1)))
+    for source in (".", "*.pt", paths):
+        average = ema.average_checkpoints(source)
+        assert average.paths == paths[:2] and "last.pt" in average.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [("0.pt 1.pt last.pt", (0, 1, 1)), ("epoch=0-step=5.ckpt epoch=0-step=5-v1.ckpt", (5, 5))],
+)
+def test_other_weights_at_one_step_are_another_runs(names, steps):
+    with pytest.raises(ValueError, match="are of one step, but their weights differ"):
+        ema.average_checkpoints(saved_as(names, at_steps(*steps)))
+
+
+def test_copies_and_averages_beside_a_series_are_left_out():
+    paths = saved_as("step-1.pt step-2.pt best-1.pt best-2.pt step-2-avg-5.pt ema-step-2.pt")
+    average = ema.average_checkpoints(".")
+    assert average.paths == paths[:2] and "best-1.pt, best-2.pt" in average.notes[0]
+    assert ema.average_checkpoints("best-*").paths == paths[2:4]
+
+
+def test_lightnings_folder_of_logs():
+    inner = "lightning_logs/version_0/checkpoints"
+    saved_as(f"{inner}/epoch=0-step=5.ckpt {inner}/epoch=1-step=10.ckpt")
+    assert ema.average_checkpoints(".").steps == [5, 10]
+
+
+def walk(steps):
+    """Weights that move at random from a common start."""
+    start = torch.randn(30, 30, generator=torch.Generator().manual_seed(0))
+    moves = (0.01 * torch.randn(steps, 30, 30)).cumsum(0)
+    return lambda index: {"weight": start + moves[index]}
+
+
+def written_in_order(paths):
+    for time, path in enumerate(paths, start=1):
+        for file in [path, *path.glob("*")]:
+            os.utime(file, (time, time))
+
+
+def test_a_run_that_wrote_over_the_start_of_another():
+    paths = saved_as(" ".join(f"step-{step}.pt" for step in range(1, 9)), walk(8))
+    written_in_order(paths[5:] + paths[:5])  # as a copy may leave them
+    assert len(ema.average_checkpoints(".").paths) == 8
+    saved_as(" ".join(map(str, paths[:5])), walk(5))
+    with pytest.raises(
+        ValueError, match=r"step-5.pt and step-6.pt are of different runs .*-5.pt or"
+    ):
+        ema.average_checkpoints(".")
+    assert len(ema.average_checkpoints(".", steps=range(8)).paths) == 8
+
+
+@pytest.mark.parametrize("logging_steps", [1, 500])
+def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
+    import transformers
+
+    def train(steps, resume=None):
+        saving = {"save_steps": 1, "logging_steps": logging_steps, "report_to": "none"}
+        arguments = transformers.TrainingArguments("run", max_steps=steps, use_cpu=True, **saving)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)
+        data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(32).view(8, 4)]
+        transformers.Trainer(model, arguments, train_dataset=data).train(resume)
+
+    train(3)
+    train(4, resume=True)
+    assert ema.average_checkpoints("run").steps == [1, 2, 3, 4]
+    train(2)
+    with pytest.raises(ValueError, match=r"different runs .* run/checkpoint-1 run/checkpoint-2 or"):
+        ema.average_checkpoints("run")
+
+
+@pytest.mark.parametrize("inner", ["/model.pt", ".pt"])
+@pytest.mark.parametrize("steps", [(None,) * 4, (9, 9, 9, 9), (9, 3, 9, 5), (9, 3, 7, 5)])
+def test_ingredients_have_no_steps_and_keep_their_order(inner, steps):
+    rates = ["0.001", "0.003", "0.01", "0.03"]
+    saved_as(" ".join(f"lr{rate}{inner}" for rate in rates), at_steps(*steps))
+    given = [Path(f"lr{rate}{inner.removesuffix('/model.pt')}") for rate in rates]
+    for sources in (given, "lr*", "."):
+        average = ema.average_checkpoints(sources, coefficients=[4, 3, 2, 1])
+        assert (average.paths, average.steps, average.is_soup) == (given, None, True)
+        assert value(average) == pytest.approx(1)
+    assert ema.average_checkpoints(given[::-1]).paths == given[::-1]
+    with pytest.raises(ValueError, match="of different runs"):
+        ema.average_checkpoints(given, 0.9)
+
+
+@pytest.mark.parametrize("form", ["checkpoint-{}/model.pt", "checkpoints/{}.pt", "step-{}.pt"])
+def test_a_sweep_gives_the_newest_checkpoint_of_each_run(form):
+    names = [f"sweep/{run}/{form.format(step)}" for run in "ab" for step in (90, 100)]
+    saved_as(" ".join(names))
+    for sources in ("sweep", ["sweep/a", "sweep/b"]):
+        average = ema.average_checkpoints(sources)
+        assert average.is_soup and list(average.weights) == ["weight"] and value(average) == 2
+
+
+def test_a_trainers_log_proves_that_a_copied_folder_is_one_run():
+    paths = saved_as(" ".join(f"checkpoint-{step}/pytorch_model.bin" for step in (1, 2, 3)))
+    for step, path in enumerate(paths, start=1):
+        state = {"global_step": step, "max_steps": step, "log_history": [{"loss": 1.0}] * step}
+        path.with_name("trainer_state.json").write_text(json.dumps(state))
+    written_in_order(paths[::-1])
+    assert ema.average_checkpoints(".").steps == [1, 2, 3]
+
+
+def test_ingredients_that_share_no_starting_point_get_a_warning():
+    with warnings.catch_warnings(action="error"):
+        ema.average_checkpoints(saved_as("a.pt b.pt", lambda _: walk(50)(49)))
+    unrelated = saved_as("c.pt d.pt", lambda _: torch.nn.Linear(30, 30).state_dict())
+    with pytest.warns(UserWarning, match="c.pt and d.pt seem to share no starting point"):
+        ema.average_checkpoints(unrelated)

@@ -1,0 +1,157 @@
+"""The mean of LoRA adapters, measured by their effect in the library that loads them."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import ema
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(40, 32), nn.Conv2d(16, 24, 3)
+        self.first, self.second, self.head = nn.Linear(32, 48), nn.Linear(48, 3), nn.Linear(3, 2)
+
+
+@pytest.fixture
+def base():
+    return Net()
+
+
+def adapted(base, **options):
+    modules = {"target_modules": ["embed", "conv", "first", "second"], "modules_to_save": ["head"]}
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**(modules | options)))
+    return moved(model, 1)
+
+
+def moved(model, size):
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        parameter.data += size * torch.randn_like(parameter)
+    return model
+
+
+def effects(model, base):
+    merged = copy.deepcopy(model).merge_and_unload().state_dict()
+    return {name: merged[name] - own for name, own in base.state_dict().items() if "weight" in name}
+
+
+def assert_is_the_mean(found, each, coefficients):
+    for name, effect in found.items():
+        mean = sum(c * own[name] for c, own in zip(coefficients, each, strict=True))
+        assert (effect - mean).norm() < 0.01 * mean.norm(), name
+
+
+@pytest.mark.parametrize("safe", [True, False])
+@pytest.mark.parametrize(
+    "configs",
+    [
+        [{"r": 4}] * 3,
+        [{"r": 2, "lora_alpha": 32}, {"r": 8, "use_rslora": True}, {"r": 4, "lora_alpha": 1}],
+        [{"r": 2}, {"r": 3}, {"rank_pattern": {"first": 2}, "alpha_pattern": {"conv": 3}}],
+        [{"r": 2}, {"r": 3}, {"r": 4, "use_rslora": True}],
+    ],
+)
+def test_adapters_of_other_seeds_ranks_and_scales(tmp_path, base, configs, safe):
+    models = [adapted(base, **config) for config in configs]
+    paths = [tmp_path / f"rank{index}" for index in range(3)]
+    for model, path in zip(models, paths, strict=True):
+        model.save_pretrained(path, safe_serialization=safe)
+    (average := ema.average_checkpoints(paths, coefficients=[5, 3, 2])).save(tmp_path / "out")
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "out")
+    assert_is_the_mean(effects(loaded, base), [effects(m, base) for m in models], [0.5, 0.3, 0.2])
+    assert f"the rank {loaded.peft_config['default'].r}," in str(average.notes)
+
+
+def test_checkpoints_that_lie_close_keep_their_rank_and_config(tmp_path, base):
+    model, each = adapted(base, r=4), []
+    for step in (1, 2, 3):
+        moved(model, 0.02).save_pretrained(tmp_path / f"step-{step}")
+        each.append(effects(model, base))
+    (average := ema.average_checkpoints(tmp_path)).save(tmp_path / "out")
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "out")
+    assert_is_the_mean(effects(loaded, base), each, [1 / 3] * 3)
+    configs = [(tmp_path / name / "adapter_config.json").read_text() for name in ("out", "step-3")]
+    assert configs[0] == configs[1] and average.reliable
+
+
+def test_adapters_inside_a_models_checkpoint_need_only_the_new_rank(tmp_path, base):
+    models = [adapted(base, r=2, lora_alpha=6) for _ in range(2)]
+    for name, model in zip("ab", models, strict=True):
+        torch.save({"state_dict": model.state_dict(), "epoch": 3}, tmp_path / f"{name}.ckpt")
+    (average := ema.average_checkpoints(tmp_path)).save(tmp_path / "out.ckpt")
+    assert "the rank 4, not 2" in str(average.notes)
+    for state in (torch.load(tmp_path / "out.ckpt")["state_dict"], average.weights):
+        (model := adapted(base, r=4, lora_alpha=6)).load_state_dict(state)
+        assert_is_the_mean(effects(model, base), [effects(m, base) for m in models], [0.5, 0.5])
+
+
+def test_kohyas_files_in_bfloat16(tmp_path):
+    def effect(file):
+        up, down = (file[f"lora_unet_q.lora_{side}.weight"].double() for side in ("up", "down"))
+        return {"q": float(file["lora_unet_q.alpha"]) / len(down) * up @ down}
+
+    files = []
+    for name, rank, alpha in [("a", 4, 1), ("b", 8, 8), ("c", 2, 16)]:
+        sides = {"lora_up.weight": torch.randn(64, rank), "lora_down.weight": torch.randn(rank, 64)}
+        sides["alpha"] = torch.tensor(alpha)
+        files.append({f"lora_unet_q.{key}": tensor.bfloat16() for key, tensor in sides.items()})
+        save_file(files[-1], tmp_path / f"{name}.safetensors")
+    ema.average_checkpoints(tmp_path).save(tmp_path / "out.safetensors")
+    found = effect(load_file(tmp_path / "out.safetensors"))
+    assert_is_the_mean(found, list(map(effect, files)), [1 / 3] * 3)
+
+
+def test_the_adapters_of_diffusers(tmp_path):
+    from diffusers import UNet2DModel
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    base = UNet2DModel(8, block_out_channels=[16], norm_num_groups=4, layers_per_block=1, **blocks)
+    base.__class__ = type("Adaptable", (UNet2DModel, _adapter_mixin()), {})
+
+    def effect(model):
+        layers = (pair for pair in model.named_modules() if hasattr(pair[1], "lora_A"))
+        return {name: layer.get_delta_weight(next(iter(layer.lora_A))) for name, layer in layers}
+
+    each = []
+    for name, rank, alpha in [("a", 2, 8), ("b", 3, 1)]:
+        model = copy.deepcopy(base)
+        model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=["to_q"]))
+        moved(model, 1).save_lora_adapter(tmp_path / name)
+        each.append(effect(model))
+    ema.average_checkpoints(tmp_path).save(tmp_path / "out")
+    file = "pytorch_lora_weights.safetensors"
+    base.load_lora_adapter(tmp_path / "out", prefix=None, weight_name=file, use_safetensors=True)
+    assert_is_the_mean(effect(base), each, [0.5, 0.5])
+
+
+def _adapter_mixin():
+    from diffusers.loaders import PeftAdapterMixin
+
+    return PeftAdapterMixin
+
+
+def test_adapters_without_a_mean_are_no_soup(tmp_path, base):
+    for name in "ab":
+        adapted(base, target_modules=["first"], init_lora_weights="pissa").save_pretrained(
+            tmp_path / name
+        )
+    with pytest.raises(ValueError, match=r"init_lora_weights=pissa.* merge each adapter"):
+        ema.average_checkpoints(tmp_path)
+    assert "averaged on its own" in str(ema.average_checkpoints(tmp_path, steps=[1, 2]).notes)
+
+
+def test_adapters_of_different_bases_get_a_warning(tmp_path, base):
+    for name in "ab":
+        adapted(base).save_pretrained(tmp_path / name)
+        file = tmp_path / name / "adapter_config.json"
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": name})
+        )
+    with pytest.warns(UserWarning, match=r"different base models \(a, b\)"):
+        ema.average_checkpoints(tmp_path)
