@@ -13,7 +13,7 @@ Commands, each with its own --help:
   export RUN -o FILE|FOLDER   write weights for PyTorch, or for their own library
   evaluate RUN                score saved weights again
   posthoc RUN                 rebuild other averages from a +ema=posthoc run
-  average SOURCE... -o OUT    average the checkpoints of any run, ours or not
+  average SOURCE... -o OUT    average the checkpoints of any run, or make a soup of runs
   doctor [--device DEVICE]    check this machine, for a bug report
 
 Groups (group=option):

@@ -1,13 +1,10 @@
 """The `average` command: choosing an average of checkpoints, writing it, and saying what it is."""
 
-import math
 import signal
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ema
@@ -15,8 +12,10 @@ from ema.checkpoints import ArgumentError
 from ema.posthoc import CheckpointAverage, search
 from trainer import console
 from trainer.errors import Interrupted, UserError, as_config_error
-from trainer.runs import run_checkpoints
-from trainer.runs.score_command import ScoreCommand
+from trainer.runs import judges, run_checkpoints
+from trainer.runs.judges import Judge
+from trainer.store import outputs
+from trainer.store.run import Run
 
 Candidates = dict[str, dict[str, Any]]
 """By name, the keywords of `ema.average_checkpoints` that choose an average."""
@@ -24,12 +23,12 @@ Plan = Callable[..., CheckpointAverage]
 """`ema.average_checkpoints` with its sources filled in. It reads no tensor yet."""
 
 _SCHEDULES = {"decay": ema.Constant, "sigma_rel": ema.Power, "half_life": ema.HalfLife}
-_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_UNSCORED = "The model has not been run. Evaluate it before you use it, or let --score choose."
 
 
-def plan_for(sources: list[str], steps: list[int] | None) -> Plan:
-    paths, reader = run_checkpoints.expanded(sources), cache(run_checkpoints.read)
-    return partial(ema.average_checkpoints, paths, steps=steps, reader=reader)
+def plan_for(sources: list[str], steps: list[int] | None, weights: str | None) -> Plan:
+    reader = cache(run_checkpoints.read)
+    return partial(ema.average_checkpoints, sources, steps=steps, weights=weights, reader=reader)
 
 
 def scheduled(values: Mapping[str, list[float]], last: int | None) -> Candidates:
@@ -59,10 +58,14 @@ def unscheduled(
     return {name: {"last": last, "anneal": anneal, "coefficients": coefficients}}
 
 
-def to_score(plan: Plan, asked: Candidates, last: int | None, anneal: str | None) -> Candidates:
+def to_score(
+    every: CheckpointAverage, asked: Candidates, last: int | None, anneal: str | None
+) -> Candidates:
     """The last checkpoint, and either what was asked for or a few lengths."""
-    every = plan(last=last)
-    run_checkpoints.refuse_damage(every.paths)
+    if every.has_target and every.steps:  # only of snapshots is the plain mean a schedule
+        decays = {"decay": search.decays_for_recording(every.steps[-1])}
+        raw: Candidates = {"the last weights": {"schedule": ema.Constant(0)}}
+        return raw | (asked or scheduled(decays, last) | unscheduled(last, anneal))
     candidates = unscheduled(1, None)
     if asked:
         return candidates | asked
@@ -74,70 +77,38 @@ def to_score(plan: Plan, asked: Candidates, last: int | None, anneal: str | None
     return candidates | unscheduled(last, anneal)
 
 
-def best(plan: Plan, candidates: Candidates, command: ScoreCommand, output: Path) -> str:
-    """The winner's name. Each candidate is written beside `output`, scored, and deleted."""
-
-    def score(average: CheckpointAverage) -> search.Trial:
-        with TemporaryDirectory(".partial", ".", output.parent) as aside:
-            path = Path(aside, output.name).absolute()
-            with warnings.catch_warnings(action="ignore"):  # the table shows the error
-                _save(average, path)
-            return search.Trial(command(path), average.error)
-
+def write_best(plan: Plan, candidates: Candidates, judge: Judge, output: Path) -> None:
     def progress(done: int, name: str, trial: search.Trial) -> None:
         console.say(f"{done}/{len(candidates)}  {name}: {trial.score:.6g}")
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # All are planned first, so that a refusal comes before any score.
-    planned = {name: plan(**keywords) for name, keywords in candidates.items()}
-    table = search.search(planned, score, progress)
-    if all(math.isnan(trial.score or 0) for trial in table.values()):
-        raise UserError("--score printed nan for every candidate; check the command")
-    winner = str(search.winner(table, str(command.direction)))
-    rows = [
-        [name, f"{trial.error:.4f}", f"{trial.score:.6g}", "<- selected" if name == winner else ""]
-        for name, trial in table.items()
-    ]
-    better = f"score ({'lower' if command.direction == 'min' else 'higher'} is better)"
-    console.say(f"\n{console.table(['average', 'predicted error', better, ''], rows)}\n")
-    return winner
+    for keywords in candidates.values():  # so that a refusal comes before any score
+        plan(**keywords)
+    names = {name: name for name in candidates}
+    table = search.search(names, lambda name: judge.score(name, plan(**candidates[name])), progress)
+    winner = str(search.winner(table, judge.direction))
+    chosen = plan(**candidates[winner])
+    said = judge.deliver(table, winner)
+    console.say(judges.table_of(table, judge, {winner: "<- selected"}))
+    _print_coefficients(chosen)
+    console.say("\n".join([*said, f"Wrote {winner} to {output}"]))
 
 
-def write(plan: Plan, name: str, keywords: Mapping[str, Any], output: Path) -> None:
-    average = plan(**keywords)
+def write(average: CheckpointAverage, name: str, output: Path) -> None:
     _print_coefficients(average)
     run_checkpoints.refuse_damage(average.paths)
-    opening = _save(average, output)
-    cause = "" if "schedule" in keywords else " (from rounding alone)"
-    console.say(f"Predicted error: {average.error:.4f}{cause}")
-    console.say(f"Wrote {name} to {output}")
-    if opening:
-        console.say(f"Open it with {opening.format(output)}")
+    said = save(average, output, output)
+    for note in average.notes:
+        console.say(note)
+    if average.has_target:
+        console.say(f"Predicted error: {average.error:.4f}, as a distance from the true average")
+    console.say("\n".join([f"Wrote {name} to {output}", *said, _UNSCORED]))
 
 
-@contextmanager
-def as_a_command() -> Iterator[None]:
-    """Errors name the command's flags, and SIGTERM unwinds, so that no partial output stays."""
-
-    def stop(number: int, _: object) -> None:
-        raise Interrupted(number)
-
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    except ArgumentError as error:
-        raise UserError(error.message(f"--{error.argument}")) from None
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _save(average: CheckpointAverage, path: Path) -> str | None:
-    """If it writes a library's folder, returns how to open that."""
+def save(average: CheckpointAverage, path: Path, final: Path) -> list[str]:
+    """If it writes a library's folder, returns how to open that once it is at `final`."""
     run = run_checkpoints.run_of(average.paths[-1])
-    if run and path.suffix not in _FILES:
-        return _export(average, run, path)
+    if run and path.suffix not in outputs.FILES:
+        return _export(average, Run(run), path, final)
     with console.ProgressBar(0, unit="weight", scaled=True) as bar:
 
         def progress(done: int, total: int) -> None:
@@ -145,25 +116,47 @@ def _save(average: CheckpointAverage, path: Path) -> str | None:
             bar.update(done - bar.n)
 
         average.save(path, progress)
-    return None
+    return []
 
 
-def _export(average: CheckpointAverage, folder: Path, path: Path) -> str:
+@contextmanager
+def as_a_command() -> Iterator[None]:
+    """Errors name the command's flags, and signals unwind, so that no partial output stays."""
+
+    def stop(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # Under nohup, SIGHUP is ignored, and must stay so.
+    ending = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in ending:
+        signal.signal(number, stop)
+    try:
+        yield
+    except ArgumentError as error:
+        raise UserError(error.message(f"--{error.argument}")) from None
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    finally:
+        for number in ending:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _export(average: CheckpointAverage, run: Run, path: Path, final: Path) -> list[str]:
     """A library's folder is written by that library, so this builds the run's model."""
-    from trainer.runs.export import write_folder  # here, as these take long to import
+    from trainer.runs import export  # here, as these take long to import
     from trainer.runs.weights import Weights
-    from trainer.store.run import Run
 
-    run = Run(folder)
     weights = Weights(run, run.config())
     state = weights.exported(weights.read("raw")[2] | average.weights)
-    return write_folder(weights, state, path.resolve(), dtype=None, merge=False, origin={})
+    return export.write(weights, state, path, {}, final)
 
 
 def _print_coefficients(average: CheckpointAverage) -> None:
-    steps = [f"{step:,}" for step in average.steps or []] or ["unknown"] * len(average.paths)
-    columns = map(str, average.paths), steps, (f"{value:.4f}" for value in average.coefficients)
-    rows = [[*row, ""] for row in zip(*columns, strict=True)]
-    console.say(f"{console.table(['checkpoint', 'step', 'coefficient', ''], rows)}\n")
-    for note in average.notes:
-        console.say(note)
+    columns = {"ingredient" if average.is_soup else "checkpoint": list(map(str, average.paths))}
+    if not average.is_soup:
+        unknown = ["unknown"] * len(average.paths)
+        columns["step"] = [f"{step:,}" for step in average.steps or []] or unknown
+    columns["coefficient"] = [f"{value:.4f}" for value in average.coefficients]
+    rows = [[*row, ""] for row in zip(*columns.values(), strict=True)]
+    console.say(f"{console.table([*columns, ''], rows)}\n")

@@ -71,11 +71,17 @@ def compare(runs: list[Run]) -> list[list[Result]]:
     """One table for each task, data set and metric."""
     tasks = defaultdict(list)
     for record in filter(None, map(_read, runs)):
-        same = [v for k, v in record.settings.items() if re.fullmatch(_SAME_DATA, k)]
-        tasks[repr([same, record.summary["metric"], record.summary["direction"]])].append(record)
+        tasks[task_of(record.run)].append(record)
     if not (tables := list(filter(None, map(_compare_alike, tasks.values())))):
         raise UserError("none of these runs has an evaluation yet; wait for train.eval_every steps")
     return tables
+
+
+def task_of(run: Run) -> str:
+    """The same for runs whose scores can be compared."""
+    summary = run.summary()
+    same = [value for key, value in _settings(run).items() if re.fullmatch(_SAME_DATA, key)]
+    return repr([same, summary["metric"], summary["direction"]])
 
 
 def table(results: list[Result]) -> str:

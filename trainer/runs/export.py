@@ -11,13 +11,22 @@ import torch
 
 from ema.files import atomic_output, save_tensors
 from trainer.errors import UserError, as_config_error
-from trainer.runs import instructions
+from trainer.runs import adapters, instructions
 from trainer.runs.libraries import SAVERS, library_of
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata, outputs
 from trainer.store.checkpoints import save_file
 from trainer.store.metadata import Metadata
 from trainer.train.state import load_into
+
+
+def write(weights: Weights, state: State, path: Path, origin: Metadata, final: Path) -> list[str]:
+    """A file or a folder, by its name. Returns how to open it once it has been moved to `final`."""
+    if path.suffix in outputs.FILES:
+        write_file(weights, state, path, None, origin)
+        return []
+    opening = write_folder(weights, state, path.resolve(), None, False, origin, final.resolve())
+    return [f"Open it with {opening.format(final)}"]
 
 
 def write_file(
@@ -38,10 +47,17 @@ def write_file(
 
 
 def write_folder(
-    weights: Weights, state: State, path: Path, dtype: str | None, merge: bool, origin: Metadata
+    weights: Weights,
+    state: State,
+    path: Path,
+    dtype: str | None,
+    merge: bool,
+    origin: Metadata,
+    final: Path | None = None,
 ) -> str:
-    """Returns how to open it, with {} for the folder."""
+    """Returns how to open it, with {} for the folder. `final` is where it will be moved to."""
     model: Any = weights.new_model().get_submodule(weights.part)
+    adapters.fit_rank(model, state)
     if (library := library_of(model)) is None:
         problem = (
             f"the model is of none of the libraries whose folders we write ({', '.join(SAVERS)})"
@@ -61,7 +77,8 @@ def write_folder(
             _cast(key, value, dtype)
         torch.nn.Module.to(model, getattr(torch, dtype))
     carried, library = _carried(weights, ask_task=True) | origin, library_of(model) or library
-    name = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+    final = final or path
+    name = str(final.relative_to(Path.cwd())) if final.is_relative_to(Path.cwd()) else final.name
     with (
         as_config_error("export"),
         atomic_output(path, _replace_model) as folder,

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ema.checkpoints import open_checkpoint
 from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, as_config_error
-from trainer.runs import weight_files
+from trainer.runs import adapters, weight_files
 from trainer.runs.libraries import library_of
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata
@@ -44,6 +45,8 @@ def read(run: Run, config: Config, path: Path, typed: Collection[str]) -> tuple[
             task.model = weights.evaluator.model = kind.from_pretrained(path).to(device)
         return weights, task.model.state_dict()
     with as_config_error("--weights"):
+        if library_of(model) == "peft":
+            adapters.fit_rank(model, {n: t.like for n, t in open_checkpoint(path).weights.items()})
         part, found = weight_files.read(path, task, model)
     state = found.weights or found.raw or {}
     if part is not model:  # the other parts are the run's

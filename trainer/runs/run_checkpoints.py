@@ -2,12 +2,14 @@
 
 import glob
 import json
+from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ema
 from ema.checkpoints import DistributedFolder, LazyCheckpoint, open_checkpoint
 from trainer.errors import UserError
+from trainer.store.run import Run
 
 
 class RunCheckpoint(LazyCheckpoint):
@@ -23,6 +25,8 @@ class RunCheckpoint(LazyCheckpoint):
             entries = ema.unwrapped_state_dict(open_checkpoint(path / "state.pt").load()["model"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged; leave it out") from None
+        if any(".lora_" in name for name in self.weights) and (run := run_of(path)):
+            self.lora_config = _lora_config(run)
         if lacking := [name for name in entries if name not in self.weights]:
             self.notes.append(
                 f"The run's checkpoints hold no tensor for {len(lacking)} entries, such as "
@@ -39,15 +43,17 @@ def read(path: Path) -> LazyCheckpoint:
     return RunCheckpoint(path) if _is_ours(path) else open_checkpoint(path)
 
 
-def expanded(sources: list[str]) -> list[str | Path]:
-    """With the checkpoints of a run in place of that run, its `checkpoints`, or a glob of runs."""
-    found: list[str | Path] = []
+def runs_in(sources: list[str]) -> list[Run]:
+    """The runs that the sources are or hold, in the order given. Empty if any is something else."""
+    runs: dict[Path, Run] = {}
     for source in sources:
         path = Path(source).expanduser()
-        matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
-        own = [step for match in matches for step in _checkpoints_in(match)]
-        found += own or [source]
-    return found
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        found = [Run.find(match) for match in matches if match.is_dir()]
+        if not any(found):
+            return []
+        runs |= {run.path: run for each in found for run in each}
+    return list(runs.values())
 
 
 def run_of(checkpoint: Path) -> Path | None:
@@ -64,8 +70,15 @@ def refuse_damage(paths: list[Path]) -> None:
             raise UserError(f"{path} is damaged ({damage}); leave it out")
 
 
-def _checkpoints_in(folder: Path) -> list[Path]:
-    return sorted(filter(_is_ours, [*folder.glob("step-*"), *folder.glob("checkpoints/step-*")]))
+@cache
+def _lora_config(folder: Path) -> dict[str, Any]:
+    """Our builders scale an adapter as is usual. Of any other, only its model can tell."""
+    if str((config := Run(folder).config()).model.get("_target_")).startswith("tasks."):
+        return {}
+    from trainer.runs import adapters  # here, as these take long to import
+    from trainer.runs.weights import Weights
+
+    return adapters.config_of(Weights(Run(folder), config).new_model())
 
 
 def _is_ours(path: Path) -> bool:

@@ -17,7 +17,7 @@ from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import UserError, as_config_error
 from trainer.parallel.runtime import Runtime
-from trainer.runs import snapshots
+from trainer.runs import adapters, snapshots
 from trainer.store import checkpoints, pickles
 from trainer.store.metrics import curves, select
 from trainer.store.run import Run
@@ -161,6 +161,7 @@ class Weights:
         return self.evaluator.task.export_metadata() if ask_task else {}
 
     def _load(self, state: State) -> None:
+        adapters.fit_rank(self.evaluator.model, state)
         load_into(self.evaluator.model, state)
 
     @cached_property

@@ -8,6 +8,9 @@ from trainer.config.values import texts
 from trainer.errors import UserError
 from trainer.store.run import OWN_NAMES, Run
 
+FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+"""The endings that make the average of a run a file, and not its library's folder."""
+
 _CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 _WEIGHTS = ("*.safetensors", "*.bin", "*/diffusion_pytorch_model*")
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model*.bin*")

@@ -1,10 +1,12 @@
 """The average command."""
 
+import re
 import shlex
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -57,7 +59,8 @@ def test_each_way_to_average(cli, line, options, expected):
     output = cli(f"average {options} -o out.safetensors")
     torch.testing.assert_close(load_file("out.safetensors"), weight(expected), rtol=0, atol=0.02)
     assert "coefficient" in output and "run/step-400.safetensors" in output
-    assert "Predicted error: " in output
+    assert ("Predicted error: " in output) == bool(re.search("--(decay|half|sigma)", options))
+    assert "The model has not been run" in output
 
 
 def test_it_warns_of_an_average_that_is_too_short(cli, line):
@@ -83,7 +86,12 @@ def test_it_warns_of_an_average_that_is_too_short(cli, line):
         ("run --score 'no-such-program {}' -o out", "no-such-program"),
         (f"run {score('{0} and 5', 0)} -o out", "make it print one number"),
         (f"run {score('wobble {0}', 0)} -o out", "with --direction"),
-        (f"run {score('nan', 0)} -o out", "nan for every candidate"),
+        (f"run {score('loss nan', 0)} -o new/out", "nan for every candidate"),
+        (f"run {score('loss 0.5', 0)} -o out", "0.5 for every candidate"),
+        ("run --greedy -o out", "add --score"),
+        ("run --greedy --decay 0.9 -o out", "each set the coefficients"),
+        ("run --metric loss -o out", "--metric is for --score"),
+        ("run --weights ema -o out", "has no weights called ema; set --weights to one of raw"),
     ],
 )
 def test_refusals_leave_nothing(cli, line, options, message):
@@ -94,13 +102,13 @@ def test_refusals_leave_nothing(cli, line, options, message):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (score("{0}", 400), 400),
+        (score("{0}", 400) + " --direction min", 400),
         (score("val loss: {0}", 350), 351),
-        (score("tensor({0})", 350), 351),
+        (score('{{"loss": {0}, "n": 5}}', 350) + " --metric loss", 351),
         (score("Test Acc={0}", 400), 200),
         (score("wobble {0}", 0) + " --direction min", 200),
-        (score("{0}", 360) + " --anneal linear", 362.5),
-        (score("{0}", 360) + " --decay 0.9 0.98 0.99", 351),
+        (score("loss {0}", 360) + " --anneal linear", 362.5),
+        (score("loss {0}", 360) + " --decay 0.9 0.98 0.99", 351),
     ],
 )
 def test_the_best_score_is_kept(cli, line, options, expected):
@@ -110,14 +118,37 @@ def test_the_best_score_is_kept(cli, line, options, expected):
     assert "the last checkpoint" in output and output.count("<- selected") == 1
 
 
+def test_the_winner_is_written_once(cli, line):
+    Path("score.py").write_text(
+        SCORE + "print(__import__('os').stat(sys.argv[1]).st_ino, file=open('seen', 'a'))"
+    )
+    output = cli(f"average run {score('loss {0}', 350)} -o out.safetensors")
+    assert str(Path("out.safetensors").stat().st_ino) in Path("seen").read_text().split()
+    assert re.search(r"the last checkpoint +- +50", output)  # it has no error to predict
+
+
+def test_a_folder_of_snapshots(cli):
+    cli.train("run", "+ema=posthoc ema.snapshot_every=3")
+    assert "Predicted error" in cli("average run/snapshots --decay 0.9 -o out.safetensors")
+    assert_same(load_file("out.safetensors"), ema.posthoc.reconstruct("run/snapshots", 0.9).weights)
+
+
 @pytest.mark.slow
-def test_a_stopped_command_leaves_nothing(line):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_stopped_command_leaves_nothing(cli, line, number):
     Path("score.py").write_text("import time; open('scoring', 'w'); time.sleep(99)")
     process = start(f"average run {score('', 0)} -o results/out")
     wait_for(Path("scoring").exists, process)
-    process.terminate()
-    finish(process, code=128 + signal.SIGTERM)
-    assert not list(Path("results").iterdir())
+    scoring = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    if number == signal.SIGKILL:  # which only the next command can clear up after
+        scoring[0].kill()
+        finish(process, code=-number)
+        cli("average run -o results/out")
+        assert list(Path("results").iterdir()) == [Path("results/out")]
+    else:
+        finish(process, code=128 + number)
+        assert not Path("results").exists()
 
 
 def test_one_of_our_runs(cli):

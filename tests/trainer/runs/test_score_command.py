@@ -1,0 +1,67 @@
+"""Reading what a `--score` command prints."""
+
+import math
+import shlex
+from pathlib import Path
+
+import pytest
+
+from trainer.errors import UserError
+from trainer.runs.score_command import ScoreCommand
+
+
+def read(printed, direction=None, metric=None):
+    command = ScoreCommand(f"printf '%s\\n%.0s' {shlex.quote(printed)} {{}}", direction, metric)
+    return command(Path("candidate")), command.direction
+
+
+@pytest.mark.parametrize(
+    ("printed", "metric", "expected"),
+    [
+        ("step 5 of 9\nloss: 0.25", None, (0.25, "min")),
+        ("Validation perplexity = 1.5e2\r\n", None, (150, "min")),
+        ("top-1 acc 91.5%", None, (91.5, "max")),
+        ("Acc@1 76.1", None, (76.1, "max")),
+        ("eval/mean_reward: -3", None, (-3, "max")),
+        ("loss tensor(0.5000, device='cuda:0', grad_fn=<MeanBackward0>)", None, (0.5, "min")),
+        ('{"accuracy": 0.9, "model": "a"}', None, (0.9, "max")),
+        ("{'eval_loss': np.float64(0.3), 'epoch': 2.0}", "eval_loss", (0.3, "min")),
+        (
+            '{\n  "val": {\n    "loss": 2,\n    "accuracy": 0.5\n  }\n}',
+            "val.accuracy",
+            (0.5, "max"),
+        ),
+        ("loss=0.3, accuracy=0.9\nEvaluated 500 samples", "accuracy", (0.9, "max")),
+        ("loss: 9\nloss: 0.3 time: 12\ndone", "loss", (0.3, "min")),
+        ("The loss on the test set is 0.3 (so far).", None, (0.3, "min")),
+        ("loss: inf", None, (math.inf, "min")),
+    ],
+)
+def test_a_score_whose_name_tells_the_direction(printed, metric, expected):
+    assert read(printed, metric=metric) == expected
+
+
+@pytest.mark.parametrize(
+    "printed", ["2.1", "tensor(2.1)", "neg_loss: 2.1", "error reduction: 2.1", '{"f1": 2.1}']
+)
+def test_any_other_needs_the_direction(printed):
+    with pytest.raises(UserError, match="--direction min or max"):
+        read(printed)
+    assert read(printed, "max") == (2.1, "max")
+
+
+@pytest.mark.parametrize(
+    ("printed", "metric", "message"),
+    [
+        ("0.91\nEvaluated 500 samples", None, "make it print one number"),
+        ("loss 0,31", None, "make it print one number"),
+        ("", None, "make it print one number"),
+        ("model-7b", None, "make it print one number"),
+        ("loss 0.3, accuracy 0.9", None, "loss, accuracy; choose one with --metric"),
+        ('{"loss": 0.3, "n": 500}', None, "loss, n; choose one with --metric"),
+        ('{"loss": 0.3}', "accuracy", "no such figure; use one of loss"),
+    ],
+)
+def test_what_is_no_score(printed, metric, message):
+    with pytest.raises(UserError, match=message):
+        read(printed, "max", metric)
