@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := rl,language,timm,diffusers,mlflow,wandb,lightning,transformers,joblib,slurm,optuna
 
-.PHONY: run test test-slow test-lowest lint benchmark
+.PHONY: run test test-slow test-lowest test-trainers lint benchmark
 
 run: .venv/.core
 	$(BIN)/python -m trainer $(or $(ARGS),+ema=warmup)
@@ -12,6 +12,10 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# Other trainers write runs and open our averages. Each is installed into a folder of its own.
+test-trainers: .venv/.dev
+	$(BIN)/python -m pytest tests/trainers/with_libraries.py $(ARGS)
 
 # The tests again, with the lowest version that pyproject.toml allows of each dependency.
 # Left out are those that need TRL's trainer, datasets 5, or transformers 5.
