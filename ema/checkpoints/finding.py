@@ -28,7 +28,7 @@ _OF_THE_TRAINER = re.compile(r"checkpoint-\d+$")
 _NO_CHECKPOINT = (".json", ".jsonl", ".yaml", ".txt", ".md", ".log")
 # Words for a copy of another checkpoint, a trainer's own average, or a failed or interrupted save.
 _NOT_OF_THE_SERIES = re.compile(r"best|avg|ave|bad|recovery|tmp")
-_OF_ANY_SERIES = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$|[^a-z]")  # a score, for one
+_SCORE_OR_ENDING = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$")
 _COUNTING = re.compile(
     r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|last|\b[kv]\b"
 )
@@ -49,14 +49,16 @@ def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
         if seen.setdefault(path.resolve(), path) is not path:
             fix = "to give it more weight, use {}"
             raise ArgumentError(f"{path} is given twice", fix, "coefficients")
-    if len(paths) > 1:
-        return paths
-    found = _inside(paths[0], notes)
-    if len(kinds := _grouped(found, _kind)) > 1 and _has_series(found):
-        problem = f"{paths[0]} holds several kinds of checkpoint ({some(k[0].name for k in kinds)})"
-        pattern = kinds[0][0].with_name(re.sub(r"\d+", "*", kinds[0][0].name))
-        raise ValueError(f"{problem}; give a glob for one, such as {shlex.quote(str(pattern))}")
-    return found
+    return _inside(paths[0], notes) if len(paths) == 1 else paths
+
+
+def refuse_several_kinds(source: Source, paths: list[Path]) -> None:
+    """One folder or glob may hold one run's series, or one checkpoint each of several runs."""
+    kinds = _grouped(paths, _kind)
+    if len(kinds) > 1 and _has_series(longest := max(kinds, key=len)):
+        problem = f"{source} holds several kinds of checkpoint ({some(k[0] for k in kinds)})"
+        glob_for_one = shlex.quote(str(longest[0].with_name(_glob_for(longest))))
+        raise ValueError(f"{problem}; give a glob for one, such as {glob_for_one}")
 
 
 def is_run(path: Path) -> bool:
@@ -140,7 +142,7 @@ def _has_series(paths: list[Path]) -> bool:
     return any(len(group) > 1 for group in _grouped(paths, _pattern))
 
 
-def _grouped(paths: list[Path], key: Callable[[Path], str]) -> list[list[Path]]:
+def _grouped(paths: list[Path], key: Callable[[Path], object]) -> list[list[Path]]:
     """Of the paths with numbers in their names."""
     groups = defaultdict(list)
     for path in paths:
@@ -154,13 +156,24 @@ def _pattern(path: Path) -> str:
     return re.sub(r"-?\d+(\.\d+)?(e-\d+)?k?", "#", path.name)
 
 
-def _kind(path: Path) -> str:
-    """What is left of a name without its counts and scores, which one run's checkpoints share.
+def _kind(path: Path) -> object:
+    """What one run's checkpoints share: their folder, and the name less its counts and scores.
 
-    >>> [_kind(Path(name)) for name in ("G_epoch3.pt", "G_step500-val_loss=0.3.pt", "D_500.pt")]
+    >>> [_kind(Path(name))[1] for name in ("G_epoch3.pt", "G_step5-val_loss=0.3.pt", "D_500.pt")]
     ['g', 'g', 'd']
     """
-    return "".join(_COUNTING.sub(" ", _OF_ANY_SERIES.sub(" ", path.name.lower())).split())
+    words = _SCORE_OR_ENDING.sub(" ", path.name.lower())
+    rest = _COUNTING.sub(" ", re.sub(r"[^a-z]", " ", words))
+    return path.parent, "".join(rest.split()), timing.settings_in(path.name)
+
+
+def _glob_for(paths: list[Path]) -> str:
+    """The first one's name, with * for each number that the others do not share."""
+    pieces = [re.split(r"(\d+)", path.name) for path in paths]
+    alike = [each for each in pieces if len(each) == len(pieces[0])]
+    return "".join(
+        column[0] if len(set(column)) == 1 else "*" for column in zip(*alike, strict=True)
+    )
 
 
 def _folder_if_index(path: Path) -> Path:

@@ -17,11 +17,8 @@ _LEAST_CORRELATION = 0.2
 _JUMP = 2  # how many times as far as its neighbours a checkpoint must lie from the one before
 
 
-def are_one_save(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
-    """Whether they are of the same step, or else epoch, and have the same weights."""
-    if one.step != other.step or one.weights.keys() != other.weights.keys():
-        return False
-    if one.step is None and (one.epoch is None or one.epoch != other.epoch):
+def are_equal(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
+    if one.weights.keys() != other.weights.keys():
         return False
     if one.refusal or other.refusal or _distance(one, other):
         return False
@@ -62,12 +59,11 @@ def _jumps(run: Sequence[LazyCheckpoint], place: int) -> bool:
     def gap(end: int) -> int:
         return max(1, (run[end].step or end) - (run[end - 1].step or end - 1))
 
-    usual = [
-        _distance(run[end - 1], run[end]) * max(1, gap(place) / gap(end))
-        for end in (place - 1, place + 1)
-        if 0 < end < len(run)
-    ]
-    return bool(usual) and _distance(run[place - 1], run[place]) > _JUMP * max(usual)
+    if not 1 < place < len(run) - 1:  # at an end, a changing learning rate would explain it too
+        return False
+    sides = (place - 1, place + 1)
+    usual = max(_distance(run[end - 1], run[end]) * max(1, gap(place) / gap(end)) for end in sides)
+    return _distance(run[place - 1], run[place]) > _JUMP * usual
 
 
 def _distance(one: LazyCheckpoint, other: LazyCheckpoint) -> float:

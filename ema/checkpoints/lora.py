@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -35,8 +35,10 @@ class Pair(NamedTuple):
     up: str
     layer: str
     """With a dot at its end."""
-    in_a_model: bool
-    """Whether they are named as in a model's state dict, and not as in an adapter's file."""
+    alpha: str | None
+    """kohya's files store it beside the factors."""
+    convention: Literal["alpha / rank", "1"] | None
+    """The scale that goes with these names, where nothing records it."""
 
 
 def pairs(names: Collection[str]) -> list[Pair]:
@@ -45,9 +47,22 @@ def pairs(names: Collection[str]) -> list[Pair]:
         if "lora" in name and (match := _FIRST.fullmatch(name)):
             layer, first, rest = match[1], match[2], match[3]
             if (up := layer + _FACTORS[first] + rest) in names:
-                is_file = first != "lora_a" and rest == ("" if "embedding" in first else ".weight")
-                found.append(Pair(name, up, layer, not is_file))
+                alpha = (
+                    f"{layer}alpha" if f"{layer}alpha" in names and first == "lora_down" else None
+                )
+                found.append(Pair(name, up, layer, alpha, _convention(layer, first, rest, names)))
     return found
+
+
+def _convention(
+    layer: str, first: str, rest: str, names: Collection[str]
+) -> Literal["alpha / rank", "1"] | None:
+    has_peft_names = "base_model." in layer or f"{layer}base_layer.weight" in names
+    if has_peft_names or rest not in ("", ".weight"):  # the rest has the adapter's name
+        return "alpha / rank"
+    if any(name.startswith(layer) and not re.search(r"lora[_.]|alpha$", name) for name in names):
+        return None  # a model's own code scales it
+    return "1" if rest and first != "lora_a" else "alpha / rank"  # diffusers; loralib and torchtune
 
 
 def unsupported(names: Collection[str], config: Mapping[str, Any]) -> str | None:
@@ -70,16 +85,13 @@ def config_for(layer: str, file: Path, header: Mapping[str, str]) -> Mapping[str
 
 
 def scale(pair: Pair, rank: int, config: Mapping[str, Any], alpha: float | None) -> float:
-    """`alpha` is the one that the file stores with the factors, if any.
-
-    Where nothing tells it, a model is taken to have any one alpha, and diffusers scales by 1.
-    """
+    """`alpha` is the one beside the factors, if any. One that nothing tells is taken to be 1."""
     if alpha is None and "lora_alpha" in config:
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (a for name, a in patterns if re.fullmatch(rf"(.*[./])?({name})\.", pair.layer))
         alpha = next(own, config["lora_alpha"])
     if alpha is None:
-        return 1 / rank if pair.in_a_model else 1.0
+        return 1.0 if pair.convention == "1" else 1 / rank
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 

@@ -2,9 +2,9 @@
 
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +50,15 @@ def find(sources: list[Source], steps: Sequence[int] | None, reader: Reader) -> 
         notes.append(f"Of each of these runs, the newest checkpoint is taken: {some(runs)}.")
     checkpoints = [_newest(p, reader) if p in runs else stamps.opened(reader, p) for p in paths]
     if steps is None:
-        with stamps.unchanged(checkpoints):
-            return _with_inferred_steps(checkpoints, notes)
+        _refuse_shards(checkpoints)
+        if len(sources) == 1:
+            finding.refuse_several_kinds(sources[0], paths)
+    with stamps.unchanged(checkpoints):
+        if steps is None or len(steps) != len(checkpoints):
+            checkpoints = _each_save_once(checkpoints, notes)
+        if steps is None:
+            is_soup = runs or len(checkpoints) < 2 or timing.are_named_as_runs(checkpoints)
+            return Series(checkpoints, notes=notes) if is_soup else _of_one_run(checkpoints, notes)
     steps = [check_count(step, "a step", least=0) for step in steps]
     series = Series(checkpoints, steps, steps, notes=notes)
     check_pairing(series, steps, "steps", risky=steps == sorted(steps))
@@ -85,28 +92,31 @@ def _newest(run: Path, reader: Reader) -> LazyCheckpoint:
     return own.checkpoints[own.oldest_first()[-1]]
 
 
-def _with_inferred_steps(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
-    _refuse_shards(checkpoints)
-    if timing.are_named_as_runs([saved.path for saved in checkpoints]):
-        return Series(checkpoints, notes=notes)
-    checkpoints = _each_save_once(checkpoints, notes)
-    if len(checkpoints) == 1:
-        return Series(checkpoints, notes=notes)
-    _refuse_two_of_one_step(checkpoints)
+def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
+    """If they prove to be of several, they are a soup, unless their names pass for one run's."""
     found = timing.infer(checkpoints)
-    notes += filter(None, [found.note])
     series = Series(checkpoints, found.steps, found.times, found.why_no_steps, notes)
-    if series.times:
-        _refuse_a_second_run(series.only(series.oldest_first()).checkpoints)
-    return series
+    problem = _two_of_one_step(checkpoints)
+    if series.times and not problem:
+        problem = _a_second_run(series.only(series.oldest_first()).checkpoints)
+    if not problem:
+        notes += filter(None, [found.note])
+        return series
+    if timing.count_saves([saved.path for saved in checkpoints]):
+        raise ArgumentError(problem, "or, to average them all, give {}", "steps")
+    return Series(checkpoints, notes=notes)
 
 
 def _each_save_once(checkpoints: list[LazyCheckpoint], notes: list[str]) -> list[LazyCheckpoint]:
-    kept: list[LazyCheckpoint] = []
+    kept, again, by_time = [], [], defaultdict[object, list[LazyCheckpoint]](list)
     for saved in checkpoints:
-        if not any(lineage.are_one_save(saved, other) for other in kept):
+        time = ("epoch", saved.epoch) if saved.step is None else ("step", saved.step)
+        if time[1] is not None and any(lineage.are_equal(saved, other) for other in by_time[time]):
+            again.append(saved.path.name)
+        else:
             kept.append(saved)
-    if again := [saved.path.name for saved in checkpoints if saved not in kept]:
+            by_time[time].append(saved)
+    if again:
         notes.append(f"Left out, as second saves of one step: {some(again)}.")
     return kept
 
@@ -114,36 +124,35 @@ def _each_save_once(checkpoints: list[LazyCheckpoint], notes: list[str]) -> list
 def _refuse_shards(checkpoints: list[LazyCheckpoint]) -> None:
     seen: dict[str, LazyCheckpoint] = {}
     for saved in checkpoints:
-        if lora.pairs(saved.weights):  # a rank in its name is LoRA's
-            continue
-        if (other := seen.setdefault(_SHARD.sub("", str(saved.path)), saved)) is not saved:
+        other = seen.setdefault(_SHARD.sub("", str(saved.path)), saved)
+        if other is not saved and not lora.pairs(saved.weights):  # whose `rank` is no process
             problem = f"{other.path} and {saved.path} seem to be parts of one checkpoint"
             fix = "give the checkpoints' folders or, if each file is a whole model, {}"
             raise ArgumentError(problem, fix, "steps")
 
 
-def _refuse_two_of_one_step(checkpoints: list[LazyCheckpoint]) -> None:
+def _two_of_one_step(checkpoints: list[LazyCheckpoint]) -> str | None:
     """Ingredients may well end at the same step, but the saves of one run differ in theirs."""
-    for one, other in combinations(checkpoints, 2):
-        if not names.numbers(one.path.name) and not names.numbers(other.path.name):
-            continue
-        unversioned = {_VERSION.sub("", str(saved.path)) for saved in (one, other)}
-        is_again = len(unversioned) == 1 and timing.is_named_by_count(one.path.name)
-        at_once = one.step is not None and (one.epoch, one.step) == (other.epoch, other.step)
-        if is_again or (at_once and any(saved.step != one.step for saved in checkpoints)):
-            problem = f"{one.path} and {other.path} are of one step, but their weights differ"
-            fix = "give one run's checkpoints or, if all are of one run, give {}"
-            raise ArgumentError(f"{problem}, as those of two runs do", fix, "steps")
+    end_together = len({saved.step for saved in checkpoints}) == 1
+    seen: dict[object, LazyCheckpoint] = {}
+    for saved in checkpoints:
+        keys: list[object] = []
+        if saved.step is not None and not end_together:
+            keys.append((saved.epoch, saved.step))
+        if timing.is_named_by_count(saved.path.name):
+            keys.append(_VERSION.sub("", str(saved.path)))
+        for key in keys:
+            if (other := seen.setdefault(key, saved)) is not saved:
+                problem = f"{other.path} and {saved.path} are of one step, but their weights differ"
+                return f"{problem}, as those of two runs do; name one run's checkpoints"
+    return None
 
 
-def _refuse_a_second_run(run: list[LazyCheckpoint]) -> None:
+def _a_second_run(run: list[LazyCheckpoint]) -> str | None:
     if not (found := lineage.first_of_another_run(run)):
-        return
+        return None
     place, sign = found
     newer = max(run[:place], run[place:], key=lambda part: max(saved.written for saved in part))
+    problem = f"{run[place - 1].path} and {run[place].path} are of different runs ({sign})"
     listed = shlex.join(str(saved.path) for saved in newer)
-    raise ArgumentError(
-        f"{run[place - 1].path} and {run[place].path} are of different runs ({sign})",
-        f"give one run's checkpoints, such as {listed} or, if all are of one run, give {{}}",
-        "steps",
-    )
+    return f"{problem}; name one run's checkpoints, such as {listed}"

@@ -7,10 +7,11 @@ all get the same values in the output: those of the one that was asked for.
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeAlias
 
 from ema import averageable
-from ema.checkpoints import signs
+from ema.checkpoints import lazy, signs
 from ema.checkpoints.base import LazyCheckpoint
 from ema.checkpoints.errors import ArgumentError
 from ema.checks import some
@@ -31,38 +32,37 @@ class Choice:
     notes: list[str]
 
 
-def choose(checkpoint: LazyCheckpoint, wanted: str | None) -> Choice:
+def choose(checkpoint: LazyCheckpoint, first: LazyCheckpoint, wanted: str | None) -> Choice:
+    """For an output like `checkpoint`, which is the last of those that start with `first`."""
     sets, own = _sets(checkpoint), checkpoint.label
-    averages = _averages(sets, checkpoint)
-    raws = {label: tensors for label, tensors in sets.items() if label not in averages}
-    found = {label: _raw_of(sets[label], label, raws, checkpoint) for label in averages}
-    raw_of = {label: raw for label, raw in found.items() if raw}
-    beside = [label for label in sets if checkpoint.extras.keys() >= set(sets[label].values())]
-    if (wanted := own if wanted in (None, "raw") else str(wanted)) not in sets:
-        known = some(dict.fromkeys([own, *raw_of.values(), *raw_of, *beside]), 10)
+    groups = _with_their_averages(sets, checkpoint, first)
+    beside = [label for label in sets if _is_beside(sets[label], checkpoint)]
+    wanted = own if wanted is None or wanted == "raw" else wanted
+    if wanted not in sets:
+        known = some(dict.fromkeys([own, *chain.from_iterable(groups), *beside]), 10)
         problem = f"{checkpoint.path} has no weights called {wanted}"
         raise ArgumentError(problem, f"set {{}} to one of {known}", "weights")
-    # A model that holds its own average as a submodule still needs all its weights.
-    is_submodule = (
-        wanted in (*raw_of, *raw_of.values()) and raw_of.get(wanted, wanted) not in beside
-    )
-    choice = Choice(sets[own if is_submodule else raw_of.get(wanted, wanted)], {}, [])
-    for raw in dict.fromkeys(raw_of.values()):
-        alike = [raw, *(label for label in raw_of if raw_of[label] == raw)]
-        taken = wanted if wanted in alike else raw
+    choice = Choice(sets[wanted], {}, [])
+    for group in groups:
+        raw, taken = group[0], wanted if wanted in group else group[0]
+        if wanted in group:  # a model that holds its average as a submodule needs all its weights
+            choice.weights = sets[raw if raw in beside else own]
         # An average may lack what it does not average, which then comes from the raw weights.
         sources = _by_plain_name(sets[raw]) | _by_plain_name(sets[taken])
-        for label in alike:
-            for plain, name in _by_plain_name(sets[label]).items():
-                if plain in sources and _have_one_shape(checkpoint, name, sources[plain]):
-                    choice.stand_ins[name] = sources[plain]
+        for plain, name in chain.from_iterable(
+            _by_plain_name(sets[each]).items() for each in group
+        ):
+            if plain in sources and _have_one_shape(checkpoint, name, sources[plain]):
+                choice.stand_ins[name] = sources[plain]
         choice.notes.append(
-            f"The checkpoints hold {' and '.join(alike)}. This averages {taken}, and stores the "
+            f"The checkpoints hold {' and '.join(group)}. This averages {taken}, and stores the "
             "result under each of these names."
         )
-    held = set(choice.weights.values())
-    apart = [label for label in (own, *beside) if not held.issuperset(sets[label].values())]
-    if apart := [label for label in apart if label not in raw_of]:
+    covered = {
+        *choice.weights.values(),
+        *(n for g in groups for each in g[1:] for n in sets[each].values()),
+    }
+    if apart := [label for label in (own, *beside) if not covered.issuperset(sets[label].values())]:
         choice.notes.append(
             f"Averaged on their own, and left out of a file of the weights alone: {some(apart)}."
         )
@@ -82,10 +82,37 @@ def _sets(checkpoint: LazyCheckpoint) -> dict[str, Set]:
     return {**sets, own: {name: name for name in checkpoint.weights}}
 
 
-def _averages(sets: dict[str, Set], checkpoint: LazyCheckpoint) -> list[str]:
-    named = (label for label in sets if signs.names_averaged_weights(label, sets))
-    found = dict.fromkeys([*named, checkpoint.average_label])
-    return [label for label in sets if label in found and label != checkpoint.label]
+def _with_their_averages(
+    sets: dict[str, Set], checkpoint: LazyCheckpoint, first: LazyCheckpoint
+) -> list[list[str]]:
+    """Each set that has averages, followed by those."""
+
+    def is_average(label: str) -> bool:
+        if "teacher" in label.lower() and _is_frozen(sets[label], checkpoint, first):
+            return False
+        if not _is_beside(sets[label], checkpoint):  # there, weaker words name ordinary layers too
+            return signs.names_an_average(label)
+        return label == checkpoint.average_label or signs.names_averaged_weights(label, sets)
+
+    averages = [label for label in sets if label != checkpoint.label and is_average(label)]
+    raws = {label: tensors for label, tensors in sets.items() if label not in averages}
+    groups: dict[str, list[str]] = {}
+    for label in averages:
+        if raw := _raw_of(sets[label], label, raws, checkpoint):
+            groups.setdefault(raw, [raw]).append(label)
+    return list(groups.values())
+
+
+def _is_beside(tensors: Set, checkpoint: LazyCheckpoint) -> bool:
+    """Whether the set is no part of the model's weights."""
+    return all(name in checkpoint.extras for name in tensors.values())
+
+
+def _is_frozen(tensors: Set, checkpoint: LazyCheckpoint, first: LazyCheckpoint) -> bool:
+    """As the teacher of a distillation is, which is no average."""
+    if first is checkpoint or not set(first.keys()).issuperset(tensors.values()):
+        return False
+    return all(lazy.equal(first.get(name), checkpoint.get(name)) for name in tensors.values())
 
 
 def _raw_of(

@@ -11,8 +11,9 @@ from ema.checkpoints import names
 from ema.checkpoints.base import LazyCheckpoint
 
 MAX_STEPS = 10_000_000  # a schedule is evaluated at each
-_MOST_EPOCHS_APART = 499  # nobody saves more rarely, so numbers further apart are no epochs
+_TOO_FAR_FOR_EPOCHS = 500  # a run that counts epochs saves more often than this
 MAY_COUNT_EPOCHS = "the numbers in the names may count epochs or saves"
+_TOO_LARGE = "the names' numbers are too large for steps"
 
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|ba)", r"e|ep|epochs?"
 _OF_A_RUN = r"seed|fold|run|trial|job|exp|version"
@@ -32,57 +33,72 @@ def infer(checkpoints: list[LazyCheckpoint]) -> Timing:
     """What the checkpoints say comes first, and then what their names say."""
     own_names = _own_names([saved.path for saved in checkpoints])
     columns = _numbers(own_names)
-    stated: list[Any] = [saved.step for saved in checkpoints]
-    epochs: list[Any] = [saved.epoch for saved in checkpoints]
-    if None in epochs:
-        epochs = _column(columns, _EPOCH) or epochs
+    stated = _of_all([saved.step for saved in checkpoints])
+    epochs = _of_all([saved.epoch for saved in checkpoints]) or _column(columns, _EPOCH)
+    bare = _bare_numbers(columns)
+    named = _column(columns, _STEP) or (bare if _can_only_be_steps(bare) else [])
     if _count_up(stated, epochs):
         return Timing(stated, stated)
-    bare, dates = _bare_numbers(columns), [names.date_in(name) for name in own_names]
-    named: list[Any] = _column(columns, _STEP) or (bare if _can_only_be_steps(bare) else [None])
     if _count_up(named, epochs):
         return Timing(named, named, note="The steps are from the names.")
-    in_optimizer: list[Any] = [saved.optimizer_steps for saved in checkpoints]
-    order = next(filter(_all_differ, (epochs, dates, bare)), None)
-    # An optimizer that was made anew counts from 0 again, which only another order would show.
-    if order and _count_up(in_optimizer, order):
-        return Timing(in_optimizer, in_optimizer, note="The steps are the optimizer's count.")
-    if order is epochs:
-        return Timing(None, epochs, "the checkpoints count epochs, not steps")
-    if order is dates:
-        return Timing(None, dates, "the checkpoints have dates, not steps")
-    for counts in (stated, named, bare):
-        if None not in counts + epochs and _all_differ(
-            pairs := [*zip(epochs, counts, strict=True)]
-        ):
-            return Timing(None, pairs, "their count may restart in each epoch")
-    if order is bare:
-        too_large = "the names' numbers are too large for steps"
-        return Timing(None, bare, too_large if max(bare) > MAX_STEPS else MAY_COUNT_EPOCHS)
+    orders: list[tuple[list[Any], str]] = [
+        (epochs, "the checkpoints count epochs, not steps"),
+        (_dates(own_names), "the checkpoints have dates, not steps"),
+        (
+            [*zip(epochs, stated or named or bare, strict=False)],
+            "their count may restart in each epoch",
+        ),
+        (bare, MAY_COUNT_EPOCHS if max(bare, default=0) <= MAX_STEPS else _TOO_LARGE),
+    ]
+    counted = _of_all([saved.optimizer_steps for saved in checkpoints])
+    for order, why_no_steps in orders:
+        # An optimizer that was made anew counts from 0 again, which only another order shows.
+        if _all_differ(order) and _count_up(counted, order):
+            return Timing(counted, counted, note="The steps are the optimizer's count.")
+        if _all_differ(order):
+            return Timing(None, order, why_no_steps)
     return Timing(why_no_steps="no unique step could be inferred for each checkpoint")
 
 
-def are_named_as_runs(paths: list[Path]) -> bool:
-    """Whether they differ in a seed or the like, or lie in folders that do not count saves.
-
-    >>> def of(*paths):
-    ...     return are_named_as_runs([Path(path) for path in paths])
-    >>> of("seed1.pt", "seed2.pt"), of("a/step-1.pt", "b/step-2.pt"), of("1/w.pt", "2/w.pt")
-    (True, True, False)
-    """
-    own_names = _own_names(paths)
+def are_named_as_runs(checkpoints: list[LazyCheckpoint]) -> bool:
+    """Whether they differ in a seed or the like, or lie in folders that do not count saves."""
+    own_names = _own_names([saved.path for saved in checkpoints])
     if _column(_numbers(own_names), _OF_A_RUN):
         return True
-    is_a_setting = re.compile(rf"(?<![a-z])({_SETTING})[-_=]?\.?\d").search
-    if all(is_a_setting(name) and not is_named_by_count(name) for name in own_names):
+    if not any(map(is_named_by_count, own_names)) and len(set(map(settings_in, own_names))) > 1:
         return True
-    folders = [
-        name.partition("/")[0]
-        for name, path in zip(own_names, paths, strict=True)
-        if "/" in name or path.is_dir()
+    in_folders = [
+        name.partition("/")
+        for name, saved in zip(own_names, checkpoints, strict=True)
+        if "/" in name or saved.path.is_dir()
     ]
-    counts = (any(not re.fullmatch(_NO_COUNT, w) for w in names.numbers(name)) for name in folders)
-    return not all(counts) or len(set(folders)) < len(folders)
+    folders = [folder for folder, _, _ in in_folders]
+    if len(set(folders)) < len(folders):
+        return True
+    if not folders or any(map(is_named_by_count, folders)):
+        return False
+    if any(is_named_by_count(inner) for _, _, inner in in_folders):
+        return True
+    # Numbered folders are a sweep's jobs if their steps do not rise with those numbers.
+    order = _dates(folders) or _bare_numbers(_numbers(folders))
+    stated = _of_all([saved.step for saved in checkpoints])
+    return len(order) < len(checkpoints) or bool(stated and not _count_up(stated, order))
+
+
+def count_saves(paths: list[Path]) -> bool:
+    """Whether the names have numbers that could count one run's saves."""
+    own_names = _own_names(paths)
+    numbered = [name for name in own_names if names.numbers(name)]
+    return any(map(is_named_by_count, own_names)) or bool(numbered and _numbers(numbered))
+
+
+def settings_in(name: str) -> tuple[str, ...]:
+    """
+    >>> settings_in("net_lr3e-4_seed=2_step100.pt")
+    ('lr3e-4', 'seed=2')
+    """
+    number = r"\d*\.?\d+(?:e-\d+)?"
+    return tuple(re.findall(rf"(?<![a-z])(?:{_OF_A_RUN}|{_SETTING})[-_=]?{number}", name.lower()))
 
 
 def is_named_by_count(name: str) -> bool:
@@ -91,10 +107,10 @@ def is_named_by_count(name: str) -> bool:
     return any(re.fullmatch(words, word) for word in names.numbers(name))
 
 
-def _can_only_be_steps(numbers: list[Any]) -> bool:
-    if None in numbers or max(numbers) > MAX_STEPS:
+def _can_only_be_steps(numbers: list[int]) -> bool:
+    if not numbers or max(numbers) > MAX_STEPS:
         return False
-    return statistics.median(b - a for a, b in pairwise(sorted(numbers))) > _MOST_EPOCHS_APART
+    return statistics.median(b - a for a, b in pairwise(sorted(numbers))) >= _TOO_FAR_FOR_EPOCHS
 
 
 def _own_names(paths: list[Path]) -> list[str]:
@@ -111,27 +127,34 @@ def _numbers(own_names: list[str]) -> dict[str, list[int]]:
     return {word: c for word, c in columns.items() if None not in c and len(set(c)) > 1}
 
 
-def _column(columns: dict[str, list[int]], words: str) -> list[int] | None:
-    return next((column for word, column in columns.items() if re.fullmatch(words, word)), None)
+def _column(columns: dict[str, list[int]], words: str) -> list[int]:
+    return next((column for word, column in columns.items() if re.fullmatch(words, word)), [])
 
 
-def _bare_numbers(columns: dict[str, list[int]]) -> list[Any]:
+def _dates(own_names: list[str]) -> list[tuple[int, ...]]:
+    return _of_all([names.date_in(name) for name in own_names])
+
+
+def _bare_numbers(columns: dict[str, list[int]]) -> list[int]:
     """The only numbers that could count something, though no word says what."""
     found = [
         column
         for word, column in columns.items()
         if _all_differ(column) and not re.fullmatch(f"{_NO_COUNT}|{_EPOCH}|{_STEP}", word)
     ]
-    return found[0] if len(found) == 1 else [None]
+    return found[0] if len(found) == 1 else []
 
 
-def _count_up(steps: list[Any], order: list[Any]) -> bool:
-    """Whether they are steps of the run, and do not restart in that order."""
-    if not _all_differ(steps):
-        return False
-    by_step = [time for _, time in sorted(zip(steps, order, strict=True))]
-    return None in order or all(a <= b for a, b in pairwise(by_step))
+def _count_up(steps: list[int], order: list[Any]) -> bool:
+    """Whether they are steps of the run, and do not restart in that order, if there is one."""
+    by_step = [time for _, time in sorted(zip(steps, order, strict=False))]
+    return _all_differ(steps) and all(a <= b for a, b in pairwise(by_step))
 
 
-def _all_differ(counts: list[Any]) -> bool:
-    return None not in counts and len(set(counts)) == len(counts)
+def _of_all(values: list[Any]) -> list[Any]:
+    """Empty unless every checkpoint has one."""
+    return [] if None in values else values
+
+
+def _all_differ(values: list[Any]) -> bool:
+    return bool(values) and len(set(values)) == len(values)

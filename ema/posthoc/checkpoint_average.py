@@ -16,7 +16,7 @@ from ema.checkpoints.base import Resized
 from ema.checkpoints.lazy import OutputTensors
 from ema.checkpoints.series import Series
 from ema.checks import some
-from ema.posthoc import blend, lora_mean, matching, movement, weighting
+from ema.posthoc import adapters, blend, lora_mean, matching, movement, weighting
 from ema.posthoc.blend import Progress
 
 _NEGLIGIBLE = 1e-12  # checkpoints that together get less are not read
@@ -44,6 +44,8 @@ class CheckpointAverage:
     """How much of each the average takes. They sum to 1."""
     is_soup: bool
     """Whether the checkpoints are of different runs, or have no order."""
+    has_target: bool
+    """Whether it stands for a schedule's average, which it may miss."""
     notes: list[str]
     """What else there is to know, in sentences. Summing the tensors may add to them."""
 
@@ -57,6 +59,7 @@ class CheckpointAverage:
         """`target` has the shares of the true average, and `wanted` names a set of weights."""
         self.paths, self.steps = [saved.path for saved in found.checkpoints], found.steps
         self.coefficients, self.is_soup = coefficients, found.times is None
+        self.has_target = target is not None
         self._found, self._target, self._wanted = found, target, wanted
         first = sum(total < _NEGLIGIBLE for total in accumulate(map(abs, coefficients)))
         end = max(place for place, value in enumerate(coefficients) if value) + 1
@@ -65,16 +68,18 @@ class CheckpointAverage:
         self._used = slice(first, end)
         self._read = found.checkpoints[self._used]
         self._last = self._read[-1]
-        self._choice = choice = sets.choose(self._last, wanted)
+        self._choice = choice = sets.choose(self._last, self._read[0], wanted)
         with stamps.unchanged(self._read):
             self._matched = matching.match(
                 self._read, set(self._sources_of(choice.weights.values()))
             )
-            self._adapters = lora_mean.Adapters(self._read, self._matched)
+            self._adapters = adapters.Adapters(self._read, self._matched)
         self.notes = list(dict.fromkeys(found.notes + self._last.notes + choice.notes))
         if unmatched := set(self._matched.unmatched) & set(self._sources_of(self._last.keys())):
             listed = some(sorted(unmatched))
             self.notes.append(f"Not in every checkpoint, and so taken from the last: {listed}.")
+        if lost := self._matched.not_in_the_last:
+            self.notes.append(f"Left out, as the last checkpoint lacks them: {some(lost, 3)}.")
         self._check_adapters()
         self._error: float | None = None
 
@@ -103,11 +108,6 @@ class CheckpointAverage:
     def reliable(self) -> bool:
         """Whether `error` is at most `ema.posthoc.MAX_ERROR`."""
         return self.error <= movement.MAX_ERROR
-
-    @property
-    def has_target(self) -> bool:
-        """Whether it stands for a schedule's average, which it may miss."""
-        return self._target is not None
 
     def of(self, places: Sequence[int]) -> "CheckpointAverage":
         """The plain mean of some of the checkpoints, by their places in `paths`."""
@@ -141,7 +141,7 @@ class CheckpointAverage:
         if kind := self._adapters.unsupported:
             problem = f"the effect of these adapters is no product of two factors ({kind})"
             if self.is_soup:
-                raise ValueError(f"{problem}, so they have no mean; {lora_mean.MERGE_FIRST}")
+                raise ValueError(f"{problem}, so they have no mean; {adapters.MERGE_FIRST}")
             self.notes.append(f"Each tensor is averaged on its own, as {problem}.")
         if len(bases := self._adapters.bases) > 1:
             problem = f"the adapters name different base models ({some(bases)})"
@@ -156,6 +156,14 @@ class CheckpointAverage:
         if not layers:
             return None
         mean = lora_mean.LoraMean(layers, self.coefficients[self._used])
+        if mean.error > 2 * lora_mean.MAX_ERROR:
+            problem = (
+                "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank "
+                f"the effect is up to {mean.error:.0%} off the mean effect"
+            )
+            if self.is_soup:
+                raise ValueError(f"{problem}; {adapters.MERGE_FIRST}")
+            warnings.warn(f"{problem}; to avoid that, {adapters.MERGE_FIRST}", stacklevel=2)
         self.notes += mean.notes(self._adapters.config)
         return mean
 

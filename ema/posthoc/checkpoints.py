@@ -86,23 +86,22 @@ def average_checkpoints(
                 problem, f"set {{}} to a whole number from 1 to {len(kept)}", "last"
             )
         kept = kept[-int(last) :]
-    every, given_for, found = found, found.only(sorted(kept)), found.only(kept)
-    target = None
+    used, target = found.only(kept), None
     if coefficients is not None:
         risky = len(kept) > 2 and found.times is not None
-        series.check_pairing(given_for, coefficients, "coefficients", risky)
+        series.check_pairing(found.only(sorted(kept)), coefficients, "coefficients", risky)
         by_place = dict(zip(sorted(kept), weighting.normalised(coefficients), strict=True))
         shares = [by_place[place] for place in kept]
     elif anneal is not None:
-        shares = weighting.of_annealing(anneal, found.steps or range(len(kept)))
+        shares = weighting.of_annealing(anneal, used.steps or range(len(kept)))
     elif schedule is not None:
-        known = _steps_for_a_schedule(found, every)
+        known = _steps_for_a_schedule(used, found)
         target = profiles.shares(as_schedule(schedule), known[-1])
         shares = weighting.of_profile(target, known)
     else:
         shares = [1 / len(kept)] * len(kept)
-    average = CheckpointAverage(found, shares, target, weights)
-    _warn_if_unrelated(found.checkpoints)
+    average = CheckpointAverage(used, shares, target, weights)
+    _warn_if_unrelated(used.checkpoints)
     return average
 
 

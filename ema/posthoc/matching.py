@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class Matched:
     """Any other with several sources holds quantized weights, which must be the same in all."""
     unmatched: list[str] = field(default_factory=list)
     """The extras that not every checkpoint has."""
+    not_in_the_last: list[str] = field(default_factory=list)
+    """The extras that only others have."""
 
 
 def match(checkpoints: Sequence[LazyCheckpoint], needed: set[str]) -> Matched:
@@ -39,12 +42,16 @@ def match(checkpoints: Sequence[LazyCheckpoint], needed: set[str]) -> Matched:
     theirs = [_Names(other) for other in others]
     for other in theirs:
         other.refuse_what_is_lost(own)
-    factors = {name for pair in lora.pairs(names) for name in (pair.down, pair.up)}
+    extras = (name for other in others for name in other.extras if name not in names)
+    matched.not_in_the_last = list(dict.fromkeys(extras))
+    pairs = lora.pairs(names)
+    factors = {name for pair in pairs for name in (pair.down, pair.up)}
+    alphas = {pair.alpha for pair in pairs}
     for name in last.keys():  # noqa: SIM118
         final, found = last.get(name), [other.find(name, own) for other in theirs]
         matched.sources[name] = [final]
         likes = [tensor.like for tensor in (*found, final) if tensor]
-        if _comes_from_the_last(name, likes, names):
+        if name in alphas or _comes_from_the_last(name, likes, names):
             continue
         if problem := _mismatch(name, found, checkpoints, any_rank=name in factors):
             if name in last.weights or name in needed:
@@ -81,19 +88,25 @@ class _Names:
         wanted = owner.tensors[plain]
         shared = (other for other in owner.tensors if other in self.tensors)
         tied = (self.tensors[other] for other in shared if lazy.equal(owner.tensors[other], wanted))
-        return next(tied, None)
+        # Two biases of zeros are equal without being tied.
+        return next((t for t in tied if not _is_constant(wanted) or lazy.equal(t, wanted)), None)
 
     def refuse_what_is_lost(self, last: "_Names") -> None:
         """The output is laid out like the last checkpoint, so that must have all our weights."""
         weights = self.checkpoint.weights
-        lacking = [
+        absent = (
             name
             for name, tensor in weights.items()
             if not _comes_from_the_last(name, [tensor.like], set()) and not last.find(name, self)
-        ]
-        if lacking:
-            problem = f"{last.checkpoint.path} lacks {some(lacking, 3)}"
+        )
+        if lacking := list(islice(absent, 3)):
+            problem = f"{last.checkpoint.path} lacks {some(lacking)}"
             raise ValueError(f"{problem}, which {self.checkpoint.path} has; {_ONE_MODEL}")
+
+
+def _is_constant(tensor: LazyTensor) -> bool:
+    first = next(lazy.chunks(tensor.like), None)
+    return first is None or len(tensor.read(first).double().unique()) == 1
 
 
 def _comes_from_the_last(name: str, likes: list[Tensor], names: set[str]) -> bool:

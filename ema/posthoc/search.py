@@ -60,26 +60,23 @@ def ranked(table: Mapping[str, Trial], direction: str) -> list[str]:
 
 def greedy(
     alone: Mapping[str, Trial], score: Callable[[list[str]], Trial], direction: str
-) -> dict[tuple[str, ...], Trial]:
-    """A greedy soup (Wortsman et al., arXiv 2203.05482), from the ingredients' own trials.
+) -> list[str]:
+    """The ingredients of a greedy soup (Wortsman et al., arXiv 2203.05482), from their own trials.
 
-    Each is added, best first, and stays if the score improves. Returns the trial of each soup that
-    was tried, by its ingredients. Their `winner`, with those of `alone`, is the greedy soup.
+    Each is added, best first, and stays if the score improves.
 
-    >>> values = {"a": 1.0, "b": -2.0, "c": 9.0}
+    >>> values = {"a": 9.0, "b": -2.0, "c": 1.0}
     >>> def score(names):
     ...     return Trial(abs(sum(values[name] for name in names) / len(names)))
-    >>> tried = greedy({name: score([name]) for name in values}, score, "min")
-    >>> {names: round(trial.score, 1) for names, trial in tried.items()}
-    {('a', 'b'): 0.5, ('a', 'b', 'c'): 2.7}
+    >>> greedy({name: score([name]) for name in values}, score, "min")
+    ['c', 'b']
     """
     first, *others = ranked(alone, direction)
-    kept, best, tried = [first], alone[first], {}
+    kept, best = [first], _cost(alone[first], direction)
     for name in others:
-        tried[*kept, name] = trial = score([*kept, name])
-        if _cost(trial, direction) < _cost(best, direction):
-            kept, best = [*kept, name], trial
-    return tried
+        if (cost := _cost(score([*kept, name]), direction)) < best:
+            kept, best = [*kept, name], cost
+    return kept
 
 
 def _cost(trial: Trial, direction: str) -> float:

@@ -1,6 +1,7 @@
 """The `average` command: choosing an average of checkpoints, writing it, and saying what it is."""
 
 import signal
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -81,10 +82,14 @@ def write_best(plan: Plan, candidates: Candidates, judge: Judge, output: Path) -
     def progress(done: int, name: str, trial: search.Trial) -> None:
         console.say(f"{done}/{len(candidates)}  {name}: {trial.score:.6g}")
 
-    for keywords in candidates.values():  # so that a refusal comes before any score
-        plan(**keywords)
+    def planned(name: str) -> CheckpointAverage:
+        with warnings.catch_warnings(action="ignore"):  # only the winner's matter
+            return plan(**candidates[name])
+
+    for name in candidates:  # so that a refusal comes before any score
+        planned(name)
     names = {name: name for name in candidates}
-    table = search.search(names, lambda name: judge.score(name, plan(**candidates[name])), progress)
+    table = search.search(names, lambda name: judge.score(name, planned(name)), progress)
     winner = str(search.winner(table, judge.direction))
     chosen = plan(**candidates[winner])
     said = judge.deliver(table, winner)

@@ -72,9 +72,10 @@ def refuse_damage(paths: list[Path]) -> None:
 
 @cache
 def _lora_config(folder: Path) -> dict[str, Any]:
-    """Our builders scale an adapter as is usual. Of any other, only its model can tell."""
-    if str((config := Run(folder).config()).model.get("_target_")).startswith("tasks."):
-        return {}
+    """Of any builder but ours, only its model can tell how it scales its adapters."""
+    config = Run(folder).config()
+    if config.model.get("_target_") == "tasks.models.language.lora" and "alpha" in config.model:
+        return {"lora_alpha": config.model["alpha"]}
     from trainer.runs import adapters  # here, as these take long to import
     from trainer.runs.weights import Weights
 

@@ -13,14 +13,11 @@ import yaml
 from trainer.config.values import direction_of
 from trainer.errors import UserError, as_config_error
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-# A name, if any, and then a number, which torch and numpy print inside their own brackets.
-_FIGURE = re.compile(
-    rf"(?:(?P<name>[^\W\d][^:=,;|]*?)\s*[:=\s]\s*)?"
-    rf"(?:(?:tensor|np\.float\d+|array)\(\[?)?(?P<number>{_NUMBER})\]?\)?\s*%?",
-    re.I,
+_NUMBER = r"(?<![\w.@-])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)(?![\w-])"
+# Colours, and what torch and numpy print around a number.
+_DRESSING = re.compile(
+    r"\x1b\[[\d;]*m|(tensor|np\.float\d+|array)\(\[?|, (device|dtype|grad_fn)=[^,)]+"
 )
-_OF_A_TENSOR = re.compile(r", (device|dtype|grad_fn)=[^,)]+")
 _ABBREVIATIONS = {"acc": "accuracy", "ppl": "perplexity", "fid": "frechet"}
 # These say what was measured on, and do not turn a metric around as `neg` or `gain` would.
 _NEUTRAL = re.compile(
@@ -58,7 +55,7 @@ class ScoreCommand:
             said = (done.stderr or done.stdout).strip().splitlines()[-10:]
             problem = f"--score: {shlex.join(words)} ended with {done.returncode}"
             raise UserError("\n".join([problem, *said]))
-        name, score = _score_in(done.stdout.strip().splitlines(), self._metric)
+        name, score = _score_in(_DRESSING.sub("", done.stdout), self._metric)
         if self.name not in (None, name):
             problem = f"--score printed {self.name!r} for one candidate, and {name!r} for another"
             raise UserError(f"{problem}; name the score with --metric")
@@ -69,42 +66,48 @@ class ScoreCommand:
         return score
 
 
-def _score_in(lines: list[str], metric: str | None) -> tuple[str, float]:
+def _score_in(printed: str, metric: str | None) -> tuple[str, float]:
     """The one figure that is printed last, or the last one that is called `metric`."""
-    reports = _reports(lines)
-    if metric is None:
-        if len(figures := next(reports, {})) == 1:
-            return figures.popitem()
-        if figures and all(figures):
-            raise UserError(f"--score printed {', '.join(figures)}; choose one with --metric")
-        raise UserError(
-            f"--score printed {''.join(lines[-1:])[:200]!r} last; make it print one number there, "
-            "as in 'loss: 0.3' or in JSON, or name a figure of an earlier line with --metric"
-        )
-    seen: list[str] = []
-    for figures in reports:
-        if metric in figures:
-            return metric, figures[metric]
-        seen += filter(None, figures)
-    known = f"use one of {', '.join(list(dict.fromkeys(seen))[:20])}" if seen else "it prints none"
-    raise UserError(f"--metric is {metric}, but --score printed no such figure; {known}")
+    reports = _reports(printed)
+    if metric is not None:
+        return metric, _named(metric, reports)
+    last = reports[-1] if reports else ""
+    if len(figures := _in_object(last) or _in_line(last)) == 1:
+        return figures.popitem()
+    if figures and all(figures):
+        raise UserError(f"--score printed {', '.join(figures)}; choose one with --metric")
+    raise UserError(
+        f"--score printed {last[:200]!r} last; make it print one number there, as in 'loss: 0.3' "
+        "or in JSON, or name the figure with --metric"
+    )
 
 
-def _reports(lines: list[str]) -> Iterator[dict[str, float]]:
-    """The figures by name, in each line or JSON object, from the last to the first."""
-    end = len(lines)
-    while end:
-        start = end - 1
-        if lines[start] == "}":  # an object over several lines
-            start = max((i for i in range(end) if lines[i].startswith("{")), default=start)
-        text, end = "\n".join(lines[start:end]).strip(), start
-        yield _in_object(text) if text.startswith("{") else _in_line(text)
+def _named(metric: str, reports: list[str]) -> float:
+    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})", re.I)
+    for report in reversed(reports):
+        if metric in (figures := _in_object(report)):
+            return figures[metric]
+        if not figures and (found := pattern.findall(report)):
+            return float(found[-1])
+    seen = [name for report in reports[-5:] for name in _in_object(report) or _in_line(report)]
+    known = ", ".join(dict.fromkeys(filter(None, seen)))
+    fix = f"use one of {known}" if known else f"make it print a line such as '{metric}: 0.3'"
+    raise UserError(f"--metric is {metric}, but --score printed no such figure; {fix}")
+
+
+def _reports(printed: str) -> list[str]:
+    """The lines, with an object over several lines as one."""
+    plain = re.sub(
+        r"^{$.*?^}$", lambda whole: " ".join(whole[0].split()), printed, flags=re.M | re.S
+    )
+    return [" ".join(line.split()) for line in plain.splitlines() if line.strip()]
 
 
 def _in_object(text: str) -> dict[str, float]:
     """YAML reads both JSON and a dict as Python prints it."""
-    with suppress(yaml.YAMLError):
-        return dict(_numbers(yaml.load(text, yaml.BaseLoader), ""))
+    if text.startswith("{"):
+        with suppress(yaml.YAMLError):
+            return dict(_numbers(yaml.load(text, yaml.BaseLoader), ""))
     return {}
 
 
@@ -114,21 +117,20 @@ def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
             yield from _numbers(inner, f"{key}.{name}" if key else str(name))
     elif value == "null":  # which strict JSON has for a number that is not finite
         yield key, float("nan")
-    elif isinstance(value, str) and (figure := _FIGURE.fullmatch(value)) and not figure["name"]:
-        yield key, float(figure["number"])
+    elif isinstance(value, str) and re.fullmatch(_NUMBER, number := value.rstrip(")"), re.I):
+        yield key, float(number)
 
 
 def _in_line(line: str) -> dict[str, float]:
     """Only a known metric may have words after it, so 'Evaluated 500 samples' has no figure."""
-    figures: dict[str, float] = {}
-    name, rest = "", _OF_A_TENSOR.sub("", line[:2000])
-    while figure := _FIGURE.match(rest):
-        name, rest = figure["name"] or "", rest[figure.end() :].lstrip(" \t,;|")
-        if name in figures or (figures and not name):
+    *pieces, rest = re.split(f"({_NUMBER})", line, flags=re.I)
+    names = [re.split(r"[:=,;|\]*]", text.rstrip(" :="))[-1].strip(" %(") for text in pieces[::2]]
+    if len(names) == 1 and re.search(r"\w", rest):
+        names = [names[0] or rest.strip(" %")]
+        if not _certain_direction(names[0]):
             return {}
-        figures[name] = float(figure["number"])
-    is_remark = _certain_direction(name) and not re.search(r"\d", rest)
-    return figures if not rest or is_remark else {}
+    figures = dict(zip(names, map(float, pieces[1::2]), strict=True))
+    return figures if len(figures) == len(names) else {}
 
 
 def _certain_direction(name: str) -> str | None:

@@ -20,18 +20,21 @@ def choose(
         console.say(f"{name}: {trial.score:.6g}")
         return trial
 
-    def soup_of(names: list[str]) -> search.Trial:
+    def name_of(names: list[str]) -> str:
         numbers = " + ".join(str(ranked.index(name) + 1) for name in names)
-        return score(f"soup of {numbers}", every.of([places[name] for name in names]))
+        return f"soup of {numbers}" if len(names) > 1 else names[0]
+
+    def score_soup(names: list[str]) -> search.Trial:
+        return score(name_of(names), every.of([places[name] for name in names]))
 
     alone = {name: score(name, every.of([place])) for name, place in places.items()}
     ranked = search.ranked(alone, judge.direction)
     if greedy:
-        search.greedy(alone, soup_of, judge.direction)
+        chosen = name_of(search.greedy(alone, score_soup, judge.direction))
     else:
         score(chosen := f"soup of all {len(places)}", every)
-    if greedy or keep_best:
-        chosen = str(search.winner(table, judge.direction))
+        if keep_best:
+            chosen = str(search.winner(table, judge.direction))
     shown = {f"{number}. {name}": alone[name] for number, name in enumerate(ranked, start=1)}
     shown |= {name: trial for name, trial in table.items() if name not in alone}
     marks = {f"1. {ranked[0]}": "<- best ingredient"}

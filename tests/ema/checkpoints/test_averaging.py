@@ -343,6 +343,12 @@ def test_a_tied_weight_may_be_stored_once_or_twice(twice):
     assert all(t.equal(content(1)["wte.weight"]) for name, t in weights.items() if "weight" in name)
 
 
+def test_a_bias_of_zeros_is_not_taken_for_a_tied_one():
+    states = [{"a.bias": torch.arange(2.0)}, {"a.bias": torch.zeros(2), "b.bias": torch.zeros(2)}]
+    with pytest.raises(ValueError, match=r"1\.pt lacks b\.bias"):
+        ema.average_checkpoints(saved_as("1.pt 2.pt", states.__getitem__))
+
+
 def test_indices_masks_and_extra_state_come_from_the_last_in_any_type_and_length():
     def content(index):
         kinds = torch.int32, torch.float32, torch.int64

@@ -112,8 +112,40 @@ def test_saves_at_epochs_and_at_steps_are_ordered_together():
 
 def test_two_models_in_one_folder_are_not_mixed():
     saved_as("small_step1.pt small_step3.pt wide_step2.pt wide_step4.pt")
-    with pytest.raises(ValueError, match=r"several kinds .* such as 'small_step\*\.pt'"):
-        ema.average_checkpoints(".")
+    for source in (".", "*.pt"):
+        with pytest.raises(ValueError, match=r"several kinds .* such as 'small_step\*\.pt'"):
+            ema.average_checkpoints(source)
+    saved_as("x/seed0_step1.pt x/seed0_step2.pt x/seed1_step1.pt x/seed1_step2.pt")
+    with pytest.raises(ValueError, match=r"several kinds .* such as 'x/seed0_step\*\.pt'"):
+        ema.average_checkpoints("x")
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("0/checkpoints/last.pt 1/checkpoints/last.pt 2/checkpoints/last.pt", (3, 4, 5)),
+        ("0/model.pt 1/model.pt 2/model.pt", (4, 4, 3)),
+        ("qwen2-math/step-5.pt qwen2-code/step-8.pt", (5, 8)),
+        ("adam.pt sgd.pt lion.pt", (4, 4, 3)),
+        ("adam_seed0.pt adam_seed1.pt sgd_seed0.pt sgd_seed1.pt", (1, 2, 3, 4)),
+    ],
+)
+def test_sources_that_are_ingredients(names, steps):
+    paths = saved_as(names, at_steps(*steps))
+    for sources in (".", paths) if "checkpoints" not in names else (".",):
+        average = ema.average_checkpoints(sources)
+        assert average.is_soup and len(average.paths) == len(paths)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "net_lr0.001_1.pt net_lr0.001_2.pt net_lr0.001_3.pt",
+        "checkpoint-5/model.pt best/model.pt checkpoint-15/model.pt",
+    ],
+)
+def test_sources_that_are_one_run(names):
+    assert ema.average_checkpoints(saved_as(names, at_steps(5, 10, 15))).steps == [5, 10, 15]
 
 
 def test_two_saves_of_one_step_count_once():
@@ -121,6 +153,7 @@ def test_two_saves_of_one_step_count_once():
     for source in (".", "*.pt", paths):
         average = ema.average_checkpoints(source)
         assert average.paths == paths[:2] and "last.pt" in average.notes[0]
+    assert ema.average_checkpoints(paths, steps=[10, 20]).paths == paths[:2]
 
 
 @pytest.mark.parametrize(
@@ -158,13 +191,25 @@ def written_in_order(paths):
             os.utime(file, (time, time))
 
 
+def test_a_copied_run_whose_learning_rate_fell_is_one_run():
+    start, moves = (
+        torch.randn(30, 30),
+        torch.randn(3, 30, 30) * torch.tensor([1, 0.1, 0.01]).view(3, 1, 1),
+    )
+    paths = saved_as(
+        "step-500.pt step-1000.pt step-1500.pt", lambda i: {"w": start + moves[: i + 1].sum(0)}
+    )
+    written_in_order(sorted(paths))
+    assert ema.average_checkpoints(".").paths == paths
+
+
 def test_a_run_that_wrote_over_the_start_of_another():
     paths = saved_as(" ".join(f"step-{step}.pt" for step in range(1, 9)), walk(8))
     written_in_order(paths[5:] + paths[:5])  # as a copy may leave them
     assert len(ema.average_checkpoints(".").paths) == 8
     saved_as(" ".join(map(str, paths[:5])), walk(5))
     with pytest.raises(
-        ValueError, match=r"step-5.pt and step-6.pt are of different runs .*-5.pt or"
+        ValueError, match=r"step-5.pt and step-6.pt are of different runs .*-5.pt; or"
     ):
         ema.average_checkpoints(".")
     assert len(ema.average_checkpoints(".", steps=range(8)).paths) == 8
@@ -185,7 +230,9 @@ def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
     train(4, resume=True)
     assert ema.average_checkpoints("run").steps == [1, 2, 3, 4]
     train(2)
-    with pytest.raises(ValueError, match=r"different runs .* run/checkpoint-1 run/checkpoint-2 or"):
+    with pytest.raises(
+        ValueError, match=r"different runs .* run/checkpoint-1 run/checkpoint-2; or"
+    ):
         ema.average_checkpoints("run")
 
 

@@ -97,11 +97,27 @@ def test_each_of_two_models_goes_with_its_own_average():
     assert [values(each) for each in torch.load("out.pt").values()] == [{1}, {2}, {2}, {1}]
 
 
-def test_a_layer_that_is_called_ema_is_no_average_of_another():
+@pytest.mark.parametrize(
+    ("one", "other"), [("fc", "ema"), ("fc", "fc_avg"), ("student", "teacher")]
+)
+def test_a_layer_is_no_average_of_another(one, other):
     def content(index):
-        return state(index, "fc.") | state(10 * index, "ema.")
+        return state(index, f"{one}.") | state(10 * index, f"{other}.")
 
     assert_same(ema.average_checkpoints(saved_as("1.pt 2.pt 3.pt", content)).weights, content(1))
+
+
+def test_a_frozen_teacher_stays():
+    paths = saved_as("1.pt 2.pt 3.pt", lambda index: LAYOUTS["teacher"](index, 7))
+    ema.average_checkpoints(paths).save("out.pt")
+    assert_same(torch.load("out.pt"), LAYOUTS["teacher"](1, 7))
+
+
+def test_a_set_that_the_last_checkpoint_lacks_is_named():
+    paths = saved_as("1.pt 2.pt", lambda i: {"model": state(i)} | ({} if i else {"head": state(5)}))
+    assert "the last checkpoint lacks them: head/weight" in str(
+        ema.average_checkpoints(paths).notes
+    )
 
 
 @pytest.mark.parametrize("name", ["model_avg", "params_ema", "teacher"])

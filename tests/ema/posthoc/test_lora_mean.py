@@ -65,11 +65,11 @@ def test_adapters_of_other_seeds_ranks_and_scales(tmp_path, base, configs, safe)
     (average := ema.average_checkpoints(paths, coefficients=[5, 3, 2])).save(tmp_path / "out")
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "out")
     assert_is_the_mean(effects(loaded, base), [effects(m, base) for m in models], [0.5, 0.3, 0.2])
-    assert f"the rank {loaded.peft_config['default'].r}," in str(average.notes)
+    assert f"the rank {loaded.peft_config['default'].r}." in str(average.notes)
 
 
 def test_checkpoints_that_lie_close_keep_their_rank_and_config(tmp_path, base):
-    model, each = adapted(base, r=4), []
+    model, each = adapted(base, r=4, rank_pattern={"first": 2}), []
     for step in (1, 2, 3):
         moved(model, 0.02).save_pretrained(tmp_path / f"step-{step}")
         each.append(effects(model, base))
@@ -85,10 +85,41 @@ def test_adapters_inside_a_models_checkpoint_need_only_the_new_rank(tmp_path, ba
     for name, model in zip("ab", models, strict=True):
         torch.save({"state_dict": model.state_dict(), "epoch": 3}, tmp_path / f"{name}.ckpt")
     (average := ema.average_checkpoints(tmp_path)).save(tmp_path / "out.ckpt")
-    assert "the rank 4, not 2" in str(average.notes)
+    assert "the rank 4." in str(average.notes)
     for state in (torch.load(tmp_path / "out.ckpt")["state_dict"], average.weights):
         (model := adapted(base, r=4, lora_alpha=6)).load_state_dict(state)
         assert_is_the_mean(effects(model, base), [effects(m, base) for m in models], [0.5, 0.5])
+
+
+def own_models(folder, names, shapes, spread):
+    """Files of a model whose own code has LoRA, and so tells no scale."""
+    start = [torch.randn(shape) for shape in shapes]
+    files = []
+    for name in names:
+        down, up = (each + spread * torch.randn_like(each) for each in start)
+        files.append({"q.weight": torch.eye(32), "q.lora_A": down, "q.lora_B": up})
+        torch.save(files[-1], folder / name)
+    return files
+
+
+def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
+    files = own_models(tmp_path, ["step-1.pt", "step-2.pt"], [(4, 32), (32, 4)], 0.03)
+    found, *each = (
+        {"q": f["q.lora_B"] @ f["q.lora_A"]}
+        for f in [ema.average_checkpoints(tmp_path).weights, *files]
+    )
+    assert_is_the_mean(found, each, [0.5, 0.5])
+    own_models(tmp_path, ["step-1.pt", "step-2.pt", "a.pt", "b.pt"], [(4, 32), (32, 4)], 0.5)
+    with pytest.warns(UserWarning, match=r"its rank must stay, .* up to \d+% off"):
+        assert len(ema.average_checkpoints(tmp_path).weights["q.lora_A"]) == 4
+    with pytest.raises(ValueError, match=r"its rank must stay, .* merge each adapter"):
+        ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"]).save(tmp_path / "out.pt")
+
+
+def test_factors_that_are_kept_transposed_are_not_taken_for_a_product(tmp_path):
+    files = own_models(tmp_path, ["step-1.pt", "step-2.pt"], [(32, 4), (4, 32)], 0.03)
+    mean = {name: (files[0][name] + files[1][name]) / 2 for name in files[0]}
+    torch.testing.assert_close(ema.average_checkpoints(tmp_path).weights, mean)
 
 
 def test_kohyas_files_in_bfloat16(tmp_path):

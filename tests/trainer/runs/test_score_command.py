@@ -34,6 +34,12 @@ def read(printed, direction=None, metric=None):
         ("loss=0.3, accuracy=0.9\nEvaluated 500 samples", "accuracy", (0.9, "max")),
         ("loss: 9\nloss: 0.3 time: 12\ndone", "loss", (0.3, "min")),
         ("The loss on the test set is 0.3 (so far).", None, (0.3, "min")),
+        ("Test set: Average loss: 0.3", None, (0.3, "min")),
+        ("[eval] \x1b[32mloss\x1b[0m=0.3", None, (0.3, "min")),
+        (" * Acc 91.2", None, (91.2, "max")),
+        ("91.2% accuracy", None, (91.2, "max")),
+        ("batch 2 loss 0.9\n12:30:01 INFO Test: loss=1.5 (500 samples)", "loss", (1.5, "min")),
+        ("│ test_acc │ 0.9 │\n│ test_loss │ 0.3 │\n└──┘", "test_acc", (0.9, "max")),
         ("loss: inf", None, (math.inf, "min")),
     ],
 )

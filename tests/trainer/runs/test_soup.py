@@ -108,6 +108,14 @@ def test_a_soup_of_adapters_of_other_ranks_and_scales(cli, tiny_lm):
     for name, effect in effects("soup").items():
         mean = (first[name] + second[name]) / 2
         assert (effect - mean).norm() < 0.01 * mean.norm()
+    cli(
+        f"average {' '.join(str(max(Path(run).glob('checkpoints/step-*'))) for run in 'ab')} -o raw"
+    )
+    for run in "ab":
+        cli(f"export {run} --weights raw -o {run}-raw")
+    first, second = effects("a-raw"), effects("b-raw")
+    for name, effect in effects("raw").items():
+        assert (2 * effect - first[name] - second[name]).norm() < 0.02 * effect.norm()
     cli("average a b -o soup.safetensors")
     for weights in ("soup", "soup.safetensors"):
         loss = cli.json(f"evaluate a --weights {weights}")["val"]["loss"]
