@@ -26,12 +26,10 @@ _OF_A_MODEL = re.compile(
 _HOMES = ("checkpoints", "checkpoint")
 _OF_THE_TRAINER = re.compile(r"checkpoint-\d+$")
 _NO_CHECKPOINT = (".json", ".jsonl", ".yaml", ".txt", ".md", ".log")
-# Words for a copy of another checkpoint, a trainer's own average, or a failed or interrupted save.
-_NOT_OF_THE_SERIES = re.compile(r"best|avg|ave|bad|recovery|tmp")
+# Words for a copy of another checkpoint, an average, or a failed or interrupted save.
+_NOT_OF_THE_SERIES = re.compile(r"best|last|latest|final|avg|ave|mean|soup|bad|recovery|tmp")
 _SCORE_OR_ENDING = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$")
-_COUNTING = re.compile(
-    r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|last|\b[kv]\b"
-)
+_COUNTING = re.compile(r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|\b[kmv]\b")
 
 
 def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
@@ -70,7 +68,17 @@ def is_run(path: Path) -> bool:
         return False
     counted = [each for each in inner if timing.is_named_by_count(each.name)]
     is_home = inner[0].parent != path and inner[0].parent.name in _HOMES
-    return is_home or _has_series(counted) or any(_OF_THE_TRAINER.match(p.name) for p in inner)
+    if is_home or _has_series(counted) or any(_OF_THE_TRAINER.match(p.name) for p in inner):
+        return True
+    return len(inner) > 1 and all(
+        _telling_words(each) & {"best", "last", "latest", "final"} for each in inner
+    )
+
+
+def called(word: str, folder: Path) -> Path | None:
+    """The one checkpoint in a folder that has such a word as `final` in its name."""
+    found = [p for p in folder.iterdir() if _telling_words(p) == {word} and holds_weights(p)]
+    return found[0] if len(found) == 1 else None
 
 
 def _matches(source: Source, notes: list[str]) -> list[Path]:
@@ -120,14 +128,16 @@ def _series_among(paths: Iterable[Path], notes: list[str]) -> list[Path]:
         notes.append(f"Left out, with no weights inside: {some(empty)}.")
     numbered = [path for path in found if "#" in _pattern(path)]
     counted = [path for path in numbered if timing.is_named_by_count(path.name)]
-    if not _has_series(numbered) and (not counted or len(numbered) < 2):
+    if not counted and len({timing.settings_in(path.name) for path in numbered}) > 1:  # a sweep
+        kept = [path for path in found if path in numbered or not _telling_words(path)]
+    elif _has_series(numbered) or (counted and len(numbered) > 1):
+        fewest = min(map(_telling_words, numbered), key=len)
+        kept = [path for path in numbered if not _telling_words(path) > fewest]
+    else:
         return found
-    telling = {path: _telling_words(path) for path in numbered}
-    fewest = min(telling.values(), key=len)
-    regular = [path for path in numbered if not telling[path] > fewest]
-    if others := [path.name for path in found if path not in regular]:
+    if others := [path.name for path in found if path not in kept]:
         notes.append(f"Left out, as no part of the numbered series: {some(others)}.")
-    return regular
+    return kept
 
 
 def _telling_words(path: Path) -> frozenset[str]:
@@ -153,7 +163,7 @@ def _grouped(paths: list[Path], key: Callable[[Path], object]) -> list[list[Path
 
 def _pattern(path: Path) -> str:
     """The name with # for each number."""
-    return re.sub(r"-?\d+(\.\d+)?(e-\d+)?k?", "#", path.name)
+    return re.sub(r"-?\d+(\.\d+)?(e-\d+)?[kKM]?", "#", names.unversioned(path).name)
 
 
 def _kind(path: Path) -> object:

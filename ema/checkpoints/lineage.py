@@ -37,6 +37,8 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
         if earlier and later:
             if later[: len(earlier)] != earlier:
                 return place, "their logs differ"
+        elif _differ_in_what_is_fixed(before, after):
+            return place, "their learning rates or seeds differ"
         elif before.written > after.written:
             if _settings(before) != _settings(after):
                 return place, "the first was written later, with other settings"
@@ -47,6 +49,8 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
 
 def are_unrelated(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
     """Whether their weights have so little in common that they cannot share a starting point."""
+    if any("lora" in name for name in one.sample):  # its start is its base, and not its factors
+        return False
     correlations = []
     for own, theirs in _pairs(one, other):
         if len(own) >= 16:  # fewer would correlate by chance
@@ -78,11 +82,19 @@ def _pairs(one: LazyCheckpoint, other: LazyCheckpoint) -> list[tuple[Tensor, Ten
 
 
 def _history(checkpoint: LazyCheckpoint) -> list[int]:
-    if not checkpoint.path.is_dir():
+    """As text, in which NaN equals NaN."""
+    if not (folder := checkpoint.path).is_dir():
         return []
-    lists = (trainers.look_up(checkpoint.path, p) for p in trainers.of(checkpoint.path).history)
-    # As text, NaN equals NaN.
+    lists = (trainers.look_up(folder, place) for place in trainers.of(folder).history)
     return [hash(json.dumps(entry)) for entries in lists for entry in entries or ()]
+
+
+def _differ_in_what_is_fixed(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
+    for place in trainers.of(one.path).fixed:
+        own, theirs = (trainers.look_up(saved.path, place) for saved in (one, other))
+        if own is not None and theirs is not None and own != theirs:
+            return True
+    return False
 
 
 def _settings(checkpoint: LazyCheckpoint) -> dict[Any, str]:

@@ -26,6 +26,8 @@ _TRAINING_FILE = re.compile(
 )
 _OF_OUR_CALLBACK = re.compile(r"ema(-\d+)?\.pt")
 _DATE = re.compile(r"(?<!\d)(20\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-3]\d)(.*)")
+_TIME_OF_DAY = re.compile(r"^[-_+ t]?\d\d([-_:.h]?\d\d){1,2}(?!\d)")
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 _OTHER_FORMATS = re.compile(r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|npz|nemo)|openvino_.*")
 
 
@@ -46,6 +48,11 @@ def is_training_file(path: Path) -> bool:
 def is_index(path: Path) -> bool:
     """Whether it lists shards, as `model.safetensors.index.json` does, with a variant or not."""
     return bool(re.search(r"\.index\..*json$", path.name))
+
+
+def unversioned(path: Path) -> Path:
+    """Without the `-v1` that Lightning adds to a name that is taken."""
+    return path.parent / re.sub(r"-v\d+(?=\.\w+$)", "", path.name)
 
 
 def is_other_format(path: Path) -> bool:
@@ -74,16 +81,17 @@ def as_count(value: object) -> int | None:
 
 
 def numbers(name: str) -> dict[str, int]:
-    """The whole numbers in a name, each under the word before it, or else the one after it.
+    """The whole numbers in a name, each under the word before it. A date or a time is none.
 
-    >>> numbers("run2/epoch=3-step=1.5k-loss=0.25.ckpt"), numbers("7epoch.pth")
+    >>> numbers("run2/epoch=3-step=1.5k-loss=0.25.ckpt"), numbers("20260131_0930_7epoch.pth")
     ({'run': 2, 'epoch': 3, 'step': 1500}, {'epoch': 7})
     """
     found: dict[str, int] = {}
-    name = re.sub(r"(?<![a-z\d])(\d+k?)(epoch|step)s?(?![-_=]?\d)", r"\2\1", name.lower())
-    for word, digits, thousands in re.findall(r"([a-z]*)[-_=. ]?(\d+(?:\.\d+|e-\d+)*)(k\b)?", name):
-        if digits.isdecimal() or (thousands and re.fullmatch(r"\d+\.\d+", digits)):
-            number = round(float(digits) * 1000) if thousands else int(digits)
+    name = _DATE.sub(lambda date: _TIME_OF_DAY.sub("", date[4]), name.lower())
+    name = re.sub(r"(?<![a-z\d])(\d+k?)(epoch|step)s?(?![-_=]?\d)", r"\2\1", name)
+    for word, digits, unit in re.findall(r"([a-z]*)[-_=. ]?(\d+(?:\.\d+|e-\d+)*)([km]\b)?", name):
+        if digits.isdecimal() or (unit and re.fullmatch(r"\d+\.\d+", digits)):
+            number = round(Decimal(digits) * _UNITS[unit])
             found[f"{word} {len(found)}" if word in found else word] = number
     return found
 

@@ -17,7 +17,6 @@ from ema.checks import check_count, some
 Reader = Callable[[Path], LazyCheckpoint]
 
 _SHARD = re.compile(r"(consolidated\.|rank[-_]?|shard[-_]?)\d+|\d+-of-\d+")
-_VERSION = re.compile(r"-v\d+(?=\.\w+$)")  # what Lightning adds to a name that is taken
 
 
 @dataclass
@@ -47,7 +46,9 @@ def find(sources: list[Source], steps: Sequence[int] | None, reader: Reader) -> 
     notes: list[str] = []
     paths = finding.checkpoints(sources, notes)
     if runs := [path for path in paths if len(paths) > 1 and finding.is_run(path)]:
-        notes.append(f"Of each of these runs, the newest checkpoint is taken: {some(runs)}.")
+        notes.append(
+            f"Of each of these runs, the final or newest checkpoint is taken: {some(runs)}."
+        )
     checkpoints = [_newest(p, reader) if p in runs else stamps.opened(reader, p) for p in paths]
     if steps is None:
         _refuse_shards(checkpoints)
@@ -85,11 +86,16 @@ def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool)
 
 
 def _newest(run: Path, reader: Reader) -> LazyCheckpoint:
+    if final := finding.called("final", run):
+        return stamps.opened(reader, final)
     own = find([run], None, reader)
-    if own.times is None and len(own.checkpoints) > 1:
-        problem = f"{run} holds several checkpoints, and {own.why_no_steps}"
-        raise ValueError(f"{problem}; name one of them, such as {own.checkpoints[-1].path}")
-    return own.checkpoints[own.oldest_first()[-1]]
+    if own.times or len(own.checkpoints) == 1:
+        return own.checkpoints[own.oldest_first()[-1]]
+    example = own.checkpoints[-1].path
+    if last := finding.called("last", example.parent):
+        return stamps.opened(reader, last)
+    problem = f"{run} holds several checkpoints, in no known order"
+    raise ValueError(f"{problem}; name one of them, such as {example}")
 
 
 def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
@@ -140,7 +146,7 @@ def _two_of_one_step(checkpoints: list[LazyCheckpoint]) -> str | None:
         if saved.step is not None and not end_together:
             keys.append((saved.epoch, saved.step))
         if timing.is_named_by_count(saved.path.name):
-            keys.append(_VERSION.sub("", str(saved.path)))
+            keys.append(names.unversioned(saved.path))
         for key in keys:
             if (other := seen.setdefault(key, saved)) is not saved:
                 problem = f"{other.path} and {saved.path} are of one step, but their weights differ"

@@ -15,7 +15,8 @@ _TOO_FAR_FOR_EPOCHS = 500  # a run that counts epochs saves more often than this
 MAY_COUNT_EPOCHS = "the numbers in the names may count epochs or saves"
 _TOO_LARGE = "the names' numbers are too large for steps"
 
-_STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|ba)", r"e|ep|epochs?"
+_STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|it|ba)", r"e|ep|epochs?"
+_OTHER_UNITS = r"kimg|tokens|samples"
 _OF_A_RUN = r"seed|fold|run|trial|job|exp|version"
 _SETTING = r"lr|wd|bs|r|rank|size|dropout"
 _NO_COUNT = rf"{_OF_A_RUN}|{_SETTING}|v|\w*(acc|accuracy|loss|score)"
@@ -36,7 +37,7 @@ def infer(checkpoints: list[LazyCheckpoint]) -> Timing:
     stated = _of_all([saved.step for saved in checkpoints])
     epochs = _of_all([saved.epoch for saved in checkpoints]) or _column(columns, _EPOCH)
     bare = _bare_numbers(columns)
-    named = _column(columns, _STEP) or (bare if _can_only_be_steps(bare) else [])
+    named = _column(columns, _STEP) or (bare if _can_only_be_steps(bare, own_names[0]) else [])
     if _count_up(stated, epochs):
         return Timing(stated, stated)
     if _count_up(named, epochs):
@@ -107,8 +108,8 @@ def is_named_by_count(name: str) -> bool:
     return any(re.fullmatch(words, word) for word in names.numbers(name))
 
 
-def _can_only_be_steps(numbers: list[int]) -> bool:
-    if not numbers or max(numbers) > MAX_STEPS:
+def _can_only_be_steps(numbers: list[int], name: str) -> bool:
+    if not numbers or max(numbers) > MAX_STEPS or re.search(_OTHER_UNITS, name, re.I):
         return False
     return statistics.median(b - a for a, b in pairwise(sorted(numbers))) >= _TOO_FAR_FOR_EPOCHS
 
@@ -140,9 +141,9 @@ def _bare_numbers(columns: dict[str, list[int]]) -> list[int]:
     found = [
         column
         for word, column in columns.items()
-        if _all_differ(column) and not re.fullmatch(f"{_NO_COUNT}|{_EPOCH}|{_STEP}", word)
+        if not re.fullmatch(f"{_NO_COUNT}|{_EPOCH}|{_STEP}", word)
     ]
-    return found[0] if len(found) == 1 else []
+    return found[0] if len(found) == 1 and _all_differ(found[0]) else []
 
 
 def _count_up(steps: list[int], order: list[Any]) -> bool:

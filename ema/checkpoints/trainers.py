@@ -33,6 +33,8 @@ class Trainer(NamedTuple):
     """What its loader does without. By default that is told by the names."""
     settings: Places = ()
     """What the run was started with."""
+    fixed: Places = ()
+    """The settings that a resumed run keeps."""
     history: Places = ()
     """A list that only grows during a run."""
     first_step: int = 0
@@ -46,6 +48,7 @@ TRAINERS = {
         marks=("trainer_state.json",),
         step=("trainer_state.json/global_step",),
         settings=("training_args.bin", "trainer_state.json/max_steps"),
+        fixed=("training_args.bin/learning_rate", "training_args.bin/seed"),
         history=("trainer_state.json/log_history",),
     ),
     "Lightning and NeMo": Trainer(
@@ -137,9 +140,7 @@ def when_saved(checkpoint: Any) -> tuple[int | None, int | None, int | None]:
     epoch = _count(checkpoint, trainer.epoch)
     if step is not None:
         return step - trainer.first_step, epoch, None
-    with suppress(ValueError):  # an optimizer that cannot be read is no loss to an average
-        return None, epoch, _count(checkpoint, OPTIMIZERS_COUNT)
-    return None, epoch, None
+    return None, epoch, _count(checkpoint, OPTIMIZERS_COUNT)
 
 
 def look_up(value: Any, place: str) -> Any:
@@ -163,7 +164,8 @@ def content_of(path: Path) -> Any:
     if path.suffix == ".json":
         return json_files.read(path)
     if archives.can_map(path):
-        return MappedFile(path).content
+        with suppress(ValueError):  # these are no weights, so an average can do without them
+            return MappedFile(path).content
     with suppress(yaml.YAMLError):
         return yaml.safe_load(path.read_bytes()) if is_text(path) else None
     return None

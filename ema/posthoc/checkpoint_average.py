@@ -138,7 +138,11 @@ class CheckpointAverage:
         return [self._choice.stand_ins.get(key, key) for key in keys]
 
     def _check_adapters(self) -> None:
-        if kind := self._adapters.unsupported:
+        kind = self._adapters.unsupported
+        # DoRA scales the product by its length. That matters little only between close weights.
+        if self.is_soup and any("lora_magnitude_vector" in name for name in self._matched.averaged):
+            kind = kind or "DoRA"
+        if kind and len(self._read) > 1:
             problem = f"the effect of these adapters is no product of two factors ({kind})"
             if self.is_soup:
                 raise ValueError(f"{problem}, so they have no mean; {adapters.MERGE_FIRST}")

@@ -83,14 +83,10 @@ class LoraMean:
         if self.rank is None:
             return [note]
         pair, (*_, last) = next(iter(self._layers.items()))
-        assumed = ""
+        rank = f"That takes the rank {self.rank}. The adapter's alpha stays the same."
         if not last.is_scale_recorded:
-            assumed = f" Nothing records the scale, so it is taken to be {pair.convention}."
-        return [
-            note,
-            f"That takes the rank {self.rank}. Unless the output's config says so, build the model "
-            f"with this rank and the same alpha.{assumed}",
-        ]
+            rank += f" Nothing records its scale, so that is taken to be {pair.convention}."
+        return [note, rank]
 
     def _measure(self, pair: lora.Pair) -> Tensor:
         """For each rank from 0, the squared error of cutting there. Adds to `distances`."""

@@ -39,8 +39,14 @@ def main(arguments: list[str]) -> None:
         if len(runs := run_checkpoints.runs_in(options.sources)) > 1:
             outputs.check(options.output, "-o", runs, replace=None)
             _of_runs(runs, options, command)
-        else:
-            _of_checkpoints(options, command)
+            return
+        if (
+            runs
+            and len(options.sources) == 1
+            and Path(options.sources[0]).resolve() == runs[0].path
+        ):
+            run_checkpoints.refuse_too_few(runs[0])
+        _of_checkpoints(options, command)
 
 
 def _of_checkpoints(options: Namespace, command: ScoreCommand | None) -> None:
@@ -70,7 +76,7 @@ def _of_checkpoints(options: Namespace, command: ScoreCommand | None) -> None:
 def _of_runs(runs: list[Run], options: Namespace, command: ScoreCommand | None) -> None:
     if given := _flags(options, _OF_ONE_RUN):
         problem = f"{given[0]} is for the checkpoints of one run, and these are {len(runs)} runs"
-        raise UserError(f"{problem}; drop it, or give one of them, such as {runs[0]}")
+        raise UserError(f"{problem}; drop it, or give one run")
 
     import ema
     from ema.files import scratch_beside

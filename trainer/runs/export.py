@@ -58,11 +58,7 @@ def write_folder(
     """Returns how to open it, with {} for the folder. `final` is where it will be moved to."""
     model: Any = weights.new_model().get_submodule(weights.part)
     adapters.fit_rank(model, state)
-    if (library := library_of(model)) is None:
-        problem = (
-            f"the model is of none of the libraries whose folders we write ({', '.join(SAVERS)})"
-        )
-        raise UserError(f"{problem}; end -o in .safetensors or .pt")
+    library = library_for_a_folder(model)
     if merge and library != "peft":
         raise UserError("--merge is for a PEFT model, and this one has no adapters; drop it")
     # transformers' pipeline would open such an adapter with its base's labels.
@@ -91,6 +87,15 @@ def write_folder(
         listed = carried | {"files": sorted(_files(folder))}
         (folder / metadata.FILE).write_text(json.dumps(listed, indent=2) + "\n")
     return opening
+
+
+def library_for_a_folder(model: torch.nn.Module) -> str:
+    if (library := library_of(model)) is None:
+        problem = (
+            f"the model is of none of the libraries whose folders we write ({', '.join(SAVERS)})"
+        )
+        raise UserError(f"{problem}; end -o in .safetensors or .pt")
+    return library
 
 
 def _replace_model(folder: Path, path: Path) -> None:

@@ -14,7 +14,7 @@ from trainer import console
 from trainer.errors import UserError
 from trainer.runs import adapters, comparison, export
 from trainer.runs.weights import State, Weights
-from trainer.store import metadata, splits
+from trainer.store import metadata, outputs, splits
 from trainer.store.run import Run
 
 
@@ -41,6 +41,10 @@ class RunIngredients:
             self._add(weights, state, scratch / f"{len(self.checkpoints)}.safetensors")
         if len(self.checkpoints) < 2:
             raise UserError("fewer than two of the runs have these weights; give more runs")
+        if output.suffix not in outputs.FILES:  # so that a refusal comes before any score
+            export.library_for_a_folder(
+                self.weights.evaluator.model.get_submodule(self.weights.part)
+            )
         console.say("")
 
     @property

@@ -56,6 +56,15 @@ def runs_in(sources: list[str]) -> list[Run]:
     return list(runs.values())
 
 
+def refuse_too_few(run: Run) -> None:
+    if len([path for path in run.path.glob("checkpoints/step-*") if _is_ours(path)]) > 1:
+        return
+    fix = "train with a lower checkpoint.every and a higher checkpoint.keep"
+    if (run.path / "snapshots").is_dir():
+        fix = f"give {run}/snapshots, or run {run.command('posthoc')}"
+    raise UserError(f"{run} has fewer than two checkpoints; {fix}")
+
+
 def run_of(checkpoint: Path) -> Path | None:
     run = checkpoint.absolute().parent.parent
     return run if (run / "run.json").is_file() and _is_ours(checkpoint) else None

@@ -83,12 +83,17 @@ def _score_in(printed: str, metric: str | None) -> tuple[str, float]:
 
 
 def _named(metric: str, reports: list[str]) -> float:
-    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})", re.I)
+    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})([,/]\d)?", re.I)
     for report in reversed(reports):
         if metric in (figures := _in_object(report)):
             return figures[metric]
         if not figures and (found := pattern.findall(report)):
-            return float(found[-1])
+            number, more = found[-1]
+            if more:  # as in 4,500 or 0,9 or 90/100
+                raise UserError(
+                    f"--score printed {report[:200]!r}; make it print {metric} as a plain number"
+                )
+            return float(number)
     seen = [name for report in reports[-5:] for name in _in_object(report) or _in_line(report)]
     known = ", ".join(dict.fromkeys(filter(None, seen)))
     fix = f"use one of {known}" if known else f"make it print a line such as '{metric}: 0.3'"

@@ -32,6 +32,8 @@ def value(average):
         ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
         ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
         ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
+        ("step_500k.pt step_1M.pt step_1.5M.pt", [500_000, 1_000_000, 1_500_000]),
+        ("snap-002000kimg.pt snap-004000kimg.pt", None),
         ("checkpoint44.pt checkpoint45.pt", None),
         ("model_100.pt model_200.pt", None),
         ("checkpoints/checkpoint_0/model.bin checkpoints/checkpoint_1/model.bin", None),
@@ -89,6 +91,7 @@ def test_the_optimizers_count_is_the_step_unless_it_restarts(restarts, steps):
     "names",
     [
         "epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt",
+        "model_20261230_090000.pt model_20261230_180000.pt model_20261231_030000.pt",
         "e0_it8.pt e0_it90.pt e1_it2.pt",
         "2025-12-31_23-10/w.pt 2026-01-01_08-05/w.pt 2026-01-01_09-00/w.pt",
     ],
@@ -98,11 +101,12 @@ def test_the_last_is_the_newest_in_whatever_order_they_come(names):
 
 
 @pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
-def test_an_order_is_never_made_up(option):
-    paths = saved_as("loss=0.9.pt loss=0.5.pt loss=0.3.pt")
+@pytest.mark.parametrize("names", ["loss=0.9.pt loss=0.5.pt", "12-31-2026.pt 01-01-2027.pt"])
+def test_an_order_is_never_made_up(option, names):
+    paths = saved_as(names)
     with pytest.raises(ValueError, match="the order is unknown"):
         ema.average_checkpoints(".", **option)
-    assert ema.average_checkpoints(paths, steps=[1, 2, 3], **option).paths[-1] == paths[-1]
+    assert ema.average_checkpoints(paths, steps=[1, 2], **option).paths[-1] == paths[-1]
 
 
 def test_saves_at_epochs_and_at_steps_are_ordered_together():
@@ -126,6 +130,7 @@ def test_two_models_in_one_folder_are_not_mixed():
         ("0/checkpoints/last.pt 1/checkpoints/last.pt 2/checkpoints/last.pt", (3, 4, 5)),
         ("0/model.pt 1/model.pt 2/model.pt", (4, 4, 3)),
         ("qwen2-math/step-5.pt qwen2-code/step-8.pt", (5, 8)),
+        ("baseline.pt lr1e-3.pt lr3e-4.pt lr0.1_ema.pt", (1, 2, 3, 4)),
         ("adam.pt sgd.pt lion.pt", (4, 4, 3)),
         ("adam_seed0.pt adam_seed1.pt sgd_seed0.pt sgd_seed1.pt", (1, 2, 3, 4)),
     ],
@@ -141,6 +146,7 @@ def test_sources_that_are_ingredients(names, steps):
     "names",
     [
         "net_lr0.001_1.pt net_lr0.001_2.pt net_lr0.001_3.pt",
+        "model.ckpt model-v1.ckpt model-v2.ckpt",
         "checkpoint-5/model.pt best/model.pt checkpoint-15/model.pt",
     ],
 )
@@ -170,6 +176,20 @@ def test_copies_and_averages_beside_a_series_are_left_out():
     average = ema.average_checkpoints(".")
     assert average.paths == paths[:2] and "best-1.pt, best-2.pt" in average.notes[0]
     assert ema.average_checkpoints("best-*").paths == paths[2:4]
+
+
+def test_a_number_in_the_models_name_makes_no_series():
+    paths = saved_as("resnet50_e1.pt resnet50_e2.pt resnet50_final.pt mean_2.pt")
+    assert ema.average_checkpoints(".").paths == paths[:2]
+    paths = saved_as("x/model.ckpt x/model-v1.ckpt x/model-v2.ckpt", at_steps(1, 2, 3))
+    assert ema.average_checkpoints("x").paths == paths
+
+
+@pytest.mark.parametrize("inside", ["best.pt last.pt", "checkpoint-9/model.pt final/model.pt"])
+def test_a_run_gives_its_final_model(inside):
+    saved_as(" ".join(f"{run}/{name}" for run in "ab" for name in inside.split()))
+    average = ema.average_checkpoints(".")
+    assert list(average.weights) == ["weight"] and value(average) == 2
 
 
 def test_lightnings_folder_of_logs():
@@ -219,8 +239,8 @@ def test_a_run_that_wrote_over_the_start_of_another():
 def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
     import transformers
 
-    def train(steps, resume=None):
-        saving = {"save_steps": 1, "logging_steps": logging_steps, "report_to": "none"}
+    def train(steps, resume=None, **saving):
+        saving |= {"save_steps": 1, "logging_steps": logging_steps, "report_to": "none"}
         arguments = transformers.TrainingArguments("run", max_steps=steps, use_cpu=True, **saving)
         model = transformers.AutoModelForCausalLM.from_pretrained(tiny_lm)
         data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(32).view(8, 4)]

@@ -47,6 +47,7 @@ def assert_is_the_mean(found, each, coefficients):
         assert (effect - mean).norm() < 0.01 * mean.norm(), name
 
 
+@pytest.mark.filterwarnings("error:.*starting point")
 @pytest.mark.parametrize("safe", [True, False])
 @pytest.mark.parametrize(
     "configs",
@@ -167,14 +168,14 @@ def _adapter_mixin():
     return PeftAdapterMixin
 
 
-def test_adapters_without_a_mean_are_no_soup(tmp_path, base):
+@pytest.mark.parametrize("kind", [{"init_lora_weights": "pissa"}, {"use_dora": True}])
+def test_adapters_without_a_mean_are_no_soup(tmp_path, base, kind):
     for name in "ab":
-        adapted(base, target_modules=["first"], init_lora_weights="pissa").save_pretrained(
-            tmp_path / name
-        )
-    with pytest.raises(ValueError, match=r"init_lora_weights=pissa.* merge each adapter"):
+        adapted(base, target_modules=["first"], **kind).save_pretrained(tmp_path / name)
+    with pytest.raises(ValueError, match=r"no product of two factors.* merge each adapter"):
         ema.average_checkpoints(tmp_path)
-    assert "averaged on its own" in str(ema.average_checkpoints(tmp_path, steps=[1, 2]).notes)
+    (average := ema.average_checkpoints(tmp_path, steps=[1, 2])).save(tmp_path / "out")
+    assert "averaged" in str(average.notes) and "within" not in str(average.notes)
 
 
 def test_adapters_of_different_bases_get_a_warning(tmp_path, base):

@@ -128,7 +128,8 @@ def test_the_winner_is_written_once(cli, line):
 
 
 def test_a_folder_of_snapshots(cli):
-    cli.train("run", "+ema=posthoc ema.snapshot_every=3")
+    cli.train("run", "+ema=posthoc ema.snapshot_every=3 checkpoint.keep=1")
+    assert "give run/snapshots" in cli.fails("average run -o out.safetensors")
     assert "Predicted error" in cli("average run/snapshots --decay 0.9 -o out.safetensors")
     assert_same(load_file("out.safetensors"), ema.posthoc.reconstruct("run/snapshots", 0.9).weights)
 

@@ -40,6 +40,8 @@ def read(printed, direction=None, metric=None):
         ("91.2% accuracy", None, (91.2, "max")),
         ("batch 2 loss 0.9\n12:30:01 INFO Test: loss=1.5 (500 samples)", "loss", (1.5, "min")),
         ("│ test_acc │ 0.9 │\n│ test_loss │ 0.3 │\n└──┘", "test_acc", (0.9, "max")),
+        ("loss: 0.1\nloss: 0.9 +/- 0.01", "loss", (0.9, "min")),
+        ("* Acc@1 10.0 Acc@5 90", "Acc@1", (10, "max")),
         ("loss: inf", None, (math.inf, "min")),
     ],
 )
@@ -61,6 +63,9 @@ def test_any_other_needs_the_direction(printed):
     [
         ("0.91\nEvaluated 500 samples", None, "make it print one number"),
         ("loss 0,31", None, "make it print one number"),
+        ("perplexity: 4,500.0", "perplexity", "as a plain number"),
+        ("Accuracy: 1000/10000 (10%)", "Accuracy", "as a plain number"),
+        ("loss: 0.1\nloss: 0,9", "loss", "as a plain number"),
         ("", None, "make it print one number"),
         ("model-7b", None, "make it print one number"),
         ("loss 0.3, accuracy 0.9", None, "loss, accuracy; choose one with --metric"),
