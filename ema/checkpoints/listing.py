@@ -13,7 +13,7 @@ MAIN_LABELS = ("model", "diffusion_pytorch_model", "adapter_model")
 """What transformers, diffusers and PEFT call a folder's weights."""
 
 _SETTINGS = "training_args.bin"  # a pickle of transformers, which holds no weights
-_NOT_OF_THE_MODEL = re.compile(r"\..*|checkpoint-.+|runs|wandb")
+_NOT_OF_THE_MODEL = re.compile(r"\..*|checkpoint-.+|checkpoints|runs|wandb")
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The LoRA layers in some checkpoints, with the scale of each, and whether they have a mean."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,10 @@ from ema.checkpoints import lora
 from ema.checkpoints.base import LazyCheckpoint
 from ema.checkpoints.lazy import LazyTensor
 from ema.checkpoints.safetensors_file import SafetensorsFile, is_safetensors
+from ema.checks import some
 from ema.posthoc.matching import Matched
 
-MERGE_FIRST = "merge each adapter into its model, and average those"
+_MERGE_FIRST = "merge each adapter into its model, and average those"
 
 
 @dataclass(frozen=True)
@@ -40,34 +42,56 @@ class Source:
 class Adapters:
     """No factor is read yet.
 
+    Adapters whose effect is no product of two factors have no mean. One run's lie so close together
+    that the mean of each tensor will do, but a soup of them is refused.
+
     Attributes:
-        layers: empty if there are none, or if they are `unsupported`.
-        unsupported: what makes their effect other than a product of two factors.
+        layers: those whose effects are to be averaged.
         config: the last checkpoint's settings, as far as it has any.
     """
 
-    def __init__(self, checkpoints: Sequence[LazyCheckpoint], matched: Matched) -> None:
-        self._checkpoints, self._tensors = checkpoints, matched.sources
+    def __init__(self, checkpoints: Sequence[LazyCheckpoint], matched: Matched, is_soup: bool):
+        self._checkpoints, self._tensors, self._is_soup = checkpoints, matched.sources, is_soup
         self._configs: dict[object, Mapping[str, Any]] = {}
         names = matched.sources.keys() if len(checkpoints) > 1 else set()
         pairs = [pair for pair in lora.pairs(names) if {pair.down, pair.up} <= matched.averaged]
         self.layers = {pair: self._sources(pair) for pair in pairs}
         self.config = next(reversed(self._configs.values()), {})
-        kinds = (lora.unsupported(names, config) for config in [{}, *self._configs.values()])
-        self.unsupported = next(filter(None, kinds), None)
+        self.notes: list[str] = []
+        kind = self._other_kind(names)
+        problem = f"the effect of these adapters is no product of two factors ({kind})"
+        if kind and is_soup:
+            raise ValueError(f"{problem}, so they have no mean; {_MERGE_FIRST}")
+        for pair, sources in self.layers.items():
+            _check_shapes(pair, sources, any_rank=not kind)
+        if kind:
+            self.layers, self.notes = {}, [f"Each tensor is averaged on its own, as {problem}."]
+        named = (config.get("base_model_name_or_path") for config in self._configs.values())
+        if len(bases := dict.fromkeys(filter(None, named))) > 1:
+            problem = f"the adapters name different base models ({some(bases)})"
+            warnings.warn(f"{problem}; their mean is useless unless those are one", stacklevel=4)
+
+    def check_error(self, error: float) -> None:
+        """That of the mean effect, which is large only if the rank had to stay."""
+        if error <= 0.01:
+            return
+        problem = (
+            "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank the "
+            f"effect is up to {error:.0%} off the mean effect"
+        )
+        if self._is_soup:
+            raise ValueError(f"{problem}; {_MERGE_FIRST}")
+        warnings.warn(f"{problem}; to avoid that, {_MERGE_FIRST}", stacklevel=2)
+
+    def _other_kind(self, names: Collection[str]) -> str | None:
+        # DoRA scales the product by its length, which hardly changes between close weights.
+        if self._is_soup and any("lora_magnitude_vector" in name for name in names):
+            return "DoRA"
         for pair, sources in self.layers.items():
             if not all(source.is_a_product for source in sources):
-                self.unsupported = f"the shape of {pair.up}"
-        for pair, sources in self.layers.items():
-            self._check_shapes(pair, sources)
-        if self.unsupported:
-            self.layers = {}
-
-    @property
-    def bases(self) -> list[str]:
-        """The models that the configs name as theirs."""
-        named = (config.get("base_model_name_or_path") for config in self._configs.values())
-        return list(dict.fromkeys(filter(None, named)))
+                return f"the shape of {pair.up}"
+        configs = [{}, *self._configs.values()]
+        return next(filter(None, (lora.unsupported(names, config) for config in configs)), None)
 
     def _sources(self, pair: lora.Pair) -> list[Source]:
         sources = []
@@ -87,14 +111,15 @@ class Adapters:
             self._configs[key] = checkpoint.lora_config or lora.config_for(pair.layer, file, header)
         return self._configs[key]
 
-    def _check_shapes(self, pair: lora.Pair, sources: list[Source]) -> None:
-        """Only the rank may differ, and only if the scale that goes with it is known."""
-        last = sources[-1]
-        for each in sources:
-            sides = [(one.down.like.shape[1:], len(one.up.like)) for one in (each, last)]
-            is_known = (each.is_scale_recorded and last.is_scale_recorded) or pair.convention == "1"
-            if sides[0] != sides[1] or (
-                each.rank != last.rank and (self.unsupported or not is_known)
-            ):
-                problem = f"{pair.down} or its pair has another shape in {each.down.path}"
-                raise ValueError(f"{problem} than in {last.down.path}; {MERGE_FIRST}")
+
+def _check_shapes(pair: lora.Pair, sources: list[Source], any_rank: bool) -> None:
+    """Only the rank may differ, and only if the scale that goes with it is known."""
+    any_rank &= pair.convention == "1" or all(source.is_scale_recorded for source in sources)
+
+    def shape(source: Source) -> object:
+        return source.down.like.shape[1:], len(source.up.like), any_rank or source.rank
+
+    for source in sources:
+        if shape(source) != shape(last := sources[-1]):
+            problem = f"{pair.down} or its pair has another shape in {source.down.path}"
+            raise ValueError(f"{problem} than in {last.down.path}; {_MERGE_FIRST}")

@@ -70,17 +70,16 @@ class CheckpointAverage:
         self._last = self._read[-1]
         self._choice = choice = sets.choose(self._last, self._read[0], wanted)
         with stamps.unchanged(self._read):
-            self._matched = matching.match(
-                self._read, set(self._sources_of(choice.weights.values()))
-            )
-            self._adapters = adapters.Adapters(self._read, self._matched)
-        self.notes = list(dict.fromkeys(found.notes + self._last.notes + choice.notes))
+            needed = set(self._sources_of(choice.weights.values()))
+            self._matched = matching.match(self._read, needed)
+            self._adapters = adapters.Adapters(self._read, self._matched, self.is_soup)
+        notes = [*found.notes, *self._last.notes, *choice.notes, *self._adapters.notes]
+        self.notes = list(dict.fromkeys(notes))
         if unmatched := set(self._matched.unmatched) & set(self._sources_of(self._last.keys())):
             listed = some(sorted(unmatched))
             self.notes.append(f"Not in every checkpoint, and so taken from the last: {listed}.")
         if lost := self._matched.not_in_the_last:
             self.notes.append(f"Left out, as the last checkpoint lacks them: {some(lost, 3)}.")
-        self._check_adapters()
         self._error: float | None = None
 
     @cached_property
@@ -137,22 +136,6 @@ class CheckpointAverage:
     def _sources_of(self, keys: Iterable[str]) -> list[str]:
         return [self._choice.stand_ins.get(key, key) for key in keys]
 
-    def _check_adapters(self) -> None:
-        kind = self._adapters.unsupported
-        # DoRA scales the product by its length. That matters little only between close weights.
-        if self.is_soup and any("lora_magnitude_vector" in name for name in self._matched.averaged):
-            kind = kind or "DoRA"
-        if kind and len(self._read) > 1:
-            problem = f"the effect of these adapters is no product of two factors ({kind})"
-            if self.is_soup:
-                raise ValueError(f"{problem}, so they have no mean; {adapters.MERGE_FIRST}")
-            self.notes.append(f"Each tensor is averaged on its own, as {problem}.")
-        if len(bases := self._adapters.bases) > 1:
-            problem = f"the adapters name different base models ({some(bases)})"
-            warnings.warn(
-                f"{problem}; their average means nothing unless those are one", stacklevel=4
-            )
-
     @cached_property
     def _lora(self) -> lora_mean.LoraMean | None:
         used = set(self._sources_of(self._last.keys()))
@@ -160,18 +143,12 @@ class CheckpointAverage:
         if not layers:
             return None
         mean = lora_mean.LoraMean(layers, self.coefficients[self._used])
-        if mean.error > 2 * lora_mean.MAX_ERROR:
-            problem = (
-                "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank "
-                f"the effect is up to {mean.error:.0%} off the mean effect"
-            )
-            if self.is_soup:
-                raise ValueError(f"{problem}; {adapters.MERGE_FIRST}")
-            warnings.warn(f"{problem}; to avoid that, {adapters.MERGE_FIRST}", stacklevel=2)
+        self._adapters.check_error(mean.error)
         self.notes += mean.notes(self._adapters.config)
         return mean
 
     def _resized(self) -> Resized:
+        """All LoRA's factors if their rank changes, and else none."""
         factors, keys = self._lora.factors if self._lora else {}, self._last.keys()
         sources = zip(keys, self._sources_of(keys), strict=True)
         likes = {key: factors[source].like for key, source in sources if source in factors}

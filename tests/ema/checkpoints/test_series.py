@@ -254,6 +254,10 @@ def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
         ValueError, match=r"different runs .* run/checkpoint-1 run/checkpoint-2; or"
     ):
         ema.average_checkpoints("run")
+    train(2, learning_rate=0.1)
+    written_in_order(sorted(Path("run").iterdir()))  # as in a copy
+    with pytest.raises(ValueError, match="different runs"):
+        ema.average_checkpoints("run")
 
 
 @pytest.mark.parametrize("inner", ["/model.pt", ".pt"])
