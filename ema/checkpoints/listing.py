@@ -12,6 +12,7 @@ from ema.checkpoints.distributed import is_distributed
 MAIN_LABELS = ("model", "diffusion_pytorch_model", "adapter_model")
 """What transformers, diffusers and PEFT call a folder's weights."""
 
+_OF_FSDP = ("model_fsdp", "model_fsdp_0")  # Accelerate's copy of the model, to resume from
 _SETTINGS = "training_args.bin"  # a pickle of transformers, which holds no weights
 _NOT_OF_THE_MODEL = re.compile(r"\..*|checkpoint-.+|checkpoints|runs|wandb")
 
@@ -62,6 +63,8 @@ def list_folder(folder: Path) -> Listing:
         alike.sort(key=lambda path: (".safetensors" not in path.name, path.name))
         listing.parts[label] = alike[0]
         listing.other_copies += alike[1:]
+    if listing.parts.keys() & MAIN_LABELS:
+        listing.other_copies += [listing.parts.pop(each) for each in _OF_FSDP if each in copies]
     known = [folder / place for place in trainer.weights]
     listing.known_main = [label for label, part in listing.parts.items() if part in known]
     return listing

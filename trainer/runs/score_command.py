@@ -13,7 +13,7 @@ import yaml
 from trainer.config.values import direction_of
 from trainer.errors import UserError, as_config_error
 
-_NUMBER = r"(?<![\w.@-])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)(?![\w-])"
+_NUMBER = r"(?<![\w.@-])[-+]?(?>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)(?![\w-])"
 # Colours, and what torch and numpy print around a number.
 _DRESSING = re.compile(
     r"\x1b\[[\d;]*m|(tensor|np\.float\d+|array)\(\[?|, (device|dtype|grad_fn)=[^,)]+"

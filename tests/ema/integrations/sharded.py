@@ -7,6 +7,7 @@ import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
@@ -173,6 +174,10 @@ def check_transformers(folder, strategy, make):
     dist.barrier()
     saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "averaged")
     by_hand.check(saved.state_dict())
+    mean = ema.average_checkpoints(folder / "checkpoint-*")
+    files = [load_file(path / "model.safetensors") for path in mean.paths]
+    expected = {name: sum(file[name] for file in files) / len(files) for name in files[0]}
+    torch.testing.assert_close(mean.weights, expected)
     trainer.save_model(folder / "raw")
     dist.barrier()
     by_hand.check(torch.load(folder / "raw/ema.pt")["averages"]["ema-0.9"])

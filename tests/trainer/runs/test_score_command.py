@@ -66,6 +66,7 @@ def test_any_other_needs_the_direction(printed):
         ("perplexity: 4,500.0", "perplexity", "as a plain number"),
         ("Accuracy: 1000/10000 (10%)", "Accuracy", "as a plain number"),
         ("loss: 0.1\nloss: 0,9", "loss", "as a plain number"),
+        ("loss: 1.35x", None, "make it print one number"),
         ("", None, "make it print one number"),
         ("model-7b", None, "make it print one number"),
         ("loss 0.3, accuracy 0.9", None, "loss, accuracy; choose one with --metric"),
