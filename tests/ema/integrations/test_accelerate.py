@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.state import GradientState
 from timm.optim import Lookahead
 
 import ema
@@ -95,6 +96,7 @@ def test_the_average_sees_the_weights_after_the_wrappers_whole_step(wrap):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_wrapped_optimizer_takes_a_scheduler_and_can_be_copied(duplicate):
+    GradientState._reset_state()  # all share it, and an earlier Trainer leaves its loader there
     model = net()
     optimizer = Accelerator(cpu=True).prepare(torch.optim.SGD(model.parameters(), 0.1))
     avg = ema.OptimizerEMA(optimizer, model, 0.5)
