@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,8 @@ _FACTORS = {
     "lora.down": "lora.up",  # diffusers, before it used PEFT
 }
 _FIRST = re.compile(rf"(.*?)(?<![^./])({'|'.join(map(re.escape, _FACTORS))})((\..*)?)")
+# The starts of the names in a diffusion model's adapter. GPT-2's layers are in `transformer.h`.
+_OF_DIFFUSION = re.compile(r"(unet|transformer(?!\.h\.)|text_encoder\w*|diffusion_model)\.")
 _NOT_A_PRODUCT = re.compile(r"\b(hada_w|lokr_w|lora_E\b|lora_mid\b|vera_lambda|lora_B\b.*bias$)")
 # With these starts, loading an adapter changes its base in a way that depends on the rank.
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|astra|lora_ga")
@@ -37,8 +39,8 @@ class Pair(NamedTuple):
     """With a dot at its end."""
     alpha: str | None
     """kohya's files store it beside the factors."""
-    convention: Literal["alpha / rank", "1"] | None
-    """The scale that goes with these names, where nothing records it."""
+    is_of_diffusion: bool
+    """Such files are loaded without a config, with the scale 1 unless they record another."""
 
 
 def pairs(names: Collection[str]) -> list[Pair]:
@@ -47,22 +49,17 @@ def pairs(names: Collection[str]) -> list[Pair]:
         if "lora" in name and (match := _FIRST.fullmatch(name)):
             layer, first, rest = match[1], match[2], match[3]
             if (up := layer + _FACTORS[first] + rest) in names:
-                alpha = (
-                    f"{layer}alpha" if f"{layer}alpha" in names and first == "lora_down" else None
-                )
-                found.append(Pair(name, up, layer, alpha, _convention(layer, first, rest, names)))
+                of_diffusion = rest == ".weight" and _is_of_diffusion(layer, first, names)
+                has_alpha = f"{layer}alpha" in names and (of_diffusion or first == "lora_down")
+                alpha = f"{layer}alpha" if has_alpha else None
+                found.append(Pair(name, up, layer, alpha, of_diffusion))
     return found
 
 
-def _convention(
-    layer: str, first: str, rest: str, names: Collection[str]
-) -> Literal["alpha / rank", "1"] | None:
-    has_peft_names = "base_model." in layer or f"{layer}base_layer.weight" in names
-    if has_peft_names or rest not in ("", ".weight"):  # the rest has the adapter's name
-        return "alpha / rank"
+def _is_of_diffusion(layer: str, first: str, names: Collection[str]) -> bool:
     if any(name.startswith(layer) and not re.search(r"lora[_.]|alpha$", name) for name in names):
-        return None  # a model's own code scales it
-    return "1" if rest and first != "lora_a" else "alpha / rank"  # diffusers; loralib and torchtune
+        return False  # it is part of a whole model, whose own code scales it
+    return "down" in first or bool(_OF_DIFFUSION.match(layer.rpartition("/")[2]))
 
 
 def unsupported(names: Collection[str], config: Mapping[str, Any]) -> str | None:
@@ -85,13 +82,13 @@ def config_for(layer: str, file: Path, header: Mapping[str, str]) -> Mapping[str
 
 
 def scale(pair: Pair, rank: int, config: Mapping[str, Any], alpha: float | None) -> float:
-    """`alpha` is the one beside the factors, if any. One that nothing tells is taken to be 1."""
+    """`alpha` is the one beside the factors, if any. Without any alpha, the scale is 1."""
     if alpha is None and "lora_alpha" in config:
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (a for name, a in patterns if re.fullmatch(rf"(.*[./])?({name})\.", pair.layer))
         alpha = next(own, config["lora_alpha"])
     if alpha is None:
-        return 1.0 if pair.convention == "1" else 1 / rank
+        return 1.0
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
@@ -108,5 +105,6 @@ def updated_header(header: Mapping[str, str], resized: Mapping[str, Tensor]) -> 
 
 def _with_rank(config: Mapping[str, Any], resized: Mapping[str, Tensor]) -> dict[str, Any]:
     """All layers have one rank once any is resized."""
-    new = {"r": len(resized[pairs(resized)[0].down]), "rank_pattern": {}}
+    name, factor = next(iter(resized.items()))  # a shard may hold one factor of a pair
+    new = {"r": factor.shape[0 if _FIRST.fullmatch(name) else 1], "rank_pattern": {}}
     return {key: new.get(key.rpartition(".")[2], value) for key, value in config.items()}

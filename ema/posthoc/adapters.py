@@ -15,6 +15,9 @@ from ema.checks import some
 from ema.posthoc.matching import Matched
 
 _MERGE_FIRST = "merge each adapter into its model, and average those"
+_TELL_THE_SCALE = (
+    f"put PEFT's {lora.CONFIG}, with their lora_alpha, beside the files, or {_MERGE_FIRST}"
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class Source:
     down: LazyTensor
     up: LazyTensor
     scale: Callable[[int], float]
-    """For a rank."""
-    is_scale_recorded: bool
+    """For a rank. It is 1 if it is unknown, and the rank must then stay."""
+    is_scale_known: bool
 
     @property
     def rank(self) -> int:
@@ -35,7 +38,7 @@ class Source:
     def is_a_product(self) -> bool:
         """Whether the shapes are those of `up @ down`. Some code keeps both factors transposed."""
         inputs, outputs = self.down.like.shape[1:].numel(), len(self.up.like)
-        is_turned = not self.is_scale_recorded and self.rank > max(inputs, outputs)
+        is_turned = not self.is_scale_known and self.rank > max(inputs, outputs)
         return self.up.like.shape[1:].numel() == self.rank and not is_turned
 
 
@@ -80,8 +83,8 @@ class Adapters:
             f"effect is up to {error:.0%} off the mean effect"
         )
         if self._is_soup:
-            raise ValueError(f"{problem}; {_MERGE_FIRST}")
-        warnings.warn(f"{problem}; to avoid that, {_MERGE_FIRST}", stacklevel=2)
+            raise ValueError(f"{problem}; {_TELL_THE_SCALE}")
+        warnings.warn(f"{problem}; to avoid that, {_TELL_THE_SCALE}", stacklevel=2)
 
     def _other_kind(self, names: Collection[str]) -> str | None:
         # DoRA scales the product by its length, which hardly changes between close weights.
@@ -101,7 +104,8 @@ class Adapters:
             if pair.alpha in checkpoint.weights:
                 stored = float(checkpoint.weights[pair.alpha].load())
             scale = partial(lora.scale, pair, config=config, alpha=stored)
-            sources.append(Source(down, up, scale, stored is not None or "lora_alpha" in config))
+            is_known = stored is not None or "lora_alpha" in config or pair.is_of_diffusion
+            sources.append(Source(down, up, scale, is_known))
         return sources
 
     def _config(self, checkpoint: LazyCheckpoint, pair: lora.Pair, file: Path) -> Mapping[str, Any]:
@@ -114,12 +118,17 @@ class Adapters:
 
 def _check_shapes(pair: lora.Pair, sources: list[Source], any_rank: bool) -> None:
     """Only the rank may differ, and only if the scale that goes with it is known."""
-    any_rank &= pair.convention == "1" or all(source.is_scale_recorded for source in sources)
 
     def shape(source: Source) -> object:
         return source.down.like.shape[1:], len(source.up.like), any_rank or source.rank
 
+    last = sources[-1]
     for source in sources:
-        if shape(source) != shape(last := sources[-1]):
+        if shape(source) != shape(last):
             problem = f"{pair.down} or its pair has another shape in {source.down.path}"
             raise ValueError(f"{problem} than in {last.down.path}; {_MERGE_FIRST}")
+        is_unlike = source.rank != last.rank or source.is_scale_known != last.is_scale_known
+        if is_unlike and not (source.is_scale_known and last.is_scale_known):
+            silent, other = (last, source) if source.is_scale_known else (source, last)
+            problem = f"{silent.down.path} does not tell LoRA's scale, so it cannot be weighed"
+            raise ValueError(f"{problem} against {other.down.path}; {_TELL_THE_SCALE}")

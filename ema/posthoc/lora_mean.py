@@ -53,9 +53,7 @@ class LoraMean:
         lost = {pair: self._measure(pair) for pair in layers}
         own = {pair: sources[-1].rank for pair, sources in layers.items()}
         needed = {pair: int((tail > MAX_ERROR**2 * tail[0]).sum()) for pair, tail in lost.items()}
-        can_grow = all(
-            pair.convention or each[-1].is_scale_recorded for pair, each in layers.items()
-        )
+        can_grow = all(sources[-1].is_scale_known for sources in layers.values())
         self.rank = None
         if can_grow and any(needed[pair] > own[pair] for pair in layers):
             self.rank = max(*needed.values(), *own.values())
@@ -80,13 +78,11 @@ class LoraMean:
         )
         if config.get("use_dora"):
             note = "DoRA's directions and magnitudes are each averaged, and not their product."
-        if self.rank is None:
-            return [note]
-        pair, (*_, last) = next(iter(self._layers.items()))
-        rank = f"That takes the rank {self.rank}. The adapter's alpha stays the same."
-        if not last.is_scale_recorded:
-            rank += f" Nothing records its scale, so that is taken to be {pair.convention}."
-        return [note, rank]
+        if self.rank is not None:
+            return [note, f"That takes the rank {self.rank}. Its other settings stay the same."]
+        if not all(sources[-1].is_scale_known for sources in self._layers.values()):
+            return [note, "Nothing records LoRA's scale, so all are taken to have the same."]
+        return [note]
 
     def _measure(self, pair: lora.Pair) -> Tensor:
         """For each rank from 0, the squared error of cutting there. Adds to `distances`."""

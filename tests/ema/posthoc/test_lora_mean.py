@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -10,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ema
+from ema.checkpoints import open_checkpoint
+from tests.ema.checkpoints.kinds import index_of_shards
 
 
 class Net(nn.Module):
@@ -81,15 +84,35 @@ def test_checkpoints_that_lie_close_keep_their_rank_and_config(tmp_path, base):
     assert configs[0] == configs[1] and average.reliable
 
 
-def test_adapters_inside_a_models_checkpoint_need_only_the_new_rank(tmp_path, base):
-    models = [adapted(base, r=2, lora_alpha=6) for _ in range(2)]
-    for name, model in zip("ab", models, strict=True):
-        torch.save({"state_dict": model.state_dict(), "epoch": 3}, tmp_path / f"{name}.ckpt")
-    (average := ema.average_checkpoints(tmp_path)).save(tmp_path / "out.ckpt")
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}])
+def test_adapters_inside_a_models_checkpoint_need_their_config(tmp_path, base, options):
+    models = [adapted(base, r=2, lora_alpha=alpha, **options) for alpha in (20, 6)]
+    paths = [tmp_path / name / "last.ckpt" for name in "ab"]
+    for path, model in zip(paths, models, strict=True):
+        path.parent.mkdir()
+        torch.save({"state_dict": model.state_dict(), "epoch": 3}, path)
+    for path, model in zip(paths, models, strict=True):
+        with pytest.raises(ValueError, match=r"not tell LoRA's scale.* adapter_config.json"):
+            ema.average_checkpoints(paths).save(tmp_path / "out.ckpt")
+        model.peft_config["default"].save_pretrained(path.parent)
+    (average := ema.average_checkpoints(paths)).save(tmp_path / "out.ckpt")
     assert "the rank 4." in str(average.notes)
     for state in (torch.load(tmp_path / "out.ckpt")["state_dict"], average.weights):
-        (model := adapted(base, r=4, lora_alpha=6)).load_state_dict(state)
+        (model := adapted(base, r=4, lora_alpha=6, **options)).load_state_dict(state)
         assert_is_the_mean(effects(model, base), [effects(m, base) for m in models], [0.5, 0.5])
+
+
+def test_a_pair_that_lies_in_two_shards(tmp_path):
+    files = []
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        files.append({"q.lora_A.weight": torch.randn(2, 9), "q.lora_B.weight": torch.randn(7, 2)})
+        peft.LoraConfig(r=2, lora_alpha=2).save_pretrained(folder)
+        index_of_shards(SimpleNamespace(state_dict=files[-1].copy), folder)
+    ema.average_checkpoints(tmp_path).save(tmp_path / "out")
+    rank = peft.LoraConfig.from_pretrained(tmp_path / "out").r
+    out = open_checkpoint(tmp_path / "out").load()
+    found, *each = ({"q": f["q.lora_B.weight"] @ f["q.lora_A.weight"]} for f in [out, *files])
+    assert_is_the_mean({"q": found["q"] * 2 / rank}, each, [0.5, 0.5])
 
 
 def own_models(folder, names, shapes, spread):
@@ -123,16 +146,25 @@ def test_factors_that_are_kept_transposed_are_not_taken_for_a_product(tmp_path):
     torch.testing.assert_close(ema.average_checkpoints(tmp_path).weights, mean)
 
 
-def test_kohyas_files_in_bfloat16(tmp_path):
+@pytest.mark.parametrize(
+    ("layer", "first", "second", "has_alpha"),
+    [
+        ("lora_unet_q", "lora_down", "lora_up", True),  # kohya's scripts
+        ("diffusion_model.q", "lora_A", "lora_B", True),
+        ("transformer.q", "lora_A", "lora_B", False),
+    ],
+)
+def test_a_diffusion_models_files_in_bfloat16(tmp_path, layer, first, second, has_alpha):
     def effect(file):
-        up, down = (file[f"lora_unet_q.lora_{side}.weight"].double() for side in ("up", "down"))
-        return {"q": float(file["lora_unet_q.alpha"]) / len(down) * up @ down}
+        up, down = (file[f"{layer}.{side}.weight"].double() for side in (second, first))
+        return {"q": float(file.get(f"{layer}.alpha", len(down))) / len(down) * up @ down}
 
     files = []
     for name, rank, alpha in [("a", 4, 1), ("b", 8, 8), ("c", 2, 16)]:
-        sides = {"lora_up.weight": torch.randn(64, rank), "lora_down.weight": torch.randn(rank, 64)}
-        sides["alpha"] = torch.tensor(alpha)
-        files.append({f"lora_unet_q.{key}": tensor.bfloat16() for key, tensor in sides.items()})
+        sides = {"alpha": torch.tensor(alpha)} if has_alpha else {}
+        sides[f"{first}.weight"] = torch.randn(rank, 64)
+        sides[f"{second}.weight"] = torch.randn(64, rank)
+        files.append({f"{layer}.{key}": tensor.bfloat16() for key, tensor in sides.items()})
         save_file(files[-1], tmp_path / f"{name}.safetensors")
     ema.average_checkpoints(tmp_path).save(tmp_path / "out.safetensors")
     found = effect(load_file(tmp_path / "out.safetensors"))
