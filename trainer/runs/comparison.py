@@ -71,7 +71,7 @@ def compare(runs: list[Run]) -> list[list[Result]]:
     """One table for each task, data set and metric."""
     tasks = defaultdict(list)
     for record in filter(None, map(_read, runs)):
-        tasks[task_of(record.run)].append(record)
+        tasks[_task(record.settings, record.summary)].append(record)
     if not (tables := list(filter(None, map(_compare_alike, tasks.values())))):
         raise UserError("none of these runs has an evaluation yet; wait for train.eval_every steps")
     return tables
@@ -79,8 +79,11 @@ def compare(runs: list[Run]) -> list[list[Result]]:
 
 def task_of(run: Run) -> str:
     """The same for runs whose scores can be compared."""
-    summary = run.summary()
-    same = [value for key, value in _settings(run).items() if re.fullmatch(_SAME_DATA, key)]
+    return _task(_settings(run), run.summary())
+
+
+def _task(settings: dict[str, Any], summary: dict[str, Any]) -> str:
+    same = [value for key, value in settings.items() if re.fullmatch(_SAME_DATA, key)]
     return repr([same, summary["metric"], summary["direction"]])
 
 

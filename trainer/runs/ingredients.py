@@ -1,5 +1,6 @@
 """Our own runs as a soup's ingredients: their selected weights, and their own validation."""
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +12,15 @@ from ema.checkpoints import LazyCheckpoint, MemoryCheckpoint, open_checkpoint
 from ema.files import save_tensors
 from ema.posthoc import CheckpointAverage, search
 from trainer import console
+from trainer.config.schema import flatten
 from trainer.errors import UserError
 from trainer.runs import adapters, comparison, export
 from trainer.runs.weights import State, Weights
 from trainer.store import metadata, outputs, splits
 from trainer.store.run import Run
+from trainer.train.state import load_into
+
+_ROUNDING = 0.005  # how far a score may move when LoRA's factors get another model's scale
 
 
 class RunIngredients:
@@ -98,6 +103,8 @@ class RunIngredients:
             model = self._first.evaluator.model
             tensors = adapters.rescaled(tensors, weights.fresh_model, model)
             config = adapters.config_of(model)
+        if _shapes(tensors) == _shapes(self._shared):  # other shapes are refused by name later
+            _refuse_another_model(weights, state, self._first, state | tensors)
         shared = {n: self._shared[n] for n, t in tensors.items() if _same(t, self._shared.get(n))}
         ingredient = MemoryCheckpoint(Path(str(weights.run)), shared)
         if changed := {name: tensors[name] for name in tensors.keys() - shared.keys()}:
@@ -109,6 +116,28 @@ class RunIngredients:
 
 def _same(tensor: torch.Tensor, other: object) -> bool:
     return isinstance(other, torch.Tensor) and tensor.dtype == other.dtype and tensor.equal(other)
+
+
+def _shapes(state: State) -> dict[str, torch.Size]:
+    """Those that all ingredients must share."""
+    return {n: t.shape for n, t in state.items() if torch.is_tensor(t) and ".lora_" not in n}
+
+
+def _refuse_another_model(own: Weights, state: State, first: Weights, converted: State) -> None:
+    """A setting such as the activation changes what weights mean, and one such as dropout not."""
+    ours, theirs = (flatten(each.config.plain()) for each in (own, first))
+    keys = [k for k in ours | theirs if k.startswith("model.") and ours.get(k) != theirs.get(k)]
+    if not keys:
+        return
+    evaluator = copy.copy(first.evaluator)
+    evaluator.model = evaluator.runtime.place(own.new_model())
+    load_into(evaluator.model, state)
+    in_its_own, in_the_firsts = evaluator.score("val"), first.score(converted, "val")["val"]
+    if any(
+        abs(in_the_firsts[k] - value) > _ROUNDING * abs(value) for k, value in in_its_own.items()
+    ):
+        problem = f"{first.run} and {own.run} differ in {', '.join(keys)}"
+        raise UserError(f"{problem}, so the same weights score differently; give runs of one model")
 
 
 def _refuse_another_task(run: Run, first: Run) -> None:

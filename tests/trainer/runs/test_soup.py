@@ -15,6 +15,14 @@ from tests.trainer.runs.test_average import SCORE, score, weight
 from trainer.runs.weights import Weights
 from trainer.store.run import Run
 
+NETS = """
+from torch import nn
+
+def build(act="ReLU", dropout=0.0):
+    hidden = nn.Linear(64, 16), getattr(nn, act)(), nn.Dropout(dropout)
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(16, 10))
+"""
+
 
 @pytest.fixture
 def files(cli):
@@ -89,6 +97,14 @@ def test_runs_that_do_not_go_together(cli):
     Path("seed/summary.json").write_text(json.dumps({"status": "failed", "error": "it diverged"}))
     assert "fewer than two" in cli.fails("average a seed -o no.pt")
     assert "seed is left out" in cli.output and not Path("no.pt").exists()
+
+
+def test_models_may_differ_only_in_what_leaves_the_score_alone(cli):
+    Path("nets.py").write_text(NETS)
+    for name, own in {"a": "", "dropout": "+model.dropout=0.5", "tanh": "+model.act=Tanh"}.items():
+        cli.train(name, f"train.steps=2 ~model +model._target_=nets.build {own}")
+    cli("average a dropout -o out.pt")
+    assert "a and tanh differ in model.act, so" in cli.fails("average a tanh -o no.pt")
 
 
 @pytest.mark.slow
