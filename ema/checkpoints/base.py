@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from ema import averageable
-from ema.checkpoints.lazy import LazyTensor, OutputTensors, chunks
+from ema.checkpoints import lazy
+from ema.checkpoints.lazy import LazyTensor, OutputTensors
 
 Resized: TypeAlias = Mapping[str, Tensor]
 """By name, tensors like those that get another shape in an output, as LoRA's factors may."""
 
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 1024
+_SAMPLED_TENSORS = 32
 
 
 class Stamp(NamedTuple):
@@ -73,13 +74,8 @@ class LazyCheckpoint(ABC):
             if not averageable.is_quantized(tensor.like) and not self.refusal
         }
         names = [name for name, tensor in floats.items() if tensor.like.dim() > 1] or list(floats)
-        sample = {}
-        for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
-            # The chunk depends on the shape alone, so that it is the same in every checkpoint.
-            like = floats[name].like
-            values = floats[name].read(next(chunks(like.new_empty(like.shape, device="meta"))))
-            sample[name] = values.flatten()[:: values.numel() // _SAMPLED_VALUES + 1].double()
-        return sample
+        chosen = names[:: len(names) // _SAMPLED_TENSORS + 1]
+        return {name: lazy.sample(floats[name]) for name in chosen}
 
     def keys(self) -> list[str]:
         """The names of all its tensors."""
@@ -93,12 +89,11 @@ class LazyCheckpoint(ABC):
         return {name: tensor.load() for name, tensor in self.weights.items()}
 
     @abstractmethod
-    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
         """Makes a checkpoint like this one. Inside the `with`, write a tensor for each key."""
 
-    def write_resized(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
-        """`write_like`, for the formats in which a tensor can get another shape."""
+    def _refuse_other_shapes(self, resized: Resized) -> None:
+        """For the formats in which each tensor's place is fixed."""
         if resized:
             problem = f"the average needs a higher LoRA rank than {self.path} has room for"
             raise ValueError(f"{problem}; write the weights alone, to a .safetensors file")
-        return self.write_like(path)

@@ -18,7 +18,7 @@ from torch import Tensor
 from ema import unpickling
 from ema.checkpoints import archives, names, partitions, signs
 from ema.checkpoints import deepspeed_files as files
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.deepspeed_files import is_deepspeed
 from ema.checkpoints.lazy import CopiedTensor, LazyTensor, OutputTensors, chunks
 from ema.checkpoints.mapped import MappedFile
@@ -54,8 +54,9 @@ class DeepSpeedFolder(LazyCheckpoint):
         return own | {"state_dict": super().load(), "global_step": self.step}
 
     @contextmanager
-    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
         """Makes a save folder with this one tag."""
+        self._refuse_other_shapes(resized)
         tag = path / self.tag.resolve().name
         tag.mkdir(parents=True)
         scripts = map(self.tag.resolve().with_name, files.SCRIPTS)

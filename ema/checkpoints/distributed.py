@@ -18,7 +18,7 @@ import torch
 
 from ema import unpickling
 from ema.checkpoints import archives, json_files, names, safetensors_file, signs
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.errors import cut_short, refusing_damage
 from ema.checkpoints.lazy import Chunk, FileTensor, LazyTensor, OutputTensors, meta_like, shape_of
 from ema.checkpoints.sharded import ShardedTensor, chunk_at
@@ -63,8 +63,9 @@ class DistributedFolder(LazyCheckpoint):
         return _with_lists(content) | {"state_dict": super().load(), "global_step": self.step}
 
     @contextmanager
-    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
         """Copies the shards that are kept into one file, where they are then overwritten."""
+        self._refuse_other_shapes(resized)
         metadata, places = _metadata(self.path), {}
         path.mkdir(parents=True, exist_ok=True)
         with (path / _DATA).open("wb") as file:

@@ -135,9 +135,17 @@ def _series_among(paths: Iterable[Path], notes: list[str]) -> list[Path]:
         kept = [path for path in numbered if not _telling_words(path) > fewest]
     else:
         return found
+    stems = {path.stem for path in kept}
+    kept = [path for path in kept if not _spans_two(path.stem, stems)]
     if others := [path.name for path in found if path not in kept]:
         notes.append(f"Left out, as no part of the numbered series: {some(others)}.")
     return kept
+
+
+def _spans_two(stem: str, stems: set[str]) -> bool:
+    """As `step_10-15` does, which is an average from `step_10` to `step_15`."""
+    ends = re.fullmatch(r"(.*?)(\d+)-(\d+)", stem)
+    return ends is not None and {ends[1] + ends[2], ends[1] + ends[3]} <= stems
 
 
 def _telling_words(path: Path) -> frozenset[str]:

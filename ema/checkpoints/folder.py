@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ema.checkpoints import lora, trainers
@@ -34,11 +34,8 @@ class _Composite(LazyCheckpoint):
         if not prefix:
             self.label, self.average_label = piece.label, piece.average_label
 
-    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
-        return self.write_resized(path, {})
-
     @contextmanager
-    def write_resized(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
         def place_of(own: Path) -> Path:
             place = path / own.relative_to(self.path)
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +47,7 @@ class _Composite(LazyCheckpoint):
         with ExitStack() as stack:
             for prefix, piece in self._pieces:
                 own = {n: resized[prefix + n] for n in piece.keys() if prefix + n in resized}  # noqa: SIM118
-                tensors = stack.enter_context(piece.write_resized(place_of(piece.path), own))
+                tensors = stack.enter_context(piece.write_like(place_of(piece.path), own))
                 lora.update_config_beside(place_of(piece.path), own)
                 output |= {prefix + name: tensor for name, tensor in tensors.items()}
             yield output

@@ -15,6 +15,7 @@ from ema.checkpoints.errors import cut_short
 Chunk: TypeAlias = tuple[slice, ...]
 """A part of a tensor, with one slice for each axis."""
 CHUNK_SIZE = 1 << 17  # elements: the few chunks that a sum needs then stay in a core's cache
+_SAMPLED_VALUES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,12 @@ def equal(one: LazyTensor, other: LazyTensor) -> bool:
         return tensor.read(chunk).flatten().contiguous().view(torch.uint8)
 
     return one is other or all(bits(one, c).equal(bits(other, c)) for c in chunks(one.like))
+
+
+def sample(tensor: LazyTensor) -> Tensor:
+    """A few of its values, from places that depend on its shape alone."""
+    values = tensor.read(next(chunks(torch.empty(tensor.like.shape, device="meta"))))
+    return values.flatten()[:: values.numel() // _SAMPLED_VALUES + 1].double()
 
 
 def meta_like(tensor: Tensor) -> Tensor:

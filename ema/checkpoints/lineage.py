@@ -13,7 +13,7 @@ from ema.checkpoints import lazy, signs, trainers
 from ema.checkpoints.base import LazyCheckpoint
 
 # Weights from different random starts correlate by about 0, and fine-tuned ones by over 0.9.
-_LEAST_CORRELATION = 0.2
+LEAST_CORRELATION = 0.2
 _JUMP = 2  # how many times as far as its neighbours a checkpoint must lie from the one before
 
 
@@ -37,8 +37,8 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
         if earlier and later:
             if later[: len(earlier)] != earlier:
                 return place, "their logs differ"
-        elif _differ_in_what_is_fixed(before, after):
-            return place, "their learning rates or seeds differ"
+        elif setting := _changed_setting(before, after):
+            return place, f"{setting} differs"
         elif before.written > after.written:
             if _settings(before) != _settings(after):
                 return place, "the first was written later, with other settings"
@@ -51,12 +51,16 @@ def are_unrelated(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
     """Whether their weights have so little in common that they cannot share a starting point."""
     if any("lora" in name for name in one.sample):  # its start is its base, and not its factors
         return False
-    correlations = []
-    for own, theirs in _pairs(one, other):
-        if len(own) >= 16:  # fewer would correlate by chance
-            correlations.append(torch.corrcoef(torch.stack([own, theirs]))[0, 1])
-    known = [float(value) for value in correlations if value.isfinite()]
-    return bool(known) and statistics.median(known) < _LEAST_CORRELATION
+    # Fewer values would correlate by chance.
+    found = (correlation(own, theirs) for own, theirs in _pairs(one, other) if len(own) >= 16)
+    known = [value for value in found if value is not None]
+    return bool(known) and statistics.median(known) < LEAST_CORRELATION
+
+
+def correlation(one: Tensor, other: Tensor) -> float | None:
+    """Of two samples. None if either is constant."""
+    value = torch.corrcoef(torch.stack([one, other]))[0, 1]
+    return float(value) if value.isfinite() else None
 
 
 def _jumps(run: Sequence[LazyCheckpoint], place: int) -> bool:
@@ -89,12 +93,13 @@ def _history(checkpoint: LazyCheckpoint) -> list[int]:
     return [hash(json.dumps(entry)) for entries in lists for entry in entries or ()]
 
 
-def _differ_in_what_is_fixed(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
+def _changed_setting(one: LazyCheckpoint, other: LazyCheckpoint) -> str | None:
+    """One that should have stayed fixed."""
     for place in trainers.of(one.path).fixed:
         own, theirs = (trainers.look_up(saved.path, place) for saved in (one, other))
         if own is not None and theirs is not None and own != theirs:
-            return True
-    return False
+            return place.rpartition("/")[2]
+    return None
 
 
 def _settings(checkpoint: LazyCheckpoint) -> dict[Any, str]:

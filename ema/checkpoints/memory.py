@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ema.checkpoints import safetensors_file
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.lazy import MemoryTensor, OutputTensors
 
 
@@ -18,6 +18,6 @@ class MemoryCheckpoint(LazyCheckpoint):
         super().__init__(path)
         self.weights = {name: MemoryTensor(path, tensor) for name, tensor in state.items()}
 
-    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
-        likes = {name: tensor.like for name, tensor in self.weights.items()}
+    def write_like(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
+        likes = {name: resized.get(name, tensor.like) for name, tensor in self.weights.items()}
         return safetensors_file.write(likes, {"format": "pt"}, path)

@@ -24,6 +24,14 @@ def check_free(path: Path, sources: Sequence[Path]) -> None:
             raise ValueError(f"{path} is inside the checkpoint {source}; choose another place")
 
 
+def keeps_the_layout(like: LazyCheckpoint, path: Path) -> bool:
+    """Whether an output of that name is like the checkpoint, and not its weights alone."""
+    own = (
+        safetensors_file.SafetensorsFile if path.suffix == ".safetensors" else torch_file.TorchFile
+    )
+    return isinstance(like, own) or path.suffix not in names.SUFFIXES
+
+
 @contextmanager
 def on_disk(
     like: LazyCheckpoint, weights: Mapping[str, str], resized: Resized, path: Path
@@ -35,15 +43,13 @@ def on_disk(
     """
     if path.is_dir() and (like.path.is_file() or path.suffix in names.SUFFIXES):
         raise ValueError(f"{path} is a folder, but this average is one file; give a file's name")
-    wants_safetensors = path.suffix == ".safetensors"
-    own = safetensors_file.SafetensorsFile if wants_safetensors else torch_file.TorchFile
     with atomic_output(path) as partial:
-        if isinstance(like, own) or path.suffix not in names.SUFFIXES:
-            with like.write_resized(partial, resized) as output:
+        if keeps_the_layout(like, path):
+            with like.write_like(partial, resized) as output:
                 yield output
             return
         likes = {name: resized.get(key, like.get(key).like) for name, key in weights.items()}
-        if wants_safetensors:
+        if path.suffix == ".safetensors":
             writer = safetensors_file.write(likes, {"format": "pt"}, partial)
         else:
             writer = torch_file.write(likes, partial)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from ema.checkpoints import names
-from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.base import LazyCheckpoint, Resized
 from ema.checkpoints.lazy import Chunk, LazyTensor, OutputTensors
 from ema.checkpoints.safetensors_file import SafetensorsFile
 from ema.checkpoints.sharded import ShardedTensor, chunk_at
@@ -39,13 +39,14 @@ class RankShards(LazyCheckpoint):
         self.side_files = [file for file in others if not names.is_training_file(file)]
 
     @contextmanager
-    def write_like(self, path: Path) -> Iterator[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
+        self._refuse_other_shapes(resized)
         path.mkdir(parents=True, exist_ok=True)
         for side_file in self.side_files:
             shutil.copyfile(side_file, path / side_file.name)
         with ExitStack() as stack:
             for file in self._files:
-                stack.enter_context(file.write_like(path / file.path.name))
+                stack.enter_context(file.write_like(path / file.path.name, {}))
             yield RankShards(path).weights
 
 

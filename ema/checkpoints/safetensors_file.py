@@ -49,18 +49,15 @@ class SafetensorsFile(LazyCheckpoint):
         self.step = names.step_in(self.metadata)
         self.epoch = names.as_count(self.metadata.get("epoch"))
 
-    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
+        if resized:
+            likes = {name: resized.get(name, tensor.like) for name, tensor in self.weights.items()}
+            return write(likes, lora.updated_header(self.metadata, resized), path)
         with self.path.open("rb") as file:
             length = file.read(8)
             path.write_bytes(length + file.read(int.from_bytes(length, "little")))
         os.truncate(path, self.path.stat().st_size)
         return nullcontext(SafetensorsFile(path).weights)
-
-    def write_resized(self, path: Path, resized: Resized) -> AbstractContextManager[OutputTensors]:
-        if not resized:
-            return self.write_like(path)
-        likes = {name: resized.get(name, tensor.like) for name, tensor in self.weights.items()}
-        return write(likes, lora.updated_header(self.metadata, resized), path)
 
 
 def is_safetensors(path: Path, offset: int = 0) -> bool:

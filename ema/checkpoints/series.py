@@ -29,6 +29,11 @@ class Series:
     """What orders them. The ingredients of a soup have no order but the given one."""
     why_no_steps: str = "the checkpoints are of different runs"
     notes: list[str] = field(default_factory=list)
+    found: list[LazyCheckpoint] = field(default_factory=list)
+    """All that there were, before `only` chose some."""
+
+    def __post_init__(self) -> None:
+        self.found = self.found or self.checkpoints
 
     def oldest_first(self) -> list[int]:
         places = range(len(self.checkpoints))
@@ -109,7 +114,8 @@ def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
         notes += filter(None, [found.note])
         return series
     if timing.count_saves([saved.path for saved in checkpoints]):
-        raise ArgumentError(problem, "or, to average them all, give {}", "steps")
+        known = f" ({' '.join(map(str, found.steps))})" if found.steps else ""
+        raise ArgumentError(problem, f"or, to average them all, give {{}}{known}", "steps")
     return Series(checkpoints, notes=notes)
 
 
@@ -159,6 +165,6 @@ def _a_second_run(run: list[LazyCheckpoint]) -> str | None:
         return None
     place, sign = found
     newer = max(run[:place], run[place:], key=lambda part: max(saved.written for saved in part))
-    problem = f"{run[place - 1].path} and {run[place].path} are of different runs ({sign})"
+    problem = f"{run[place - 1].path} and {run[place].path} seem to be of different runs ({sign})"
     listed = shlex.join(str(saved.path) for saved in newer)
     return f"{problem}; name one run's checkpoints, such as {listed}"

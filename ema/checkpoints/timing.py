@@ -2,7 +2,6 @@
 
 import os
 import re
-import statistics
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +10,10 @@ from ema.checkpoints import names
 from ema.checkpoints.base import LazyCheckpoint
 
 MAX_STEPS = 10_000_000  # a schedule is evaluated at each
-_TOO_FAR_FOR_EPOCHS = 500  # a run that counts epochs saves more often than this
 MAY_COUNT_EPOCHS = "the numbers in the names may count epochs or saves"
 _TOO_LARGE = "the names' numbers are too large for steps"
 
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|it|ba)", r"e|ep|epochs?"
-_OTHER_UNITS = r"kimg|tokens|samples"
 _OF_A_RUN = r"seed|fold|run|trial|job|exp|version"
 _SETTING = r"lr|wd|bs|r|rank|size|dropout"
 _NO_COUNT = rf"{_OF_A_RUN}|{_SETTING}|v|\w*(acc|accuracy|loss|score)"
@@ -36,8 +33,8 @@ def infer(checkpoints: list[LazyCheckpoint]) -> Timing:
     columns = _numbers(own_names)
     stated = _of_all([saved.step for saved in checkpoints])
     epochs = _of_all([saved.epoch for saved in checkpoints]) or _column(columns, _EPOCH)
-    bare = _bare_numbers(columns)
-    named = _column(columns, _STEP) or (bare if _can_only_be_steps(bare, own_names[0]) else [])
+    bare = _bare_numbers(own_names)
+    named = _column(columns, _STEP)
     if _count_up(stated, epochs):
         return Timing(stated, stated)
     if _count_up(named, epochs):
@@ -81,7 +78,7 @@ def are_named_as_runs(checkpoints: list[LazyCheckpoint]) -> bool:
     if any(is_named_by_count(inner) for _, _, inner in in_folders):
         return True
     # Numbered folders are a sweep's jobs if their steps do not rise with those numbers.
-    order = _dates(folders) or _bare_numbers(_numbers(folders))
+    order = _dates(folders) or _bare_numbers(folders)
     stated = _of_all([saved.step for saved in checkpoints])
     return len(order) < len(checkpoints) or bool(stated and not _count_up(stated, order))
 
@@ -108,12 +105,6 @@ def is_named_by_count(name: str) -> bool:
     return any(re.fullmatch(words, word) for word in names.numbers(name))
 
 
-def _can_only_be_steps(numbers: list[int], name: str) -> bool:
-    if not numbers or max(numbers) > MAX_STEPS or re.search(_OTHER_UNITS, name, re.I):
-        return False
-    return statistics.median(b - a for a, b in pairwise(sorted(numbers))) >= _TOO_FAR_FOR_EPOCHS
-
-
 def _own_names(paths: list[Path]) -> list[str]:
     """Each path without the folders that all share."""
     whole = [Path(os.path.normpath(path.absolute())) for path in paths]
@@ -136,11 +127,14 @@ def _dates(own_names: list[str]) -> list[tuple[int, ...]]:
     return _of_all([names.date_in(name) for name in own_names])
 
 
-def _bare_numbers(columns: dict[str, list[int]]) -> list[int]:
+def _bare_numbers(own_names: list[str]) -> list[int]:
     """The only numbers that could count something, though no word says what."""
+    words = {re.sub(r"\d[km]\b|[^a-z]", "", name.lower()) for name in own_names}
+    if len(words) > 1:  # the other word may be a month, and the number its day
+        return []
     found = [
         column
-        for word, column in columns.items()
+        for word, column in _numbers(own_names).items()
         if not re.fullmatch(f"{_NO_COUNT}|{_EPOCH}|{_STEP}", word)
     ]
     return found[0] if len(found) == 1 and _all_differ(found[0]) else []

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -67,11 +67,8 @@ class TorchFile(LazyCheckpoint):
         with refusing_damage(self.path):
             return unpickling.load(self.path)
 
-    def write_like(self, path: Path) -> AbstractContextManager[OutputTensors]:
-        return self.write_resized(path, {})
-
     @contextmanager
-    def write_resized(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
+    def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:
         own = _lazy(file := MappedFile(self.path))
         tensors = _tensors(content := file.content)
         for name, like in resized.items():

@@ -34,7 +34,7 @@ class Trainer(NamedTuple):
     settings: Places = ()
     """What the run was started with."""
     fixed: Places = ()
-    """The settings that a resumed run keeps."""
+    """The settings that a resumed run keeps, unless its `history` shows that it went on."""
     history: Places = ()
     """A list that only grows during a run."""
     first_step: int = 0
@@ -47,8 +47,13 @@ TRAINERS = {
     "Hugging Face's Trainer": Trainer(
         marks=("trainer_state.json",),
         step=("trainer_state.json/global_step",),
-        settings=("training_args.bin", "trainer_state.json/max_steps"),
-        fixed=("training_args.bin/learning_rate", "training_args.bin/seed"),
+        settings=("training_args.bin",),
+        fixed=(
+            "trainer_state.json/max_steps",
+            "trainer_state.json/train_batch_size",
+            "training_args.bin/learning_rate",
+            "training_args.bin/seed",
+        ),
         history=("trainer_state.json/log_history",),
     ),
     "Lightning and NeMo": Trainer(

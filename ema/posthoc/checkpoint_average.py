@@ -68,8 +68,10 @@ class CheckpointAverage:
         self._used = slice(first, end)
         self._read = found.checkpoints[self._used]
         self._last = self._read[-1]
-        self._choice = choice = sets.choose(self._last, self._read[0], wanted)
-        with stamps.unchanged(self._read):
+        others = (saved for saved in (*self._read, *found.found) if saved is not self._last)
+        another = next(others, self._last)
+        with stamps.unchanged([another, *self._read]):
+            self._choice = choice = sets.choose(self._last, another, wanted)
             needed = set(self._sources_of(choice.weights.values()))
             self._matched = matching.match(self._read, needed)
             self._adapters = adapters.Adapters(self._read, self._matched, self.is_soup)
@@ -126,6 +128,8 @@ class CheckpointAverage:
                 it was opened. Nothing is written then.
         """
         output.check_free(path := Path(path).expanduser(), self.paths)
+        if self._choice.refusal and output.keeps_the_layout(self._last, path):
+            raise self._choice.refusal
         with (
             stamps.unchanged(self._read),
             output.on_disk(self._last, self._choice.weights, self._resized(), path) as tensors,

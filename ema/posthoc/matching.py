@@ -61,7 +61,20 @@ def match(checkpoints: Sequence[LazyCheckpoint], needed: set[str]) -> Matched:
         matched.sources[name] = [*filter(None, found), final]
         if all(map(is_float, likes)):
             matched.averaged.add(name)
+    _refuse_new_ties(matched, last)
     return matched
+
+
+def _refuse_new_ties(matched: Matched, last: LazyCheckpoint) -> None:
+    """The output has one tensor for tied weights, so they must have one mean."""
+    first_names: dict[LazyTensor, str] = {}
+    for name in filter(matched.averaged.__contains__, last.weights):
+        if (twin := first_names.setdefault(last.weights[name], name)) == name:
+            continue
+        for one, other in zip(matched.sources[name], matched.sources[twin], strict=True):
+            if not lazy.equal(one, other):
+                problem = f"{twin} and {name} are tied in {last.path}, but differ in {one.path}"
+                raise ValueError(f"{problem}; give that one last, so that the output keeps both")
 
 
 def is_float(like: Tensor) -> bool:

@@ -94,7 +94,7 @@ def reconstruct(
     rebuilt = Rebuilt(weights, error, step, profiles.mean_age(target), references)
     if not rebuilt.reliable:
         warnings.warn(
-            f"{schedule} cannot be rebuilt at step {step} (predicted error {error:.2g}); "
+            f"this average cannot be rebuilt at step {step} (predicted error {error:.2g}); "
             "take snapshots more often, or track it live",
             stacklevel=2,
         )

@@ -86,7 +86,8 @@ def write_best(plan: Plan, candidates: Candidates, judge: Judge, output: Path) -
         with warnings.catch_warnings(action="ignore"):  # only the winner's matter
             return plan(**candidates[name])
 
-    for name in candidates:  # so that a refusal comes before any score
+    # So that a refusal comes before any score. None is kept, as one of snapshots holds its weights.
+    for name in candidates:
         planned(name)
     names = {name: name for name in candidates}
     table = search.search(names, lambda name: judge.score(name, planned(name)), progress)

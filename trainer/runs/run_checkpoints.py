@@ -34,7 +34,7 @@ class RunCheckpoint(LazyCheckpoint):
                 "a folder has them."
             )
 
-    def write_like(self, path: Path) -> NoReturn:
+    def write_like(self, path: Path, resized: object) -> NoReturn:
         raise UserError("a run's checkpoint is no use without its run; write a .safetensors file")
 
 

@@ -425,3 +425,14 @@ def test_an_output_never_replaces_anything():
     for path, message in {"step-500": "exists", "step-500/x.pt": "inside the checkpoint"}.items():
         with pytest.raises(ValueError, match=message):
             average.save(path)
+
+
+def test_weights_that_only_the_last_checkpoint_ties_keep_their_own_means():
+    shared = torch.full([2, 2], 3.0)
+    states = [{"embed": shared - 2, "head": shared + 2}, {"embed": shared, "head": shared}]
+    paths = saved_as("untied.pt tied.pt", states.__getitem__)
+    with pytest.raises(ValueError, match=r"tied in tied.pt, but differ in untied.pt; give that"):
+        ema.average_checkpoints(paths)
+    assert_same(
+        ema.average_checkpoints(paths[::-1]).weights, {"embed": shared - 1, "head": shared + 1}
+    )

@@ -27,8 +27,8 @@ def value(average):
     [
         ("step-9.pt step-10.pt step-100.pt", [9, 10, 100]),
         ("9steps.pt 10steps.pt", [9, 10]),
-        ("gpt2_5k.pt gpt2_10k.pt", [5000, 10000]),
-        ("checkpoint-500/model.pt checkpoint-1000/model.pt", [500, 1000]),
+        ("gpt2_5k.pt gpt2_10k.pt", None),
+        ("checkpoint-500/model.pt checkpoint-1000/model.pt", None),
         ("epoch=1-step=90-loss=0.7.ckpt epoch=2-step=180-loss=0.5.ckpt", [90, 180]),
         ("iter_0000900/model.pt iter_0001000/model.pt", [900, 1000]),
         ("step500.pt step1k.pt step1.5k.pt", [500, 1000, 1500]),
@@ -101,7 +101,15 @@ def test_the_last_is_the_newest_in_whatever_order_they_come(names):
 
 
 @pytest.mark.parametrize("option", [{"last": 2}, {"anneal": "sqrt"}])
-@pytest.mark.parametrize("names", ["loss=0.9.pt loss=0.5.pt", "12-31-2026.pt 01-01-2027.pt"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "loss=0.9.pt loss=0.5.pt",
+        "12-31-2026.pt 01-01-2027.pt",
+        "30-Dec-2026.pt 02-Jan-2027.pt",
+        "Nov30_1200.pt Dec01_0900.pt",
+    ],
+)
 def test_an_order_is_never_made_up(option, names):
     paths = saved_as(names)
     with pytest.raises(ValueError, match="the order is unknown"):
@@ -178,6 +186,28 @@ def test_copies_and_averages_beside_a_series_are_left_out():
     assert ema.average_checkpoints("best-*").paths == paths[2:4]
 
 
+def test_an_earlier_average_named_by_its_range_is_left_out():
+    paths = saved_as("step_10.pt step_15.pt step_20.pt step_10-15.pt")
+    assert ema.average_checkpoints(".").paths == paths[:3]
+
+
+def test_icefalls_folder():
+    def content(index):
+        sets = {"model": {"weight": torch.full([2, 2], 1.0 * index)}}
+        sets["model_avg"] = {"weight": torch.full([2, 2], 9.0 * index, dtype=torch.float64)}
+        state = {
+            key: {"epoch": index} for key in ("optimizer", "scheduler", "grad_scaler", "sampler")
+        }
+        return sets | state | {"batch_idx_train": (40, 50, 80, 50)[index], "cur_epoch": index // 2}
+
+    paths = saved_as("checkpoint-40.pt epoch-1.pt checkpoint-80.pt best-valid-loss.pt", content)
+    (average := ema.average_checkpoints(".")).save("out.pt")
+    assert (average.paths, average.steps) == (paths[:3], [40, 50, 80])
+    out = torch.load("out.pt")
+    assert out.keys() == {"model", "model_avg", "batch_idx_train", "cur_epoch"}
+    assert [float(out[key]["weight"].mean()) for key in ("model", "model_avg")] == [1, 1]
+
+
 def test_a_number_in_the_models_name_makes_no_series():
     paths = saved_as("resnet50_e1.pt resnet50_e2.pt resnet50_final.pt mean_2.pt")
     assert ema.average_checkpoints(".").paths == paths[:2]
@@ -229,7 +259,7 @@ def test_a_run_that_wrote_over_the_start_of_another():
     assert len(ema.average_checkpoints(".").paths) == 8
     saved_as(" ".join(map(str, paths[:5])), walk(5))
     with pytest.raises(
-        ValueError, match=r"step-5.pt and step-6.pt are of different runs .*-5.pt; or"
+        ValueError, match=r"step-5.pt and step-6.pt seem to be of different runs .*-5.pt; or"
     ):
         ema.average_checkpoints(".")
     assert len(ema.average_checkpoints(".", steps=range(8)).paths) == 8
@@ -248,15 +278,18 @@ def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
 
     train(3)
     train(4, resume=True)
-    assert ema.average_checkpoints("run").steps == [1, 2, 3, 4]
+    if logging_steps == 1:
+        assert ema.average_checkpoints("run").steps == [1, 2, 3, 4]
+    else:  # without a log, nothing tells this from a second run
+        with pytest.raises(ValueError, match=r"\(max_steps differs\).* `steps` \(1 2 3 4\)"):
+            ema.average_checkpoints("run")
     train(2)
     with pytest.raises(
         ValueError, match=r"different runs .* run/checkpoint-1 run/checkpoint-2; or"
     ):
         ema.average_checkpoints("run")
-    train(2, learning_rate=0.1)
     written_in_order(sorted(Path("run").iterdir()))  # as in a copy
-    with pytest.raises(ValueError, match="different runs"):
+    with pytest.raises(ValueError, match="checkpoint-2 and run/checkpoint-3 seem to be of diff"):
         ema.average_checkpoints("run")
 
 

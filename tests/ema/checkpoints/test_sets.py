@@ -107,10 +107,11 @@ def test_a_layer_is_no_average_of_another(one, other):
     assert_same(ema.average_checkpoints(saved_as("1.pt 2.pt 3.pt", content)).weights, content(1))
 
 
-def test_a_frozen_teacher_stays():
+@pytest.mark.parametrize(("last", "student"), [(3, 1), (1, 2)])
+def test_a_frozen_teacher_stays(last, student):
     paths = saved_as("1.pt 2.pt 3.pt", lambda index: LAYOUTS["teacher"](index, 7))
-    ema.average_checkpoints(paths).save("out.pt")
-    assert_same(torch.load("out.pt"), LAYOUTS["teacher"](1, 7))
+    ema.average_checkpoints(paths, last=last).save("out.pt")
+    assert_same(torch.load("out.pt"), LAYOUTS["teacher"](student, 7))
 
 
 def test_a_set_that_the_last_checkpoint_lacks_is_named():
