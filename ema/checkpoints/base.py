@@ -36,6 +36,7 @@ class LazyCheckpoint(ABC):
             that of their set, as in `state_dict_ema/`.
         label: the name of the set that `weights` are.
         average_label: that of a set that is known to be their average, though its name may not say.
+        has_no_raw: whether it has an average, and no raw weights under any usual name.
         step, epoch: when it was saved, if it says so itself.
         optimizer_steps: its optimizer's count, if it tells no step.
         side_files: the files that go with the weights, such as a config and a tokenizer.
@@ -51,6 +52,7 @@ class LazyCheckpoint(ABC):
         self.extras: dict[str, LazyTensor] = {}
         self.label = "raw"
         self.average_label: str | None = None
+        self.has_no_raw = False
         self.step: int | None = None
         self.epoch: int | None = None
         self.optimizer_steps: int | None = None

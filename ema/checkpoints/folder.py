@@ -33,6 +33,7 @@ class _Composite(LazyCheckpoint):
             self.optimizer_steps = piece.optimizer_steps
         if not prefix:
             self.label, self.average_label = piece.label, piece.average_label
+            self.has_no_raw = piece.has_no_raw
 
     @contextmanager
     def write_like(self, path: Path, resized: Resized) -> Iterator[OutputTensors]:

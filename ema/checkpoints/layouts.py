@@ -174,24 +174,6 @@ def _raw(saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return next(filter(None, (as_state_dict(saved.get(key)) for key in _RAW_KEYS)), None)
 
 
-def _raw_for(average: Any, saved: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The one state dict under any other key that has all the average's names and shapes."""
-    if not (wanted := _shapes(average)):
-        return None
-    others = (as_state_dict(value) for key, value in saved.items() if not _is_average(key, saved))
-    found = [state for state in others if state and _shapes(state).items() >= wanted.items()]
-    return found[0] if len(found) == 1 else None
-
-
-def _is_average(key: str, keys: Collection[str]) -> bool:
-    return signs.names_averaged_weights(str(key), [str(other) for other in keys if other != key])
-
-
-def _shapes(state: Any) -> dict[str, Any]:
-    tensors = weights_in(state).items()
-    return {clean_name(str(name)).removeprefix("module."): t.shape for name, t in tensors}
-
-
 def under(saved: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
     named = ((k, v) for k, v in saved.items() if isinstance(k, str))
     return {k.removeprefix(prefix): v for k, v in named if k.startswith(prefix)}
@@ -375,7 +357,7 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[DetectedLayout]:
             found.format, found.weights, found.raw = "named", found.raw, None
         if key in ("model_ema", "ema_state_dict"):
             found.format = key
-        found.where, found.raw = key, _raw(saved) or found.raw or _raw_for(found.weights, saved)
+        found.where, found.raw = key, _raw(saved) or found.raw
         if found.step is None and is_number(saved.get("global_step")):
             found.step = int(saved["global_step"])
         if found.decay is None and is_number(decay := _argument(saved, "model_ema_decay")):
@@ -387,10 +369,15 @@ def _nested(saved: Mapping[str, Any]) -> Iterator[DetectedLayout]:
 def _by_names(saved: Mapping[str, Any]) -> DetectedLayout | None:
     """One state dict under a key such as `params_ema` or `teacher`, alone or beside its like."""
     sets = {key: state for key, value in saved.items() if (state := as_state_dict(value))}
-    averages = [key for key in sets if _is_average(key, sets)]
+    averages = [key for key in sets if signs.names_averaged_weights(key, sets.keys() - {key})]
     if len(averages) != 1 or not signs.has_weights(weights := sets.pop(averages[0])):
         return None
-    alike = [state for state in sets.values() if _shapes(state) == _shapes(weights)]
+
+    def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = weights_in(state).items()
+        return {clean_name(name).removeprefix("module."): t.shape for name, t in tensors}
+
+    alike = [state for state in sets.values() if shapes(state) == shapes(weights)]
     if len(alike) != min(1, len(sets)):
         return None
     raw, step = next(iter(alike), None), names.step_in(saved)

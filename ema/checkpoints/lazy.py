@@ -149,7 +149,9 @@ def equal(one: LazyTensor, other: LazyTensor) -> bool:
 
 def sample(tensor: LazyTensor) -> Tensor:
     """A few of its values, from places that depend on its shape alone."""
-    values = tensor.read(next(chunks(torch.empty(tensor.like.shape, device="meta"))))
+    first = next(chunks(torch.empty(tensor.like.shape, device="meta")), None)
+    values = tensor.load() if first is None else tensor.read(first)
+    values = values.real if values.is_complex() else values
     return values.flatten()[:: values.numel() // _SAMPLED_VALUES + 1].double()
 
 

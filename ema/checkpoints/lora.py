@@ -13,6 +13,8 @@ from ema.checkpoints import json_files
 
 CONFIG = "adapter_config.json"
 IN_HEADER = "lora_adapter_metadata"  # where diffusers keeps the same settings
+_FILE_OF_DIFFUSERS = "pytorch_lora_weights"
+_BASES = ("weight", "base_layer.weight", "linear.weight", "base.weight")
 
 # The part of the first factor's name, and what the second one has in its place.
 _FACTORS = {
@@ -23,8 +25,10 @@ _FACTORS = {
     "lora.down": "lora.up",  # diffusers, before it used PEFT
 }
 _FIRST = re.compile(rf"(.*?)(?<![^./])({'|'.join(map(re.escape, _FACTORS))})((\..*)?)")
-# The starts of the names in a diffusion model's adapter. GPT-2's layers are in `transformer.h`.
-_OF_DIFFUSION = re.compile(r"(unet|transformer(?!\.h\.)|text_encoder\w*|diffusion_model)\.")
+# What only a diffusion model's adapter has at the start of a name.
+_OF_DIFFUSION = re.compile(
+    r"(.*/)?(unet|diffusion_model|transformer\.(single_)?transformer_blocks)\."
+)
 _NOT_A_PRODUCT = re.compile(r"\b(hada_w|lokr_w|lora_E\b|lora_mid\b|vera_lambda|lora_B\b.*bias$)")
 # With these starts, loading an adapter changes its base in a way that depends on the rank.
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|astra|lora_ga")
@@ -39,8 +43,8 @@ class Pair(NamedTuple):
     """With a dot at its end."""
     alpha: str | None
     """kohya's files store it beside the factors."""
-    is_of_diffusion: bool
-    """Such files are loaded without a config, with the scale 1 unless they record another."""
+    is_alone: bool
+    """Whether it stands without the weight that it adapts, as in a file of the adapter alone."""
 
 
 def pairs(names: Collection[str]) -> list[Pair]:
@@ -49,17 +53,23 @@ def pairs(names: Collection[str]) -> list[Pair]:
         if "lora" in name and (match := _FIRST.fullmatch(name)):
             layer, first, rest = match[1], match[2], match[3]
             if (up := layer + _FACTORS[first] + rest) in names:
-                of_diffusion = rest == ".weight" and _is_of_diffusion(layer, first, names)
-                has_alpha = f"{layer}alpha" in names and (of_diffusion or first == "lora_down")
-                alpha = f"{layer}alpha" if has_alpha else None
-                found.append(Pair(name, up, layer, alpha, of_diffusion))
+                # In a whole model, an `alpha` may be anything, and its own code scales the layer.
+                is_alone = rest == ".weight" and not any(layer + n in names for n in _BASES)
+                has_alpha = f"{layer}alpha" in names and (is_alone or first == "lora_down")
+                found.append(
+                    Pair(name, up, layer, f"{layer}alpha" if has_alpha else None, is_alone)
+                )
     return found
 
 
-def _is_of_diffusion(layer: str, first: str, names: Collection[str]) -> bool:
-    if any(name.startswith(layer) and not re.search(r"lora[_.]|alpha$", name) for name in names):
-        return False  # it is part of a whole model, whose own code scales it
-    return "down" in first or bool(_OF_DIFFUSION.match(layer.rpartition("/")[2]))
+def are_of_diffusion(found: Collection[Pair], file: Path) -> bool:
+    """Pipelines load such a file without a config, with the scale 1 unless it records another."""
+    if not all(pair.is_alone for pair in found):
+        return False
+    by_name = (
+        _OF_DIFFUSION.match(p.layer) or "down" in p.down.removeprefix(p.layer) for p in found
+    )
+    return file.stem == _FILE_OF_DIFFUSERS or any(by_name)
 
 
 def unsupported(names: Collection[str], config: Mapping[str, Any]) -> str | None:

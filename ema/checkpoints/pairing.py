@@ -1,10 +1,10 @@
-"""Which raw weight each tensor of a saved average is the average of.
+"""Which raw weight each tensor of a saved average is the average of."""
 
-Each way gives, by a tensor's name in the checkpoint, that of its raw weight, or nothing at all.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import TypeAlias
+
+from torch import Size, Tensor
 
 from ema import averageable
 from ema.checkpoints import lazy, lineage
@@ -14,91 +14,113 @@ from ema.engine.naming import clean_name
 Set: TypeAlias = dict[str, str]
 """By a tensor's name in the set, its name in the checkpoint."""
 Pairs: TypeAlias = dict[str, str]
+"""By the name of an average's tensor in the checkpoint, that of its raw weight."""
 
 _STATISTICS = ("running_mean", "running_var")
-_LEAST_VALUES = 256  # fewer could correlate by chance
+_LEAST_VALUES = 256  # fewer may fail to correlate by chance
+_SIGMAS = 6  # by chance, n values correlate by about 1 / sqrt(n)
 
 
-def by_name(average: Set, raw: Set, checkpoint: LazyCheckpoint) -> Pairs:
-    """Single numbers, such as the decay, need no weight."""
-    theirs = _by_plain_name(raw)
-    pairs = {
-        name: theirs[plain]
-        for plain, name in _by_plain_name(average).items()
-        if theirs.get(plain, name) != name
-        and checkpoint.get(name).like.shape == checkpoint.get(theirs[plain]).like.shape
-    }
-    needed = [name for name in average.values() if checkpoint.get(name).like.numel() > 1]
-    return pairs if pairs.keys() >= set(needed or average.values()) else {}
+class Pairing:
+    """Ways to pair two sets, each empty if it fails, and what the values say of a result.
 
+    `another` checkpoint of the run shows which tensors are frozen.
+    """
 
-def in_a_submodule(average: Set, raw: Set, checkpoint: LazyCheckpoint) -> Pairs:
-    """By name, in the one submodule of `raw` whose values are like the average's."""
-    prefixes = {name[: end + 1] for name in raw for end, char in enumerate(name) if char in "./"}
-    largest = max(average, key=lambda inner: checkpoint.get(average[inner]).like.numel())
-    inner, found = clean_name(largest).removeprefix("module."), []
-    for prefix in filter(lambda prefix: prefix + inner in raw, prefixes):
-        inside = {key.removeprefix(prefix): n for key, n in raw.items() if key.startswith(prefix)}
-        related = _relations(pairs := by_name(average, inside, checkpoint), checkpoint)
-        if related and all(related):
-            found.append(pairs)
-    return found[0] if len(found) == 1 else {}
+    def __init__(self, checkpoint: LazyCheckpoint, another: LazyCheckpoint) -> None:
+        self._checkpoint, self._another = checkpoint, another
+        self._sample = cache(lazy.sample)
+
+    def by_name(self, average: Set, raw: Set) -> Pairs:
+        """An average may have a little of its own, such as its decay."""
+        theirs = _by_plain_name(raw)
+        pairs = {
+            name: theirs[plain]
+            for plain, name in _by_plain_name(average).items()
+            if plain in theirs and self.shape(name) == self.shape(theirs[plain])
+        }
+        return pairs if 2 * self.size(pairs) > self.size(average.values()) else {}
+
+    def in_submodules(self, average: Set, raw: Set) -> Iterator[Pairs]:
+        """By name, in `raw` and in each of its submodules that has the average's largest tensor."""
+        largest = max(average, key=lambda inner: self.size([average[inner]]))
+        end = clean_name(largest).removeprefix("module.")
+        for prefix in [key.removesuffix(end) for key in raw if f".{key}".endswith(f".{end}")]:
+            inside = {k.removeprefix(prefix): n for k, n in raw.items() if k.startswith(prefix)}
+            yield self.by_name(average, inside)
+
+    def by_position(self, average: Set, raw: Set) -> Pairs:
+        """For a list in the model's order, if its shapes fit in one way only."""
+        listed = [average[index] for index in sorted(average, key=int)]
+        for names in self._what_a_list_may_hold(list(raw.values())):
+            earliest = self._first_fit(listed, names)
+            if earliest and earliest == self._first_fit(listed[::-1], names[::-1]):
+                return earliest
+        return {}
+
+    def values_agree(self, pairs: Pairs, needs_proof: bool) -> bool:
+        """An average moves when its weights do, and is like them, as only large ones can prove."""
+        if self.is_frozen(pairs) or self.is_frozen(pairs.values()):
+            return False
+        is_proven = False
+        for pair in (pair for pair in pairs.items() if len(self.shape(pair[0])) > 1):
+            own, theirs = map(self._values, pair)
+            if (correlation := lineage.correlation(own, theirs)) is None:
+                continue
+            if correlation < lineage.LEAST_CORRELATION and len(own) >= _LEAST_VALUES:
+                return False
+            is_proven |= correlation * len(own) ** 0.5 > _SIGMAS
+        return is_proven or not needs_proof
+
+    def is_frozen(self, names: Iterable[str]) -> bool:
+        """Whether all of them are the same in another checkpoint."""
+        another = self._another
+
+        def is_unchanged(name: str) -> bool:
+            if another is self._checkpoint or not (
+                name in another.weights or name in another.extras
+            ):
+                return False
+            return self._values(name).equal(self._sample(another.get(name)))
+
+        return all(map(is_unchanged, names))
+
+    def trained(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.is_frozen([name])]
+
+    def shape(self, name: str) -> Size:
+        return self._checkpoint.get(name).like.shape
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.shape(name).numel() for name in names)
+
+    def _values(self, name: str) -> Tensor:
+        return self._sample(self._checkpoint.get(name))
+
+    def _what_a_list_may_hold(self, names: list[str]) -> Iterator[list[str]]:
+        """The whole state dict, the parameters, or those that are trained."""
+        yield names
+        every, untied = set(names), dict[lazy.LazyTensor, str]()
+        for name in names:
+            untied.setdefault(self._checkpoint.get(name), name)
+        parameters = [
+            name
+            for tensor, name in untied.items()
+            if tensor.like.is_floating_point() and not name.endswith(_STATISTICS)
+            if not averageable.is_derived(name, every)
+        ]
+        yield parameters
+        yield self.trained(parameters)
+
+    def _first_fit(self, listed: Sequence[str], names: Sequence[str]) -> Pairs:
+        pairs, remaining = {}, iter(names)
+        for entry in listed:
+            pairs[entry] = next((n for n in remaining if self.shape(n) == self.shape(entry)), "")
+        return pairs if all(pairs.values()) else {}
 
 
 def is_list(tensors: Set) -> bool:
     return all(inner.isdecimal() for inner in tensors)
-
-
-def by_position(
-    average: Set, raw: Set, checkpoint: LazyCheckpoint, another: LazyCheckpoint
-) -> Pairs:
-    """For a list in the model's order, if its shapes fit one way only and the values agree."""
-    listed = [average[index] for index in sorted(average, key=int)]
-    for names in _what_a_list_may_hold(list(raw.values()), checkpoint, another):
-        earliest = _first_fit(listed, names, checkpoint)
-        if earliest and earliest == _first_fit(listed[::-1], names[::-1], checkpoint):
-            return earliest if all(_relations(earliest, checkpoint)) else {}
-    return {}
-
-
-def is_frozen(name: str, checkpoint: LazyCheckpoint, another: LazyCheckpoint) -> bool:
-    has_it = name in another.weights or name in another.extras
-    is_another = another is not checkpoint
-    return is_another and has_it and lazy.equal(another.get(name), checkpoint.get(name))
-
-
-def _what_a_list_may_hold(
-    names: list[str], checkpoint: LazyCheckpoint, another: LazyCheckpoint
-) -> Iterator[list[str]]:
-    """The whole state dict, the parameters, or those that are trained."""
-    yield names
-    every, first_names = set(names), {checkpoint.get(name): name for name in reversed(names)}
-    parameters = [
-        name
-        for name in names
-        if first_names[checkpoint.get(name)] == name
-        and checkpoint.get(name).like.is_floating_point()
-        if not name.endswith(_STATISTICS) and not averageable.is_derived(name, every)
-    ]
-    yield parameters
-    yield [name for name in parameters if not is_frozen(name, checkpoint, another)]
-
-
-def _first_fit(listed: Sequence[str], names: Sequence[str], checkpoint: LazyCheckpoint) -> Pairs:
-    pairs, remaining = {}, iter(names)
-    for entry in listed:
-        shape = checkpoint.get(entry).like.shape
-        pairs[entry] = next((n for n in remaining if checkpoint.get(n).like.shape == shape), "")
-    return pairs if all(pairs.values()) else {}
-
-
-def _relations(pairs: Pairs, checkpoint: LazyCheckpoint) -> list[bool]:
-    """For each matrix that can tell, whether it is like its raw weight, as an average is."""
-    tensors = ([checkpoint.get(name) for name in pair] for pair in pairs.items())
-    matrices = (pair for pair in tensors if pair[0].like.dim() > 1)
-    large = (pair for pair in matrices if pair[0].like.numel() >= _LEAST_VALUES)
-    found = (lineage.correlation(*map(lazy.sample, pair)) for pair in large)
-    return [value >= lineage.LEAST_CORRELATION for value in found if value is not None]
 
 
 def _by_plain_name(tensors: Set) -> Set:

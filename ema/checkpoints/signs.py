@@ -33,7 +33,7 @@ def names_averaged_weights(name: str, others: Collection[str]) -> bool:
     words = {word.lower() for word in _WORDS.findall(name)}
     if "teacher" in words:
         return not others or any("student" in other.lower() for other in others)
-    return names_an_average(name) or "avg" in words
+    return names_an_average(name) or ("avg" in words and "exp" not in words)  # which is Adam's
 
 
 def walk(value: Any, skip: object = None) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -14,6 +14,10 @@ MAY_COUNT_EPOCHS = "the numbers in the names may count epochs or saves"
 _TOO_LARGE = "the names' numbers are too large for steps"
 
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|it|ba)", r"e|ep|epochs?"
+_MONTH = re.compile(
+    r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w?uary|ch|il|[eyt]|ust|\w*ber)?"
+    r"(?![a-z])"
+)
 _OF_A_RUN = r"seed|fold|run|trial|job|exp|version"
 _SETTING = r"lr|wd|bs|r|rank|size|dropout"
 _NO_COUNT = rf"{_OF_A_RUN}|{_SETTING}|v|\w*(acc|accuracy|loss|score)"
@@ -129,9 +133,8 @@ def _dates(own_names: list[str]) -> list[tuple[int, ...]]:
 
 def _bare_numbers(own_names: list[str]) -> list[int]:
     """The only numbers that could count something, though no word says what."""
-    words = {re.sub(r"\d[km]\b|[^a-z]", "", name.lower()) for name in own_names}
-    if len(words) > 1:  # the other word may be a month, and the number its day
-        return []
+    if len({tuple(_MONTH.findall(name.lower())) for name in own_names}) > 1:
+        return []  # they are days or times of day, in different months
     found = [
         column
         for word, column in _numbers(own_names).items()

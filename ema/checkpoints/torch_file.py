@@ -27,7 +27,6 @@ Keys: TypeAlias = tuple[Any, ...]
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # in a pickled module, but in no name
 _OF_COMMON_KEYS = ("openfold", "rt_detr")  # many keep raw weights under `params` or `module`
-_OF_AVERAGES = "The checkpoints hold an average and no raw weights, so this averages an average."
 
 
 class TorchFile(LazyCheckpoint):
@@ -53,8 +52,7 @@ class TorchFile(LazyCheckpoint):
             self.notes = _notes(content, set(self._places.values()))
         if layout and layout.weights is not None:
             self.average_label = layout.where
-            if layout.raw is None and layout.format not in _OF_COMMON_KEYS:
-                self.notes.append(_OF_AVERAGES)
+            self.has_no_raw = layout.raw is None and layout.format not in _OF_COMMON_KEYS
             # These two layouts count only the steps that they averaged.
             if self.step is None and layout.format not in ("averaged_model", "lightning"):
                 self.step = layout.step

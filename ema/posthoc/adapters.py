@@ -14,6 +14,8 @@ from ema.checkpoints.safetensors_file import SafetensorsFile, is_safetensors
 from ema.checks import some
 from ema.posthoc.matching import Matched
 
+MAX_ERROR = 0.01  # of a layer's effect
+
 _MERGE_FIRST = "merge each adapter into its model, and average those"
 _TELL_THE_SCALE = (
     f"put PEFT's {lora.CONFIG}, with their lora_alpha, beside the files, or {_MERGE_FIRST}"
@@ -28,6 +30,7 @@ class Source:
     up: LazyTensor
     scale: Callable[[int], float]
     """For a rank. It is 1 if it is unknown, and the rank must then stay."""
+    is_scale_recorded: bool
     is_scale_known: bool
 
     @property
@@ -53,11 +56,19 @@ class Adapters:
         config: the last checkpoint's settings, as far as it has any.
     """
 
-    def __init__(self, checkpoints: Sequence[LazyCheckpoint], matched: Matched, is_soup: bool):
+    def __init__(
+        self,
+        checkpoints: Sequence[LazyCheckpoint],
+        matched: Matched,
+        stand_ins: Mapping[str, str],
+        is_soup: bool,
+    ) -> None:
         self._checkpoints, self._tensors, self._is_soup = checkpoints, matched.sources, is_soup
         self._configs: dict[object, Mapping[str, Any]] = {}
         names = matched.sources.keys() if len(checkpoints) > 1 else set()
-        pairs = [pair for pair in lora.pairs(names) if {pair.down, pair.up} <= matched.averaged]
+        pairs = [p for p in _taken(names, stand_ins) if {p.down, p.up} <= matched.averaged]
+        file = matched.sources[pairs[0].down][-1].path if pairs else Path()
+        self._are_of_diffusion = lora.are_of_diffusion(pairs, file)
         self.layers = {pair: self._sources(pair) for pair in pairs}
         self.config = next(reversed(self._configs.values()), {})
         self.notes: list[str] = []
@@ -76,7 +87,7 @@ class Adapters:
 
     def check_error(self, error: float) -> None:
         """That of the mean effect, which is large only if the rank had to stay."""
-        if error <= 0.01:
+        if error <= MAX_ERROR:
             return
         problem = (
             "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank the "
@@ -104,8 +115,8 @@ class Adapters:
             if pair.alpha in checkpoint.weights:
                 stored = float(checkpoint.weights[pair.alpha].load())
             scale = partial(lora.scale, pair, config=config, alpha=stored)
-            is_known = stored is not None or "lora_alpha" in config or pair.is_of_diffusion
-            sources.append(Source(down, up, scale, is_known))
+            recorded = stored is not None or "lora_alpha" in config
+            sources.append(Source(down, up, scale, recorded, recorded or self._are_of_diffusion))
         return sources
 
     def _config(self, checkpoint: LazyCheckpoint, pair: lora.Pair, file: Path) -> Mapping[str, Any]:
@@ -114,6 +125,15 @@ class Adapters:
             header = SafetensorsFile(file).metadata if has_header else {}
             self._configs[key] = checkpoint.lora_config or lora.config_for(pair.layer, file, header)
         return self._configs[key]
+
+
+def _taken(names: Collection[str], stand_ins: Mapping[str, str]) -> list[lora.Pair]:
+    """Each pair with the factors that are averaged in its place, whose names may tell nothing."""
+    found = {}
+    for pair in lora.pairs(names):
+        down, up = (stand_ins.get(name, name) for name in (pair.down, pair.up))
+        found[down] = pair._replace(down=down, up=up)
+    return list(found.values())
 
 
 def _check_shapes(pair: lora.Pair, sources: list[Source], any_rank: bool) -> None:

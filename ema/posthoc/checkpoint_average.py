@@ -74,7 +74,9 @@ class CheckpointAverage:
             self._choice = choice = sets.choose(self._last, another, wanted)
             needed = set(self._sources_of(choice.weights.values()))
             self._matched = matching.match(self._read, needed)
-            self._adapters = adapters.Adapters(self._read, self._matched, self.is_soup)
+            self._adapters = adapters.Adapters(
+                self._read, self._matched, choice.stand_ins, self.is_soup
+            )
         notes = [*found.notes, *self._last.notes, *choice.notes, *self._adapters.notes]
         self.notes = list(dict.fromkeys(notes))
         if unmatched := set(self._matched.unmatched) & set(self._sources_of(self._last.keys())):
@@ -142,9 +144,7 @@ class CheckpointAverage:
 
     @cached_property
     def _lora(self) -> lora_mean.LoraMean | None:
-        used = set(self._sources_of(self._last.keys()))
-        layers = {pair: own for pair, own in self._adapters.layers.items() if pair.down in used}
-        if not layers:
+        if not (layers := self._adapters.layers):
             return None
         mean = lora_mean.LoraMean(layers, self.coefficients[self._used])
         self._adapters.check_error(mean.error)
@@ -173,7 +173,8 @@ class CheckpointAverage:
         if self._error is None:
             rounding = math.sqrt(distances.rounding / distances.to_last) if distances.to_last else 0
             self._error = rounding if self._target is None else self._predict(distances)
-            if not self.reliable:
+            has_warned = self._lora is not None and self._lora.error > adapters.MAX_ERROR
+            if not self.reliable and not has_warned:
                 warnings.warn(self._why_unreliable(rounding), stacklevel=3)
             if distances.between and not any(distances.between):
                 problem = "the weights are the same in all the checkpoints"
@@ -183,7 +184,8 @@ class CheckpointAverage:
     def _why_unreliable(self, rounding: float) -> str:
         error = f"(predicted error {self.error:.2g})"
         if self._target is None or self.steps is None or rounding > 0.7 * self.error:
-            problem = "the checkpoints differ too little for their number type"
+            precision = "number type and LoRA's rank" if self._lora else "number type"
+            problem = f"the checkpoints differ too little for their {precision}"
             return f"{problem}, so rounding blurs this average {error}; take a longer one"
         advice = "a longer one would come closer"
         if self.steps[0] and (early := 1 - float(self._target[self.steps[0] - 1])) > 0.05:

@@ -78,11 +78,13 @@ class LoraMean:
         )
         if config.get("use_dora"):
             note = "DoRA's directions and magnitudes are each averaged, and not their product."
+        notes, lasts = [note], [sources[-1] for sources in self._layers.values()]
         if self.rank is not None:
-            return [note, f"That takes the rank {self.rank}. Its other settings stay the same."]
-        if not all(sources[-1].is_scale_known for sources in self._layers.values()):
-            return [note, "Nothing records LoRA's scale, so all are taken to have the same."]
-        return [note]
+            notes.append(f"That takes the rank {self.rank}. Its other settings stay the same.")
+        if not all(last.is_scale_recorded for last in lasts):
+            taken = "the same in all" if self.rank is None else "1, as diffusion pipelines do"
+            notes.append(f"Nothing records LoRA's scale, so it is taken to be {taken}.")
+        return notes
 
     def _measure(self, pair: lora.Pair) -> Tensor:
         """For each rank from 0, the squared error of cutting there. Adds to `distances`."""

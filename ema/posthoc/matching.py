@@ -74,7 +74,7 @@ def _refuse_new_ties(matched: Matched, last: LazyCheckpoint) -> None:
         for one, other in zip(matched.sources[name], matched.sources[twin], strict=True):
             if not lazy.equal(one, other):
                 problem = f"{twin} and {name} are tied in {last.path}, but differ in {one.path}"
-                raise ValueError(f"{problem}; give that one last, so that the output keeps both")
+                raise ValueError(f"{problem}; leave that out or, in a soup, give it last")
 
 
 def is_float(like: Tensor) -> bool:

@@ -431,7 +431,7 @@ def test_weights_that_only_the_last_checkpoint_ties_keep_their_own_means():
     shared = torch.full([2, 2], 3.0)
     states = [{"embed": shared - 2, "head": shared + 2}, {"embed": shared, "head": shared}]
     paths = saved_as("untied.pt tied.pt", states.__getitem__)
-    with pytest.raises(ValueError, match=r"tied in tied.pt, but differ in untied.pt; give that"):
+    with pytest.raises(ValueError, match=r"tied in tied.pt, but differ in untied.pt; leave"):
         ema.average_checkpoints(paths)
     assert_same(
         ema.average_checkpoints(paths[::-1]).weights, {"embed": shared - 1, "head": shared + 1}

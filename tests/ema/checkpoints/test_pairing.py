@@ -128,14 +128,66 @@ def test_an_average_of_one_of_several_models(content):
     assert_close(found, matrices(other) + expected * (len(found) // 3 - 1))
 
 
-def test_a_layer_called_ema_is_no_average_of_its_like():
-    model = nn.ModuleDict({"attention": layers(), "ema": layers()})
+def test_a_frozen_copy_is_not_what_an_average_is_of():
+    def content(raw, average):
+        return prefixed("reference.", start) | prefixed("unet.", raw) | prefixed("ema.", average)
+
+    raws, _ = run_of(start := layers(), content)
+    found = matrices(ema.average_checkpoints(".", steps=[1, 2, 3]).weights)
+    assert_close(found, in_order(start)[::2] + mean(raws)[::2] * 2)
+
+
+@pytest.mark.parametrize("wanted", [None, "ema"])
+@pytest.mark.parametrize("other", ["teacher", "ref_model", "discriminator"])
+def test_no_other_model_is_taken_for_the_raw_weights(other, wanted):
+    def content(raw, average):
+        model = moved(unrelated) if other == "discriminator" else start
+        saved.append({"ema": snapshot(average), other: snapshot(model)})
+        return saved[-1]
+
+    start, unrelated, saved = layers(), layers(), []
+    run_of(start, content)
+    ema.average_checkpoints(".", steps=[1, 2, 3], weights=wanted).save("out.pt")
+    expected = [sum(each) / 3 for each in zip(*map(matrices, saved), strict=True)]
+    assert_close(matrices(torch.load("out.pt")), expected)
+
+
+def test_a_frozen_teacher_inside_an_average_stays():
+    def content(raw, average):
+        both = prefixed("student.", average) | prefixed("teacher.", teacher)
+        return {"model": snapshot(raw), "ema": both}
+
+    _, averages = run_of(teacher := layers(), content)
+    ema.average_checkpoints(".", steps=[1, 2, 3], weights="ema").save("out.pt")
+    assert_close(matrices(torch.load("out.pt")), mean(averages)[::2] * 2 + in_order(teacher)[::2])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda body: layers(),
+        lambda body: copy.deepcopy(body[0]),
+        lambda body: nn.ParameterList([p.clone() for p in body[0].parameters()]),
+    ],
+)
+def test_a_layer_called_ema_is_no_average(layer):
+    model = nn.ModuleDict({"body": (body := layers()), "ema": layer(body)})
     raws, _ = run_of(model, lambda raw, _: snapshot(raw))
-    assert_close(list(ema.average_checkpoints(".", steps=[1, 2, 3]).weights.values()), mean(raws))
+    ema.average_checkpoints(".", steps=[1, 2, 3]).save("out.pt")
+    assert_close(list(torch.load("out.pt").values()), mean(raws))
+
+
+def test_adams_moments_are_no_average_of_the_weights():
+    def content(raw, _):
+        return {"model": snapshot(raw), "exp_avg": list(map(torch.randn_like, in_order(raw)))}
+
+    raws, _ = run_of(layers(), content)
+    ema.average_checkpoints(".", steps=[1, 2, 3]).save("out.pt")
+    assert_close(list(torch.load("out.pt")["model"].values()), mean(raws))
 
 
 @pytest.mark.parametrize("key", ["model", "unet"])
-@pytest.mark.parametrize("order", [(0, 2, 4, 1, 3, 5), (2, 3, 0, 1, 4, 5), (2, 3)])
+@pytest.mark.parametrize("order", [(0, 2, 4, 1, 3, 5), (2, 3, 0, 1, 4, 5), (0, 1, 2, 3)])
 def test_a_list_in_an_unknown_order_is_not_passed_off_as_the_average(key, order):
     def content(raw, average):
         return {key: snapshot(raw), "ema": [in_order(average)[index] for index in order]}

@@ -92,6 +92,7 @@ def test_the_optimizers_count_is_the_step_unless_it_restarts(restarts, steps):
     [
         "epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt",
         "model_20261230_090000.pt model_20261230_180000.pt model_20261231_030000.pt",
+        "model_90_warmup.pt model_200_stable.pt model_300_decay.pt",
         "e0_it8.pt e0_it90.pt e1_it2.pt",
         "2025-12-31_23-10/w.pt 2026-01-01_08-05/w.pt 2026-01-01_09-00/w.pt",
     ],

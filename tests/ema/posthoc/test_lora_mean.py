@@ -102,6 +102,28 @@ def test_adapters_inside_a_models_checkpoint_need_their_config(tmp_path, base, o
         assert_is_the_mean(effects(model, base), [effects(m, base) for m in models], [0.5, 0.5])
 
 
+def test_a_language_models_transformer_is_no_diffusion_model(tmp_path):
+    for name in "ab":
+        model = nn.ModuleDict({"transformer": nn.ModuleDict({"blocks": Net()})})
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["first"]), model)
+        save_file(peft.get_peft_model_state_dict(moved(model, 1)), tmp_path / f"{name}.safetensors")
+    with pytest.raises(ValueError, match="do not tell LoRA's scale"):
+        ema.average_checkpoints(tmp_path).save(tmp_path / "out.safetensors")
+
+
+def test_a_listed_average_of_the_factors(tmp_path, base):
+    model, each = adapted(base, r=2, target_modules=["first"], modules_to_save=None), []
+    model.peft_config["default"].save_pretrained(tmp_path)
+    for step in (1, 2):
+        average = moved(copy.deepcopy(moved(model, 1)), 0.1)
+        listed = [p.data for p in average.parameters() if p.requires_grad]
+        torch.save({"model": model.state_dict(), "ema": listed}, tmp_path / f"step-{step}.pt")
+        each.append(effects(average, base))
+    model = adapted(base, r=4, target_modules=["first"], modules_to_save=None)
+    model.load_state_dict(ema.average_checkpoints(tmp_path, weights="ema").weights)
+    assert_is_the_mean({"first.weight": effects(model, base)["first.weight"]}, each, [0.5, 0.5])
+
+
 def test_a_pair_that_lies_in_two_shards(tmp_path):
     files = []
     for folder in (tmp_path / "a", tmp_path / "b"):
@@ -126,6 +148,7 @@ def own_models(folder, names, shapes, spread):
     return files
 
 
+@pytest.mark.filterwarnings("error:.*number type")
 def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
     files = own_models(tmp_path, ["step-1.pt", "step-2.pt"], [(4, 32), (32, 4)], 0.03)
     found, *each = (
@@ -151,7 +174,7 @@ def test_factors_that_are_kept_transposed_are_not_taken_for_a_product(tmp_path):
     [
         ("lora_unet_q", "lora_down", "lora_up", True),  # kohya's scripts
         ("diffusion_model.q", "lora_A", "lora_B", True),
-        ("transformer.q", "lora_A", "lora_B", False),
+        ("transformer.transformer_blocks.0.q", "lora_A", "lora_B", False),
     ],
 )
 def test_a_diffusion_models_files_in_bfloat16(tmp_path, layer, first, second, has_alpha):
