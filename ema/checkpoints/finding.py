@@ -28,6 +28,7 @@ _OF_THE_TRAINER = re.compile(r"checkpoint-\d+$")
 _NO_CHECKPOINT = (".json", ".jsonl", ".yaml", ".txt", ".md", ".log")
 # Words for a copy of another checkpoint, an average, or a failed or interrupted save.
 _NOT_OF_THE_SERIES = re.compile(r"best|last|latest|final|avg|ave|mean|soup|bad|recovery|tmp")
+_COPIES = {"best", "last", "latest", "final"}
 _SCORE_OR_ENDING = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$")
 _COUNTING = re.compile(r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|\b[kmv]\b")
 
@@ -61,7 +62,7 @@ def refuse_several_kinds(source: Source, paths: list[Path]) -> None:
 
 def is_run(path: Path) -> bool:
     """Whether it is a folder of checkpoints, where it stands in the place of one."""
-    if not path.is_dir() or _is_model(path):
+    if not path.is_dir():
         return False
     inner = _inside(path, [])
     if inner == [path]:
@@ -70,9 +71,16 @@ def is_run(path: Path) -> bool:
     is_home = inner[0].parent != path and inner[0].parent.name in _HOMES
     if is_home or _has_series(counted) or any(_OF_THE_TRAINER.match(p.name) for p in inner):
         return True
-    return len(inner) > 1 and all(
-        _telling_words(each) & {"best", "last", "latest", "final"} for each in inner
-    )
+    return len(inner) > 1 and all(is_named_as_a_copy(each.name) for each in inner)
+
+
+def is_named_as_a_copy(name: str) -> bool:
+    return not _COPIES.isdisjoint(re.findall(r"[a-z]+", name.lower()))
+
+
+def final_of(run: Path) -> Path | None:
+    """The Trainer saves it beside its checkpoints."""
+    return run if _is_model(run) else called("final", run)
 
 
 def called(word: str, folder: Path) -> Path | None:
@@ -84,9 +92,15 @@ def called(word: str, folder: Path) -> Path | None:
 def _matches(source: Source, notes: list[str]) -> list[Path]:
     if (path := Path(source).expanduser()).exists():
         return [_folder_if_index(path)]
-    found = [_folder_if_index(Path(match)) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    if not (found := _series_among(found, notes)):
+    folder = next(parent for parent in path.parents if parent.exists())  # its [ ] are no pattern
+    matches = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    if not matches:
         raise ValueError(f"{source} does not exist, and matches no checkpoint; check the path")
+    if not (found := _series_among((_folder_if_index(folder / m) for m in matches), notes)):
+        problem = (
+            f"{source} matches only what seems to hold no weights ({some(sorted(matches), 3)})"
+        )
+        raise ValueError(f"{problem}; to average that all the same, drop the quotes")
     return found
 
 
@@ -128,7 +142,8 @@ def _series_among(paths: Iterable[Path], notes: list[str]) -> list[Path]:
         notes.append(f"Left out, with no weights inside: {some(empty)}.")
     numbered = [path for path in found if "#" in _pattern(path)]
     counted = [path for path in numbered if timing.is_named_by_count(path.name)]
-    if not counted and len({timing.settings_in(path.name) for path in numbered}) > 1:  # a sweep
+    has_settings = len({timing.settings_in(path.name) for path in numbered}) > 1
+    if not counted and (has_settings or any(map(is_run, numbered))):  # a sweep
         kept = [path for path in found if path in numbered or not _telling_words(path)]
     elif _has_series(numbered) or (counted and len(numbered) > 1):
         fewest = min(map(_telling_words, numbered), key=len)
@@ -180,7 +195,7 @@ def _kind(path: Path) -> object:
     >>> [_kind(Path(name))[1] for name in ("G_epoch3.pt", "G_step5-val_loss=0.3.pt", "D_500.pt")]
     ['g', 'g', 'd']
     """
-    words = _SCORE_OR_ENDING.sub(" ", path.name.lower())
+    words = _SCORE_OR_ENDING.sub(" ", names.CALENDAR_WORD.sub("", path.name.lower()))
     rest = _COUNTING.sub(" ", re.sub(r"[^a-z]", " ", words))
     return path.parent, "".join(rest.split()), timing.settings_in(path.name)
 

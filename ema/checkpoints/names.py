@@ -12,10 +12,14 @@ from torch import Tensor
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 DISTRIBUTED = ".metadata"
 STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num")
+CALENDAR_WORD = re.compile(
+    r"(?<![a-z])(?:[ap]m|jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?"
+    r"|aug(?:ust)?|(?:sep|sept|oct|nov|dec)(?:ember|ober)?)(?![a-z])"
+)
 
 _TRAINING_KEY = re.compile(
     r"(\w+_)?(optim|optimi[sz]ers?)(_\w+|[A-Z]\w*)?|(lr_|param_)?schedulers?(_state\w*)?"
-    r"|(amp_|grad_)?scaler(_state\w*)?|dataloader|rng_states?"
+    r"|(amp_|grad_)?scaler(_state\w*)?|dataloader|rng(_states?)?"
 )
 # Those of transformers, Accelerate, DeepSpeed and lerobot.
 _TRAINING_FILE = re.compile(
@@ -102,7 +106,7 @@ def date_in(name: str) -> tuple[int, ...] | None:
     >>> date_in("CKPT+2026-01-31+09-05-00+01"), date_in("step-500")
     ((2026, 1, 31, 9, 5, 0, 1), None)
     """
-    if not (found := _DATE.search(name)):
+    if not (found := _DATE.search(name)) or CALENDAR_WORD.search(found[4].lower()):
         return None
     return tuple(map(int, [*found.groups()[:3], *re.findall(r"\d+", found[4])]))
 

@@ -18,7 +18,7 @@ Pairs: TypeAlias = dict[str, str]
 
 _STATISTICS = ("running_mean", "running_var")
 _LEAST_VALUES = 256  # fewer may fail to correlate by chance
-_SIGMAS = 6  # by chance, n values correlate by about 1 / sqrt(n)
+_SIGMAS = 4  # by chance, n values correlate by about 1 / sqrt(n)
 
 
 class Pairing:
@@ -59,18 +59,18 @@ class Pairing:
         return {}
 
     def values_agree(self, pairs: Pairs, needs_proof: bool) -> bool:
-        """An average moves when its weights do, and is like them, as only large ones can prove."""
+        """An average moves when its weights do, and its matrices correlate with theirs."""
         if self.is_frozen(pairs) or self.is_frozen(pairs.values()):
             return False
-        is_proven = False
+        agreement, count = 0.0, 0
         for pair in (pair for pair in pairs.items() if len(self.shape(pair[0])) > 1):
             own, theirs = map(self._values, pair)
-            if (correlation := lineage.correlation(own, theirs)) is None:
+            if len(own) < 2 or (correlation := lineage.correlation(own, theirs)) is None:
                 continue
             if correlation < lineage.LEAST_CORRELATION and len(own) >= _LEAST_VALUES:
                 return False
-            is_proven |= correlation * len(own) ** 0.5 > _SIGMAS
-        return is_proven or not needs_proof
+            agreement, count = agreement + correlation * len(own), count + len(own)
+        return agreement > _SIGMAS * count**0.5 or not needs_proof
 
     def is_frozen(self, names: Iterable[str]) -> bool:
         """Whether all of them are the same in another checkpoint."""

@@ -91,7 +91,7 @@ def check_pairing(series: Series, values: Sequence[Any], what: str, risky: bool)
 
 
 def _newest(run: Path, reader: Reader) -> LazyCheckpoint:
-    if final := finding.called("final", run):
+    if final := finding.final_of(run):
         return stamps.opened(reader, final)
     own = find([run], None, reader)
     if own.times or len(own.checkpoints) == 1:
@@ -121,9 +121,18 @@ def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
 
 def _each_save_once(checkpoints: list[LazyCheckpoint], notes: list[str]) -> list[LazyCheckpoint]:
     kept, again, by_time = [], [], defaultdict[object, list[LazyCheckpoint]](list)
+    own_names = timing.own_names_of([saved.path for saved in checkpoints])
+    originals = [
+        saved
+        for saved, name in zip(checkpoints, own_names, strict=True)
+        if not finding.is_named_as_a_copy(name)
+    ]
     for saved in checkpoints:
         time = ("epoch", saved.epoch) if saved.step is None else ("step", saved.step)
-        if time[1] is not None and any(lineage.are_equal(saved, other) for other in by_time[time]):
+        twins = by_time[time]
+        if time[1] is None:  # then only a name such as `final` suggests a second save
+            twins = [] if saved in originals else originals
+        if any(lineage.are_equal(saved, other) for other in twins):
             again.append(saved.path.name)
         else:
             kept.append(saved)

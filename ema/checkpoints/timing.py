@@ -14,10 +14,6 @@ MAY_COUNT_EPOCHS = "the numbers in the names may count epochs or saves"
 _TOO_LARGE = "the names' numbers are too large for steps"
 
 _STEP, _EPOCH = r"(global)?(steps?|iters?|iterations?|updates?|it|ba)", r"e|ep|epochs?"
-_MONTH = re.compile(
-    r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w?uary|ch|il|[eyt]|ust|\w*ber)?"
-    r"(?![a-z])"
-)
 _OF_A_RUN = r"seed|fold|run|trial|job|exp|version"
 _SETTING = r"lr|wd|bs|r|rank|size|dropout"
 _NO_COUNT = rf"{_OF_A_RUN}|{_SETTING}|v|\w*(acc|accuracy|loss|score)"
@@ -33,7 +29,7 @@ class Timing(NamedTuple):
 
 def infer(checkpoints: list[LazyCheckpoint]) -> Timing:
     """What the checkpoints say comes first, and then what their names say."""
-    own_names = _own_names([saved.path for saved in checkpoints])
+    own_names = own_names_of([saved.path for saved in checkpoints])
     columns = _numbers(own_names)
     stated = _of_all([saved.step for saved in checkpoints])
     epochs = _of_all([saved.epoch for saved in checkpoints]) or _column(columns, _EPOCH)
@@ -64,7 +60,7 @@ def infer(checkpoints: list[LazyCheckpoint]) -> Timing:
 
 def are_named_as_runs(checkpoints: list[LazyCheckpoint]) -> bool:
     """Whether they differ in a seed or the like, or lie in folders that do not count saves."""
-    own_names = _own_names([saved.path for saved in checkpoints])
+    own_names = own_names_of([saved.path for saved in checkpoints])
     if _column(_numbers(own_names), _OF_A_RUN):
         return True
     if not any(map(is_named_by_count, own_names)) and len(set(map(settings_in, own_names))) > 1:
@@ -89,7 +85,7 @@ def are_named_as_runs(checkpoints: list[LazyCheckpoint]) -> bool:
 
 def count_saves(paths: list[Path]) -> bool:
     """Whether the names have numbers that could count one run's saves."""
-    own_names = _own_names(paths)
+    own_names = own_names_of(paths)
     numbered = [name for name in own_names if names.numbers(name)]
     return any(map(is_named_by_count, own_names)) or bool(numbered and _numbers(numbered))
 
@@ -109,7 +105,7 @@ def is_named_by_count(name: str) -> bool:
     return any(re.fullmatch(words, word) for word in names.numbers(name))
 
 
-def _own_names(paths: list[Path]) -> list[str]:
+def own_names_of(paths: list[Path]) -> list[str]:
     """Each path without the folders that all share."""
     whole = [Path(os.path.normpath(path.absolute())) for path in paths]
     shared = os.path.commonpath([path.parent for path in whole])
@@ -133,8 +129,8 @@ def _dates(own_names: list[str]) -> list[tuple[int, ...]]:
 
 def _bare_numbers(own_names: list[str]) -> list[int]:
     """The only numbers that could count something, though no word says what."""
-    if len({tuple(_MONTH.findall(name.lower())) for name in own_names}) > 1:
-        return []  # they are days or times of day, in different months
+    if len({tuple(names.CALENDAR_WORD.findall(name.lower())) for name in own_names}) > 1:
+        return []  # they are days of different months, or hours of a 12-hour clock
     found = [
         column
         for word, column in _numbers(own_names).items()

@@ -13,8 +13,6 @@ from ema.checkpoints.lazy import LazyTensor
 from ema.checks import some
 from ema.engine.naming import clean_name
 
-_ONE_MODEL = "average checkpoints of one model"
-
 
 @dataclass
 class Matched:
@@ -55,7 +53,7 @@ def match(checkpoints: Sequence[LazyCheckpoint], needed: set[str]) -> Matched:
             continue
         if problem := _mismatch(name, found, checkpoints, any_rank=name in factors):
             if name in last.weights or name in needed:
-                raise ValueError(f"{problem}; {_ONE_MODEL}")
+                raise ValueError(f"{problem}; {_advice(name)}")
             matched.unmatched.append(name)
             continue
         matched.sources[name] = [*filter(None, found), final]
@@ -114,7 +112,13 @@ class _Names:
         )
         if lacking := list(islice(absent, 3)):
             problem = f"{last.checkpoint.path} lacks {some(lacking)}"
-            raise ValueError(f"{problem}, which {self.checkpoint.path} has; {_ONE_MODEL}")
+            raise ValueError(f"{problem}, which {self.checkpoint.path} has; {_advice(lacking[0])}")
+
+
+def _advice(name: str) -> str:
+    if "lora" in name:
+        return "give adapters of the same layers, or merge each into its model and average those"
+    return "average checkpoints of one model"
 
 
 def _is_constant(tensor: LazyTensor) -> bool:

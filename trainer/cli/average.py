@@ -97,7 +97,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser("python -m trainer average", description=__doc__)
     sources = "files or folders of checkpoints, a glob in quotes, their folder, or several runs"
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=sources)
-    output = "a new file or folder like the sources; or the weights alone, in .safetensors or .pt"
+    output = "a new file or folder like the sources; or NAME.safetensors, for the weights alone"
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUT", help=output)
     parser.add_argument("--last", type=int, metavar="K", help="use only the newest K checkpoints")
     add_numbers(parser, "--decay", "rebuild the EMA that has this decay at each step")

@@ -3,7 +3,7 @@
 import re
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -55,27 +55,31 @@ class ScoreCommand:
             said = (done.stderr or done.stdout).strip().splitlines()[-10:]
             problem = f"--score: {shlex.join(words)} ended with {done.returncode}"
             raise UserError("\n".join([problem, *said]))
-        name, score = _score_in(_DRESSING.sub("", done.stdout), self._metric)
+        reports = _reports(_DRESSING.sub("", done.stdout))
+        if not reports:
+            raise UserError("--score printed nothing; print the score to stdout, not to stderr")
+        name, score = _score_in(reports, self._metric)
         if self.name not in (None, name):
             problem = f"--score printed {self.name!r} for one candidate, and {name!r} for another"
             raise UserError(f"{problem}; name the score with --metric")
         self.name, self.direction = name, self.direction or _certain_direction(name)
         if self.direction is None:
+            if self._metric is None and any(map(_certain_direction, seen := _last_names(reports))):
+                raise _several(seen)  # the last of a block of figures is often its speed
             problem = f"--score printed {f'a figure named {name!r}' if name else 'a bare number'}"
             raise UserError(f"{problem}; say which way is better, with --direction min or max")
         return score
 
 
-def _score_in(printed: str, metric: str | None) -> tuple[str, float]:
+def _score_in(reports: list[str], metric: str | None) -> tuple[str, float]:
     """The one figure that is printed last, or the last one that is called `metric`."""
-    reports = _reports(printed)
     if metric is not None:
         return metric, _named(metric, reports)
-    last = reports[-1] if reports else ""
+    last = reports[-1]
     if len(figures := _in_object(last) or _in_line(last)) == 1:
         return figures.popitem()
     if figures and all(figures):
-        raise UserError(f"--score printed {', '.join(figures)}; choose one with --metric")
+        raise _several(figures)
     raise UserError(
         f"--score printed {last[:200]!r} last; make it print one number there, as in 'loss: 0.3' "
         "or in JSON, or name the figure with --metric"
@@ -83,21 +87,31 @@ def _score_in(printed: str, metric: str | None) -> tuple[str, float]:
 
 
 def _named(metric: str, reports: list[str]) -> float:
-    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})([,/]\d)?", re.I)
+    more = r"[,/]\d| ?\([\d.]+\)"  # as in 4,500 or 0,9 or 90/100, or a batch's 0.8 (0.2)
+    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})({more})?", re.I)
     for report in reversed(reports):
         if metric in (figures := _in_object(report)):
             return figures[metric]
         if not figures and (found := pattern.findall(report)):
-            number, more = found[-1]
-            if more:  # as in 4,500 or 0,9 or 90/100
-                raise UserError(
-                    f"--score printed {report[:200]!r}; make it print {metric} as a plain number"
-                )
-            return float(number)
-    seen = [name for report in reports[-5:] for name in _in_object(report) or _in_line(report)]
-    known = ", ".join(dict.fromkeys(filter(None, seen)))
-    fix = f"use one of {known}" if known else f"make it print a line such as '{metric}: 0.3'"
+            problem = f"--score printed {report[:200]!r}"
+            if len(found) > 1:
+                fix = "give --metric the words before it too, as in 'val loss'"
+                raise UserError(f"{problem}, which has {metric} more than once; {fix}")
+            if found[0][1]:
+                raise UserError(f"{problem}; make it print {metric} as a plain number")
+            return float(found[0][0])
+    known = ", ".join(_last_names(reports))
+    fix = f"use one of {known}" if known else f"make it print '{metric}: 0.3' to stdout"
     raise UserError(f"--metric is {metric}, but --score printed no such figure; {fix}")
+
+
+def _last_names(reports: list[str]) -> list[str]:
+    seen = (name for report in reports[-10:] for name in _in_object(report) or _in_line(report))
+    return list(dict.fromkeys(filter(None, seen)))
+
+
+def _several(names: Iterable[str]) -> UserError:
+    return UserError(f"--score printed {', '.join(names)}; choose one with --metric")
 
 
 def _reports(printed: str) -> list[str]:

@@ -128,6 +128,12 @@ def test_an_average_of_one_of_several_models(content):
     assert_close(found, matrices(other) + expected * (len(found) // 3 - 1))
 
 
+def test_an_average_inside_a_tiny_model():
+    raws, _ = run_of(net(), lambda r, a: prefixed("unet.", r) | prefixed("ema.module.", a))
+    found = matrices(ema.average_checkpoints(".", steps=[1, 2, 3]).weights)
+    assert_close(found, matrices(mean(raws)) * 2)
+
+
 def test_a_frozen_copy_is_not_what_an_average_is_of():
     def content(raw, average):
         return prefixed("reference.", start) | prefixed("unet.", raw) | prefixed("ema.", average)

@@ -109,13 +109,16 @@ def test_the_last_is_the_newest_in_whatever_order_they_come(names):
         "12-31-2026.pt 01-01-2027.pt",
         "30-Dec-2026.pt 02-Jan-2027.pt",
         "Nov30_1200.pt Dec01_0900.pt",
+        "Jan30_23-10.pt Jan31_08-00.pt Feb01_07-00.pt",
+        "2026-01-01_09-00AM.pt 2026-01-01_01-00PM.pt",
     ],
 )
 def test_an_order_is_never_made_up(option, names):
     paths = saved_as(names)
     with pytest.raises(ValueError, match="the order is unknown"):
         ema.average_checkpoints(".", **option)
-    assert ema.average_checkpoints(paths, steps=[1, 2], **option).paths[-1] == paths[-1]
+    steps = range(1, len(paths) + 1)
+    assert ema.average_checkpoints(paths, steps=steps, **option).paths[-1] == paths[-1]
 
 
 def test_saves_at_epochs_and_at_steps_are_ordered_together():
@@ -221,6 +224,28 @@ def test_a_run_gives_its_final_model(inside):
     saved_as(" ".join(f"{run}/{name}" for run in "ab" for name in inside.split()))
     average = ema.average_checkpoints(".")
     assert list(average.weights) == ["weight"] and value(average) == 2
+
+
+def test_dated_folders_of_whole_runs_are_ingredients():
+    runs = ["2026-03-01_10-15", "2026-03-02_09-00", "baseline"]
+    files = ["checkpoint-5/pytorch_model.bin", "pytorch_model.bin"]
+    saved_as(" ".join(f"{run}/{file}" for run in runs for file in files))
+    average = ema.average_checkpoints(".")
+    assert average.is_soup and average.paths == list(map(Path, runs)) and value(average) == 3
+
+
+def test_a_final_save_without_a_step_counts_once():
+    names = "step-1/w.pt step-2/w.pt final/w.pt"
+    paths = saved_as(names, lambda index: {"weight": torch.full([2], min(1.0, 1.0 * index))})
+    for source in ("*/w.pt", paths):
+        assert ema.average_checkpoints(source).steps == [1, 2]
+
+
+def test_a_glob_in_a_folder_with_brackets():
+    paths = saved_as("run[v2]/step-1.pt run[v2]/step-2.pt run[v2]/optimizer.pt")
+    assert ema.average_checkpoints("run[v2]/step-*").paths == paths[:2]
+    with pytest.raises(ValueError, match="matches only what seems to hold no weights"):
+        ema.average_checkpoints("run[v2]/o*")
 
 
 def test_lightnings_folder_of_logs():

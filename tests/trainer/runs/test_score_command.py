@@ -58,6 +58,11 @@ def test_any_other_needs_the_direction(printed):
     assert read(printed, "max") == (2.1, "max")
 
 
+def test_a_block_of_figures_asks_for_one_of_them_and_not_for_a_direction():
+    with pytest.raises(UserError, match="eval_loss, eval_steps_per_second; choose one"):
+        read("  eval_loss = 0.3\n  eval_steps_per_second = 12.5")
+
+
 @pytest.mark.parametrize(
     ("printed", "metric", "message"),
     [
@@ -67,7 +72,9 @@ def test_any_other_needs_the_direction(printed):
         ("Accuracy: 1000/10000 (10%)", "Accuracy", "as a plain number"),
         ("loss: 0.1\nloss: 0,9", "loss", "as a plain number"),
         ("loss: 1.35x", None, "make it print one number"),
-        ("", None, "make it print one number"),
+        ("", None, "to stdout, not to stderr"),
+        ("Val loss: 0.2 | Train loss: 0.8", "loss", "more than once"),
+        ("Loss 0.80 (0.20)", "Loss", "as a plain number"),
         ("model-7b", None, "make it print one number"),
         ("loss 0.3, accuracy 0.9", None, "loss, accuracy; choose one with --metric"),
         ('{"loss": 0.3, "n": 500}', None, "loss, n; choose one with --metric"),
