@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ema.checkpoints import json_files
+from ema.checks import is_number
 
 CONFIG = "adapter_config.json"
 IN_HEADER = "lora_adapter_metadata"  # where diffusers keeps the same settings
@@ -85,7 +86,10 @@ def unsupported(names: Collection[str], config: Mapping[str, Any]) -> str | None
 def config_for(layer: str, file: Path, header: Mapping[str, str]) -> Mapping[str, Any]:
     """PEFT's settings from the header of the factors' file or from beside it. Empty if neither."""
     if IN_HEADER not in header:
-        return json_files.read(file.with_name(CONFIG))
+        config = json_files.read(path := file.with_name(CONFIG))
+        if not is_number(alpha := config.get("lora_alpha", 1)) or not 0 < alpha < math.inf:
+            raise ValueError(f"lora_alpha is {alpha!r} in {path}; make it a number above 0")
+        return config
     settings = json.loads(header[IN_HEADER])  # a pipeline's have their model's name before them
     prefix = layer.rpartition("/")[2].partition(".")[0] + "."
     return settings | {key.removeprefix(prefix): value for key, value in settings.items()}

@@ -127,13 +127,13 @@ def _each_save_once(checkpoints: list[LazyCheckpoint], notes: list[str]) -> list
         for saved, name in zip(checkpoints, own_names, strict=True)
         if not finding.is_named_as_a_copy(name)
     ]
-    for saved in checkpoints:
+    for saved, name in zip(checkpoints, own_names, strict=True):
         time = ("epoch", saved.epoch) if saved.step is None else ("step", saved.step)
         twins = by_time[time]
         if time[1] is None:  # then only a name such as `final` suggests a second save
             twins = [] if saved in originals else originals
         if any(lineage.are_equal(saved, other) for other in twins):
-            again.append(saved.path.name)
+            again.append(name)
         else:
             kept.append(saved)
             by_time[time].append(saved)

@@ -163,6 +163,14 @@ def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
         ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"]).save(tmp_path / "out.pt")
 
 
+@pytest.mark.parametrize("alpha", ['"16"', "null", "NaN", "0"])
+def test_an_alpha_that_is_no_scale(tmp_path, alpha):
+    own_models(tmp_path, ["a.pt", "b.pt"], [(4, 32), (32, 4)], 0.5)
+    (tmp_path / "adapter_config.json").write_text(f'{{"lora_alpha": {alpha}}}')
+    with pytest.raises(ValueError, match=r"lora_alpha is .* in .*adapter_config.json; make it"):
+        ema.average_checkpoints(tmp_path)
+
+
 def test_factors_that_are_kept_transposed_are_not_taken_for_a_product(tmp_path):
     files = own_models(tmp_path, ["step-1.pt", "step-2.pt"], [(32, 4), (4, 32)], 0.03)
     mean = {name: (files[0][name] + files[1][name]) / 2 for name in files[0]}
