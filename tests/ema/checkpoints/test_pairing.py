@@ -183,6 +183,15 @@ def test_a_layer_called_ema_is_no_average(layer):
     assert_close(list(torch.load("out.pt").values()), mean(raws))
 
 
+def test_sparse_weights_beside_a_list_are_refused_as_such():
+    def content(raw, average):
+        return {"model": snapshot(raw) | {"x": torch.eye(2).to_sparse()}, "ema": in_order(average)}
+
+    run_of(layers(), content)
+    with pytest.raises(ValueError, match="x is sparse"):
+        ema.average_checkpoints(".")
+
+
 def test_adams_moments_are_no_average_of_the_weights():
     def content(raw, _):
         return {"model": snapshot(raw), "exp_avg": list(map(torch.randn_like, in_order(raw)))}
