@@ -18,10 +18,13 @@ test-trainers: .venv/.dev
 	$(BIN)/python -m pytest tests/trainers/with_libraries.py $(ARGS)
 
 # The tests again, with the lowest version that pyproject.toml allows of each dependency.
-# Left out are those that need TRL's trainer, datasets 5, or transformers 5.
+# Left out are those that need TRL's trainer, datasets 5, transformers 5, the small floats of
+# safetensors 0.8, or a torch that compiles a view as one graph, which 2.9 does not.
 NEWER := sft_trainers or older_checkpoints_go or costs_only_its_adapters or another_runs_averages
 NEWER += or without_a_padding_token or arguments_from_arrow
 NEWER += or (released and (language or lora or chats or documents or weights or text))
+NEWER += or older_one_knows_its_chats or start_from_exports or own_metadata_keeps
+NEWER += or (small_floats and safetensors) or six_bit_floats or compiled_once_and_whole
 test-lowest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest

@@ -61,7 +61,10 @@ class FileTensor(LazyTensor):
         data = self._read_bytes(chunk) if has_gaps else _empty_bytes(length)
         # An expanded axis has one element in memory, and torch refuses to write to it twice.
         distinct = tuple(slice(None if stride else 1) for stride in self.like.stride())
-        self._view(data, chunk)[distinct].copy_(values[distinct])
+        target = self._view(data, chunk)
+        if values.dtype == target.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy these
+            target, values = target.view(torch.uint8), values.view(torch.uint8)
+        target[distinct].copy_(values[distinct])
         with self.path.open("rb+") as file:
             file.seek(start)
             file.write(data.numpy().data)

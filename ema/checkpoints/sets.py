@@ -31,7 +31,7 @@ class Choice:
 
 def choose(checkpoint: LazyCheckpoint, another: LazyCheckpoint, wanted: str | None) -> Choice:
     """For an output like `checkpoint`. `another` of its run shows which tensors are frozen."""
-    if refusal := checkpoint.refusal or another.refusal:  # its tensors cannot be compared
+    if refusal := another.refusal or checkpoint.refusal:  # its tensors cannot be compared
         raise ValueError(refusal)
     sets, own = _sets(checkpoint), checkpoint.label
     saved = SavedAverages(sets, checkpoint, another)
