@@ -18,6 +18,8 @@ LIMITS = {
     r"gemma|mistral_v3": TOOLS | {"system"},
     r"gemma4(_v[2-46-9])?": {"agent"},  # they keep a thought only beside a call
     r"deepseekv3_v[56]": {"agent"},  # they close the thought before each call
+    # They write the system prompt only before a user's turn that ends the chat.
+    r"mistral_(7b_v0_3|nemo)": {"system", "agent"},
     r"gptoss": {"parallel"},
     r"llama3_[12]": {"parallel", "agent"},
 }
