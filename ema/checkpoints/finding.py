@@ -26,9 +26,9 @@ _OF_A_MODEL = re.compile(
 _HOMES = ("checkpoints", "checkpoint")
 _OF_THE_TRAINER = re.compile(r"checkpoint-\d+$")
 _NO_CHECKPOINT = (".json", ".jsonl", ".yaml", ".txt", ".md", ".log")
-# Words for a copy of another checkpoint, an average, or a failed or interrupted save.
-_NOT_OF_THE_SERIES = re.compile(r"best|last|latest|final|avg|ave|mean|soup|bad|recovery|tmp")
 _COPIES = {"best", "last", "latest", "final"}
+# With the words for an average, and for a failed or interrupted save.
+_NOT_OF_THE_SERIES = _COPIES | {"avg", "ave", "mean", "soup", "bad", "recovery", "tmp"}
 _SCORE_OR_ENDING = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$")
 _COUNTING = re.compile(r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|\b[kmv]\b")
 
@@ -166,9 +166,7 @@ def _spans_two(stem: str, stems: set[str]) -> bool:
 def _telling_words(path: Path) -> frozenset[str]:
     """Such as `best` or `ema`. They tell nothing if all the names have them."""
     words = re.findall(r"[a-z]+", path.name.lower())
-    return frozenset(
-        w for w in words if _NOT_OF_THE_SERIES.fullmatch(w) or signs.names_an_average(w)
-    )
+    return frozenset(w for w in words if w in _NOT_OF_THE_SERIES or signs.names_an_average(w))
 
 
 def _has_series(paths: list[Path]) -> bool:

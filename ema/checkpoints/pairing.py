@@ -60,7 +60,7 @@ class Pairing:
 
     def values_agree(self, pairs: Pairs, needs_proof: bool) -> bool:
         """An average moves when its weights do, and its matrices correlate with theirs."""
-        if self.is_frozen(pairs) or self.is_frozen(pairs.values()):
+        if not pairs or self.is_frozen(pairs) or self.is_frozen(pairs.values()):
             return False
         agreement, count = 0.0, 0
         for pair in (pair for pair in pairs.items() if len(self.shape(pair[0])) > 1):
@@ -74,16 +74,7 @@ class Pairing:
 
     def is_frozen(self, names: Iterable[str]) -> bool:
         """Whether all of them are the same in another checkpoint."""
-        another = self._another
-
-        def is_unchanged(name: str) -> bool:
-            if another is self._checkpoint or not (
-                name in another.weights or name in another.extras
-            ):
-                return False
-            return self._values(name).equal(self._sample(another.get(name)))
-
-        return all(map(is_unchanged, names))
+        return self._another is not self._checkpoint and all(map(self._is_unchanged, names))
 
     def trained(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not self.is_frozen([name])]
@@ -93,6 +84,10 @@ class Pairing:
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self.shape(name).numel() for name in names)
+
+    def _is_unchanged(self, name: str) -> bool:
+        other = self._another.weights.get(name) or self._another.extras.get(name)
+        return other is not None and self._values(name).equal(self._sample(other))
 
     def _values(self, name: str) -> Tensor:
         return self._sample(self._checkpoint.get(name))

@@ -29,11 +29,11 @@ class Series:
     """What orders them. The ingredients of a soup have no order but the given one."""
     why_no_steps: str = "the checkpoints are of different runs"
     notes: list[str] = field(default_factory=list)
-    found: list[LazyCheckpoint] = field(default_factory=list)
+    whole: list[LazyCheckpoint] = field(default_factory=list)
     """All that there were, before `only` chose some."""
 
     def __post_init__(self) -> None:
-        self.found = self.found or self.checkpoints
+        self.whole = self.whole or self.checkpoints
 
     def oldest_first(self) -> list[int]:
         places = range(len(self.checkpoints))

@@ -31,8 +31,6 @@ class Choice:
 
 def choose(checkpoint: LazyCheckpoint, another: LazyCheckpoint, wanted: str | None) -> Choice:
     """For an output like `checkpoint`. `another` of its run shows which tensors are frozen."""
-    if refusal := another.refusal or checkpoint.refusal:  # its tensors cannot be compared
-        raise ValueError(refusal)
     sets, own = _sets(checkpoint), checkpoint.label
     saved = SavedAverages(sets, checkpoint, another)
     averages = [label for each in saved.by_raw.values() for label in each]

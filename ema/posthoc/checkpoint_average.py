@@ -68,9 +68,11 @@ class CheckpointAverage:
         self._used = slice(first, end)
         self._read = found.checkpoints[self._used]
         self._last = self._read[-1]
-        others = (saved for saved in (*self._read, *found.found) if saved is not self._last)
+        others = (saved for saved in (*self._read, *found.whole) if saved is not self._last)
         another = next(others, self._last)
-        with stamps.unchanged([another, *self._read]):
+        with stamps.unchanged(compared := [*self._read, another]):
+            if refusals := [saved.refusal for saved in compared if saved.refusal]:
+                raise ValueError(refusals[0])
             self._choice = choice = sets.choose(self._last, another, wanted)
             needed = set(self._sources_of(choice.weights.values()))
             self._matched = matching.match(self._read, needed)

@@ -32,8 +32,6 @@ def match(checkpoints: Sequence[LazyCheckpoint], needed: set[str]) -> Matched:
     """The model's weights must be in every checkpoint, and so must the `needed` extras."""
     *others, last = checkpoints
     for checkpoint in checkpoints:
-        if checkpoint.refusal:
-            raise ValueError(checkpoint.refusal)
         if not checkpoint.weights:
             raise ValueError(f"{checkpoint.path} holds no weights; leave it out")
     own, names, matched = _Names(last), set(last.keys()), Matched()
