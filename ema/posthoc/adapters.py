@@ -14,8 +14,7 @@ from ema.checkpoints.safetensors_file import SafetensorsFile, is_safetensors
 from ema.checks import some
 from ema.posthoc.matching import Matched
 
-MAX_ERROR = 0.01  # of a layer's effect
-
+_MAX_ERROR = 0.01  # of a layer's effect
 _MERGE_FIRST = "merge each adapter into its model, and average those"
 _TELL_THE_SCALE = (
     f"put PEFT's {lora.CONFIG}, with their lora_alpha, beside the files, or {_MERGE_FIRST}"
@@ -66,9 +65,10 @@ class Adapters:
         self._checkpoints, self._tensors, self._is_soup = checkpoints, matched.sources, is_soup
         self._configs: dict[object, Mapping[str, Any]] = {}
         names = matched.sources.keys() if len(checkpoints) > 1 else set()
-        pairs = [p for p in _taken(names, stand_ins) if {p.down, p.up} <= matched.averaged]
+        named = lora.pairs(names)
+        pairs = [p for p in _taken(named, stand_ins) if {p.down, p.up} <= matched.averaged]
         file = matched.sources[pairs[0].down][-1].path if pairs else Path()
-        self._are_of_diffusion = lora.are_of_diffusion(pairs, file)
+        self._are_of_diffusion = lora.are_of_diffusion(named, file)
         self.layers = {pair: self._sources(pair) for pair in pairs}
         self.config = next(reversed(self._configs.values()), {})
         self.notes: list[str] = []
@@ -80,22 +80,18 @@ class Adapters:
             _check_shapes(pair, sources, any_rank=not kind)
         if kind:
             self.layers, self.notes = {}, [f"Each tensor is averaged on its own, as {problem}."]
-        named = (config.get("base_model_name_or_path") for config in self._configs.values())
-        if len(bases := dict.fromkeys(filter(None, named))) > 1:
+        stated = (config.get("base_model_name_or_path") for config in self._configs.values())
+        if len(bases := dict.fromkeys(filter(None, stated))) > 1:
             problem = f"the adapters name different base models ({some(bases)})"
             warnings.warn(f"{problem}; their mean is useless unless those are one", stacklevel=4)
 
     def check_error(self, error: float) -> None:
         """That of the mean effect, which is large only if the rank had to stay."""
-        if error <= MAX_ERROR:
-            return
-        problem = (
-            "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank the "
-            f"effect is up to {error:.0%} off the mean effect"
-        )
-        if self._is_soup:
-            raise ValueError(f"{problem}; {_TELL_THE_SCALE}")
-        warnings.warn(f"{problem}; to avoid that, {_TELL_THE_SCALE}", stacklevel=2)
+        if error > _MAX_ERROR:
+            raise ValueError(
+                "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank "
+                f"the effect is up to {error:.0%} off the mean effect; {_TELL_THE_SCALE}"
+            )
 
     def _other_kind(self, names: Collection[str]) -> str | None:
         # DoRA scales the product by its length, which hardly changes between close weights.
@@ -127,10 +123,10 @@ class Adapters:
         return self._configs[key]
 
 
-def _taken(names: Collection[str], stand_ins: Mapping[str, str]) -> list[lora.Pair]:
+def _taken(pairs: list[lora.Pair], stand_ins: Mapping[str, str]) -> list[lora.Pair]:
     """Each pair with the factors that are averaged in its place, whose names may tell nothing."""
     found = {}
-    for pair in lora.pairs(names):
+    for pair in pairs:
         down, up = (stand_ins.get(name, name) for name in (pair.down, pair.up))
         found[down] = pair._replace(down=down, up=up)
     return list(found.values())

@@ -175,8 +175,7 @@ class CheckpointAverage:
         if self._error is None:
             rounding = math.sqrt(distances.rounding / distances.to_last) if distances.to_last else 0
             self._error = rounding if self._target is None else self._predict(distances)
-            has_warned = self._lora is not None and self._lora.error > adapters.MAX_ERROR
-            if not self.reliable and not has_warned:
+            if not self.reliable:
                 warnings.warn(self._why_unreliable(rounding), stacklevel=3)
             if distances.between and not any(distances.between):
                 problem = "the weights are the same in all the checkpoints"

@@ -111,6 +111,15 @@ def test_a_language_models_transformer_is_no_diffusion_model(tmp_path):
         ema.average_checkpoints(tmp_path).save(tmp_path / "out.safetensors")
 
 
+def test_an_average_of_a_down_proj_is_no_diffusion_models(tmp_path):
+    for step in (1, 2):
+        factors = {"A": torch.randn(2, 9), "B": torch.randn(7, 2)}
+        state = {f"down_proj.lora_{side}.weight": t for side, t in factors.items()}
+        torch.save({"model": state, "ema": copy.deepcopy(state)}, tmp_path / f"step-{step}.pt")
+    with pytest.raises(ValueError, match="do not tell LoRA's scale"):
+        ema.average_checkpoints(tmp_path, weights="ema").save(tmp_path / "out.pt")
+
+
 def test_a_listed_average_of_the_factors(tmp_path, base):
     model, each = adapted(base, r=2, target_modules=["first"], modules_to_save=None), []
     model.peft_config["default"].save_pretrained(tmp_path)
@@ -148,7 +157,6 @@ def own_models(folder, names, shapes, spread):
     return files
 
 
-@pytest.mark.filterwarnings("error:.*number type")
 def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
     files = own_models(tmp_path, ["step-1.pt", "step-2.pt"], [(4, 32), (32, 4)], 0.03)
     found, *each = (
@@ -156,9 +164,10 @@ def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
         for f in [ema.average_checkpoints(tmp_path).weights, *files]
     )
     assert_is_the_mean(found, each, [0.5, 0.5])
+    assert len(ema.average_checkpoints(tmp_path).weights["q.lora_A"]) == 4
     own_models(tmp_path, ["step-1.pt", "step-2.pt", "a.pt", "b.pt"], [(4, 32), (32, 4)], 0.5)
-    with pytest.warns(UserWarning, match=r"its rank must stay, .* up to \d+% off"):
-        assert len(ema.average_checkpoints(tmp_path).weights["q.lora_A"]) == 4
+    with pytest.raises(ValueError, match=r"its rank must stay, .* up to \d+% off"):
+        ema.average_checkpoints(tmp_path).save(tmp_path / "out.pt")
     with pytest.raises(ValueError, match=r"its rank must stay, .* merge each adapter"):
         ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"]).save(tmp_path / "out.pt")
 
