@@ -131,6 +131,9 @@ def test_two_models_in_one_folder_are_not_mixed():
     for source in (".", "*.pt"):
         with pytest.raises(ValueError, match=r"several kinds .* such as 'small_step\*\.pt'"):
             ema.average_checkpoints(source)
+    saved_as("y/net_step1.pt y/net_step3.pt y/net_dec_step2.pt y/net_dec_step4.pt")
+    with pytest.raises(ValueError, match="several kinds"):  # `dec` is a month's name too
+        ema.average_checkpoints("y")
     saved_as("x/seed0_step1.pt x/seed0_step2.pt x/seed1_step1.pt x/seed1_step2.pt")
     with pytest.raises(ValueError, match=r"several kinds .* such as 'x/seed0_step\*\.pt'"):
         ema.average_checkpoints("x")
