@@ -62,10 +62,15 @@ class ScoreCommand:
         if self.name not in (None, name):
             problem = f"--score printed {self.name!r} for one candidate, and {name!r} for another"
             raise UserError(f"{problem}; name the score with --metric")
-        self.name, self.direction = name, self.direction or _certain_direction(name)
+        implied = _certain_direction(name)
+        is_confirmed = implied and self.direction in (None, implied)
+        # The last of a block of figures is often its speed, and not what the direction is for.
+        if self._metric is None and not is_confirmed and (name or not self.direction):
+            seen = _last_names(reports)
+            if any(_certain_direction(other) for other in seen if other != name):
+                raise _several(seen)
+        self.name, self.direction = name, self.direction or implied
         if self.direction is None:
-            if self._metric is None and any(map(_certain_direction, seen := _last_names(reports))):
-                raise _several(seen)  # the last of a block of figures is often its speed
             problem = f"--score printed {f'a figure named {name!r}' if name else 'a bare number'}"
             raise UserError(f"{problem}; say which way is better, with --direction min or max")
         return score

@@ -74,6 +74,8 @@ def test_a_block_of_figures_asks_for_one_of_them_and_not_for_a_direction():
         ("loss: 1.35x", None, "make it print one number"),
         ("", None, "to stdout, not to stderr"),
         ("Val loss: 0.2 | Train loss: 0.8", "loss", "more than once"),
+        ("accuracy = 0.9\nsteps_per_second = 12.5", None, "choose one with --metric"),
+        ("accuracy: 0.9\nloss: 0.3", None, "accuracy, loss; choose one with --metric"),
         ("Loss 0.80 (0.20)", "Loss", "as a plain number"),
         ("model-7b", None, "make it print one number"),
         ("loss 0.3, accuracy 0.9", None, "loss, accuracy; choose one with --metric"),
