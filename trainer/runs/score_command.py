@@ -3,7 +3,7 @@
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _ABBREVIATIONS = {"acc": "accuracy", "ppl": "perplexity", "fid": "frechet"}
 _NEUTRAL = re.compile(
     r"val|valid(ation)?|eval(uation)?|dev|test|train|mean|avg|average|final|the|on|set|is|top\d*|\d+"
 )
+_MOST_NAMES = 12
 
 
 class ScoreCommand:
@@ -65,10 +66,8 @@ class ScoreCommand:
         implied = _certain_direction(name)
         is_confirmed = implied and self.direction in (None, implied)
         # The last of a block of figures is often its speed, and not what the direction is for.
-        if self._metric is None and not is_confirmed and (name or not self.direction):
-            seen = _last_names(reports)
-            if any(_certain_direction(other) for other in seen if other != name):
-                raise _several(seen)
+        if name and self._metric is None and not is_confirmed and len(seen := _names(reports)) > 1:
+            raise _several(seen)
         self.name, self.direction = name, self.direction or implied
         if self.direction is None:
             problem = f"--score printed {f'a figure named {name!r}' if name else 'a bare number'}"
@@ -84,7 +83,7 @@ def _score_in(reports: list[str], metric: str | None) -> tuple[str, float]:
     if len(figures := _in_object(last) or _in_line(last)) == 1:
         return figures.popitem()
     if figures and all(figures):
-        raise _several(figures)
+        raise _several(list(figures))
     raise UserError(
         f"--score printed {last[:200]!r} last; make it print one number there, as in 'loss: 0.3' "
         "or in JSON, or name the figure with --metric"
@@ -93,7 +92,12 @@ def _score_in(reports: list[str], metric: str | None) -> tuple[str, float]:
 
 def _named(metric: str, reports: list[str]) -> float:
     more = r"[,/]\d| ?\([\d.]+\)"  # as in 4,500 or 0,9 or 90/100, or a batch's 0.8 (0.2)
-    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│]+({_NUMBER})({more})?", re.I)
+    called = rf"(?<![\w-]){re.escape(metric)}"
+    known = _names(reports)
+    longer = [name for name in known if re.search(rf"{called}$", name, re.I)]
+    if len(longer) > 1 and metric.lower() not in map(str.lower, longer):  # val loss and test loss
+        raise _several(longer)
+    pattern = re.compile(rf"{called}['\"]?[ :=|│%]+({_NUMBER})({more})?", re.I)
     for report in reversed(reports):
         if metric in (figures := _in_object(report)):
             return figures[metric]
@@ -105,18 +109,22 @@ def _named(metric: str, reports: list[str]) -> float:
             if found[0][1]:
                 raise UserError(f"{problem}; make it print {metric} as a plain number")
             return float(found[0][0])
-    known = ", ".join(_last_names(reports))
-    fix = f"use one of {known}" if known else f"make it print '{metric}: 0.3' to stdout"
+    fix = f"use one of {_listed(known)}" if known else f"make it print '{metric}: 0.3' to stdout"
     raise UserError(f"--metric is {metric}, but --score printed no such figure; {fix}")
 
 
-def _last_names(reports: list[str]) -> list[str]:
-    seen = (name for report in reports[-10:] for name in _in_object(report) or _in_line(report))
+def _names(reports: list[str]) -> list[str]:
+    seen = (name for report in reports for name in _in_object(report) or _in_line(report))
     return list(dict.fromkeys(filter(None, seen)))
 
 
-def _several(names: Iterable[str]) -> UserError:
-    return UserError(f"--score printed {', '.join(names)}; choose one with --metric")
+def _listed(names: list[str]) -> str:
+    """The last ones, since a score comes after any log."""
+    return ", ".join(names if len(names) <= _MOST_NAMES else ["...", *names[-_MOST_NAMES:]])
+
+
+def _several(names: list[str]) -> UserError:
+    return UserError(f"--score printed {_listed(names)}; choose one with --metric")
 
 
 def _reports(printed: str) -> list[str]:

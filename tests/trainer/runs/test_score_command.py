@@ -42,6 +42,8 @@ def read(printed, direction=None, metric=None):
         ("│ test_acc │ 0.9 │\n│ test_loss │ 0.3 │\n└──┘", "test_acc", (0.9, "max")),
         ("loss: 0.1\nloss: 0.9 +/- 0.01", "loss", (0.9, "min")),
         ("* Acc@1 10.0 Acc@5 90", "Acc@1", (10, "max")),
+        ("val loss: 0.3\ntest loss: 0.4", "val loss", (0.3, "min")),
+        ("error %: 12\nloss: 0.3", "error", (12, "min")),
         ("loss: inf", None, (math.inf, "min")),
     ],
 )
@@ -50,7 +52,8 @@ def test_a_score_whose_name_tells_the_direction(printed, metric, expected):
 
 
 @pytest.mark.parametrize(
-    "printed", ["2.1", "tensor(2.1)", "neg_loss: 2.1", "error reduction: 2.1", '{"f1": 2.1}']
+    "printed",
+    ["2.1", "tensor(2.1)", "neg_loss: 2.1", "error reduction: 2.1", '{"f1": 2.1}', "loss: 3\n2.1"],
 )
 def test_any_other_needs_the_direction(printed):
     with pytest.raises(UserError, match="--direction min or max"):
@@ -73,8 +76,12 @@ def test_a_block_of_figures_asks_for_one_of_them_and_not_for_a_direction():
         ("loss: 0.1\nloss: 0,9", "loss", "as a plain number"),
         ("loss: 1.35x", None, "make it print one number"),
         ("", None, "to stdout, not to stderr"),
-        ("Val loss: 0.2 | Train loss: 0.8", "loss", "more than once"),
+        ("Val loss: 0.2 | Train loss: 0.8", "loss", "Val loss, Train loss; choose one"),
+        ("Val: loss=0.2 | Train: loss=0.8", "loss", "more than once"),
         ("accuracy = 0.9\nsteps_per_second = 12.5", None, "choose one with --metric"),
+        ("eval_f1 = 0.9\neval_runtime = 12.5", None, "eval_f1, eval_runtime; choose one"),
+        ("accuracy: 0.9\n" + "class 3: 0.8\n" * 20 + "time: 3", None, "choose one with --metric"),
+        ("val loss: 0.3\ntest loss: 0.4", "loss", "val loss, test loss; choose one"),
         ("accuracy: 0.9\nloss: 0.3", None, "accuracy, loss; choose one with --metric"),
         ("Loss 0.80 (0.20)", "Loss", "as a plain number"),
         ("model-7b", None, "make it print one number"),
