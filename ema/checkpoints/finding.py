@@ -1,5 +1,6 @@
 """Which files and folders are the checkpoints that a user means."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -56,7 +57,7 @@ def refuse_several_kinds(source: Source, paths: list[Path]) -> None:
     kinds = _grouped(paths, _kind)
     if len(kinds) > 1 and _has_series(longest := max(kinds, key=len)):
         problem = f"{source} holds several kinds of checkpoint ({some(k[0] for k in kinds)})"
-        glob_for_one = shlex.quote(str(longest[0].with_name(_glob_for(longest))))
+        glob_for_one = shlex.quote(str(longest[0].with_name(_glob_for(longest, paths))))
         raise ValueError(f"{problem}; give a glob for one, such as {glob_for_one}")
 
 
@@ -198,13 +199,16 @@ def _kind(path: Path) -> object:
     return path.parent, "".join(rest.split()), timing.settings_in(path.name)
 
 
-def _glob_for(paths: list[Path]) -> str:
-    """The first one's name, with * for each number that the others do not share."""
-    pieces = [re.split(r"(\d+)", path.name) for path in paths]
-    alike = [each for each in pieces if len(each) == len(pieces[0])]
-    return "".join(
-        column[0] if len(set(column)) == 1 else "*" for column in zip(*alike, strict=True)
+def _glob_for(series: list[Path], among: list[Path]) -> str:
+    """The first one's name, with a wildcard for each number that the series does not share."""
+    pieces = [re.split(r"(\d+)", path.name) for path in series]
+    columns = list(zip(*(each for each in pieces if len(each) == len(pieces[0])), strict=True))
+    others = [path.name for path in among if path not in series]
+    globs = (
+        "".join(column[0] if len(set(column)) == 1 else wildcard for column in columns)
+        for wildcard in ("*", "[0-9]*", "*[0-9]")
     )
+    return min(globs, key=lambda each: len(fnmatch.filter(others, each)))
 
 
 def _folder_if_index(path: Path) -> Path:

@@ -31,6 +31,7 @@ _TRAINING_FILE = re.compile(
 _OF_OUR_CALLBACK = re.compile(r"ema(-\d+)?\.pt")
 _DATE = re.compile(r"(?<!\d)(20\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-3]\d)(.*)")
 _TIME_OF_DAY = re.compile(r"^[-_+ t]?\d\d([-_:.h]?\d\d){1,2}(?!\d)")
+_TWELVE_HOURS = re.compile(r"(?<![a-z])[ap]m(?![a-z])")
 _UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 _OTHER_FORMATS = re.compile(r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|npz|nemo)|openvino_.*")
 
@@ -106,7 +107,7 @@ def date_in(name: str) -> tuple[int, ...] | None:
     >>> date_in("CKPT+2026-01-31+09-05-00+01"), date_in("step-500")
     ((2026, 1, 31, 9, 5, 0, 1), None)
     """
-    if not (found := _DATE.search(name)) or CALENDAR_WORD.search(found[4].lower()):
+    if not (found := _DATE.search(name)) or _TWELVE_HOURS.search(found[4].lower()):
         return None
     return tuple(map(int, [*found.groups()[:3], *re.findall(r"\d+", found[4])]))
 

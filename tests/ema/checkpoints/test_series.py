@@ -93,6 +93,7 @@ def test_the_optimizers_count_is_the_step_unless_it_restarts(restarts, steps):
         "epoch8_acc73.pt epoch9_acc72.pt epoch10_acc71.pt",
         "model_20261230_090000.pt model_20261230_180000.pt model_20261231_030000.pt",
         "model_90_warmup.pt model_200_stable.pt model_300_decay.pt",
+        "net_2026-01-30_aug.pt net_2026-01-31_aug.pt net_2026-02-01_aug.pt",
         "e0_it8.pt e0_it90.pt e1_it2.pt",
         "2025-12-31_23-10/w.pt 2026-01-01_08-05/w.pt 2026-01-01_09-00/w.pt",
     ],
@@ -124,6 +125,15 @@ def test_an_order_is_never_made_up(option, names):
 def test_saves_at_epochs_and_at_steps_are_ordered_together():
     paths = saved_as("step_5.pt epoch_1.pt step_10.pt epoch_2.pt", at_steps(5, 8, 10, 16))
     assert ema.average_checkpoints(".").paths == paths
+
+
+@pytest.mark.parametrize("other", ["model_wide_#.pt", "model_#_wide.pt"])
+def test_the_glob_for_one_of_two_series_works(other):
+    paths = saved_as("model_1.pt model_2.pt model_10.pt")
+    saved_as(" ".join(other.replace("#", number) for number in "12"))
+    with pytest.raises(ValueError, match="several kinds") as refusal:
+        ema.average_checkpoints(".")
+    assert ema.average_checkpoints(str(refusal.value).split("'")[1]).paths == paths
 
 
 def test_two_models_in_one_folder_are_not_mixed():
