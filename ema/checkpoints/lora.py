@@ -95,6 +95,11 @@ def config_for(layer: str, file: Path, header: Mapping[str, str]) -> Mapping[str
     return settings | {key.removeprefix(prefix): value for key, value in settings.items()}
 
 
+def allows(config: Mapping[str, Any], rank: int) -> bool:
+    """Whether the adapter that it describes can have a layer of that rank."""
+    return rank in (config.get("r", rank), *(config.get("rank_pattern") or {}).values())
+
+
 def scale(pair: Pair, rank: int, config: Mapping[str, Any], alpha: float | None) -> float:
     """`alpha` is the one beside the factors, if any. Without any alpha, the scale is 1."""
     if alpha is None and "lora_alpha" in config:

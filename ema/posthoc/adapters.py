@@ -1,7 +1,7 @@
 """The LoRA layers in some checkpoints, with the scale of each, and whether they have a mean."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from ema.checkpoints import lora
 from ema.checkpoints.base import LazyCheckpoint
+from ema.checkpoints.errors import ArgumentError
 from ema.checkpoints.lazy import LazyTensor
 from ema.checkpoints.safetensors_file import SafetensorsFile, is_safetensors
 from ema.checks import some
@@ -16,9 +17,6 @@ from ema.posthoc.matching import Matched
 
 _MAX_ERROR = 0.01  # of a layer's effect
 _MERGE_FIRST = "merge each adapter into its model, and average those"
-_TELL_THE_SCALE = (
-    f"put PEFT's {lora.CONFIG}, with their lora_alpha, beside the files, or {_MERGE_FIRST}"
-)
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Source:
     """For a rank. It is 1 if it is unknown, and the rank must then stay."""
     is_scale_recorded: bool
     is_scale_known: bool
+    fits_its_config: bool
+    """One that states another rank is another adapter's, and so is its scale."""
 
     @property
     def rank(self) -> int:
@@ -52,6 +52,7 @@ class Adapters:
 
     Attributes:
         layers: those whose effects are to be averaged.
+        can_grow: whether the mean may have a higher rank, which takes a known scale.
         config: the last checkpoint's settings, as far as it has any.
     """
 
@@ -70,6 +71,7 @@ class Adapters:
         file = matched.sources[pairs[0].down][-1].path if pairs else Path()
         self._are_of_diffusion = lora.are_of_diffusion(named, file)
         self.layers = {pair: self._sources(pair) for pair in pairs}
+        self.can_grow = all(sources[-1].is_scale_known for sources in self.layers.values())
         self.config = next(reversed(self._configs.values()), {})
         self.notes: list[str] = []
         kind = self._other_kind(names)
@@ -78,6 +80,8 @@ class Adapters:
             raise ValueError(f"{problem}, so they have no mean; {_MERGE_FIRST}")
         for pair, sources in self.layers.items():
             _check_shapes(pair, sources, any_rank=not kind)
+            if not kind:
+                _check_scales(sources)
         if kind:
             self.layers, self.notes = {}, [f"Each tensor is averaged on its own, as {problem}."]
         stated = (config.get("base_model_name_or_path") for config in self._configs.values())
@@ -87,11 +91,16 @@ class Adapters:
 
     def check_error(self, error: float) -> None:
         """That of the mean effect, which is large only if the rank had to stay."""
-        if error > _MAX_ERROR:
-            raise ValueError(
-                "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank "
-                f"the effect is up to {error:.0%} off the mean effect; {_TELL_THE_SCALE}"
-            )
+        if error <= _MAX_ERROR:
+            return
+        problem = (
+            "the checkpoints do not tell LoRA's scale, so its rank must stay, and at that rank "
+            f"the effect is up to {error:.1%} off the mean effect"
+        )
+        fix = _tell_the_scale(source for sources in self.layers.values() for source in sources)
+        if self._is_soup:
+            raise ValueError(f"{problem}; {fix}, or {_MERGE_FIRST}")
+        raise ArgumentError(problem, f"{fix}, or average fewer with {{}}", "last")
 
     def _other_kind(self, names: Collection[str]) -> str | None:
         # DoRA scales the product by its length, which hardly changes between close weights.
@@ -112,7 +121,9 @@ class Adapters:
                 stored = float(checkpoint.weights[pair.alpha].load())
             scale = partial(lora.scale, pair, config=config, alpha=stored)
             recorded = stored is not None or "lora_alpha" in config
-            sources.append(Source(down, up, scale, recorded, recorded or self._are_of_diffusion))
+            fits = config is checkpoint.lora_config or lora.allows(config, len(down.like))
+            known = recorded or self._are_of_diffusion
+            sources.append(Source(down, up, scale, recorded, known, fits))
         return sources
 
     def _config(self, checkpoint: LazyCheckpoint, pair: lora.Pair, file: Path) -> Mapping[str, Any]:
@@ -133,8 +144,6 @@ def _taken(pairs: list[lora.Pair], stand_ins: Mapping[str, str]) -> list[lora.Pa
 
 
 def _check_shapes(pair: lora.Pair, sources: list[Source], any_rank: bool) -> None:
-    """Only the rank may differ, and only if the scale that goes with it is known."""
-
     def shape(source: Source) -> object:
         return source.down.like.shape[1:], len(source.up.like), any_rank or source.rank
 
@@ -143,8 +152,26 @@ def _check_shapes(pair: lora.Pair, sources: list[Source], any_rank: bool) -> Non
         if shape(source) != shape(last):
             problem = f"{pair.down} or its pair has another shape in {source.down.path}"
             raise ValueError(f"{problem} than in {last.down.path}; {_MERGE_FIRST}")
+
+
+def _check_scales(sources: list[Source]) -> None:
+    """Ranks may differ only if the scale that goes with each is known."""
+    last = sources[-1]
+    for source in sources:
+        if not source.fits_its_config:
+            raise ValueError(
+                f"{source.down.path} has the rank {source.rank}, and its config states another; "
+                f"put each adapter in a folder of its own, with its own {lora.CONFIG}"
+            )
         is_unlike = source.rank != last.rank or source.is_scale_known != last.is_scale_known
         if is_unlike and not (source.is_scale_known and last.is_scale_known):
             silent, other = (last, source) if source.is_scale_known else (source, last)
             problem = f"{silent.down.path} does not tell LoRA's scale, so it cannot be weighed"
-            raise ValueError(f"{problem} against {other.down.path}; {_TELL_THE_SCALE}")
+            fix = f"{_tell_the_scale(sources)}, or {_MERGE_FIRST}"
+            raise ValueError(f"{problem} against {other.down.path}; {fix}")
+
+
+def _tell_the_scale(sources: Iterable[Source]) -> str:
+    silent = (source for source in sources if not source.is_scale_known)
+    files = dict.fromkeys(source.down.path.with_name(lora.CONFIG) for source in silent)
+    return f"save PEFT's config, with their lora_alpha, as {some(files, 2)}"

@@ -119,6 +119,12 @@ class CheckpointAverage:
         coefficients = [1 / len(places)] * len(places)
         return CheckpointAverage(self._found.only(sorted(places)), coefficients, None, self._wanted)
 
+    def check(self) -> None:
+        """Raises now what `save` would for adapters whose mean does not fit their rank."""
+        if not self._adapters.can_grow:
+            with stamps.unchanged(self._read):
+                self._resized()
+
     def save(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
         """Write the average, a chunk at a time, laid out like the last checkpoint.
 
@@ -146,9 +152,9 @@ class CheckpointAverage:
 
     @cached_property
     def _lora(self) -> lora_mean.LoraMean | None:
-        if not (layers := self._adapters.layers):
+        if not self._adapters.layers:
             return None
-        mean = lora_mean.LoraMean(layers, self.coefficients[self._used])
+        mean = lora_mean.LoraMean(self._adapters, self.coefficients[self._used])
         self._adapters.check_error(mean.error)
         self.notes += mean.notes(self._adapters.config)
         return mean
@@ -188,7 +194,7 @@ class CheckpointAverage:
             precision = "number type and LoRA's rank" if self._lora else "number type"
             problem = f"the checkpoints differ too little for their {precision}"
             return f"{problem}, so rounding blurs this average {error}; take a longer one"
-        advice = "a longer one would come closer"
+        advice = "a longer average would come closer"
         if self.steps[0] and (early := 1 - float(self._target[self.steps[0] - 1])) > 0.05:
             advice = f"{early:.0%} of it lies before the first"
         return (

@@ -123,7 +123,7 @@ def _warn_if_unrelated(checkpoints: Sequence[LazyCheckpoint]) -> None:
             warnings.warn(
                 f"{one.path} and {other.path} seem to share no starting point, since their weights "
                 "are unrelated. An average of such models is usually far worse than each; start "
-                "the runs from the same weights",
+                "the runs from the same weights, and leave out any that diverged",
                 stacklevel=3,
             )
             return

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ema.checkpoints import lora
 from ema.checkpoints.lazy import Chunk, LazyTensor
-from ema.posthoc.adapters import Source
+from ema.posthoc.adapters import Adapters
 from ema.posthoc.blend import Distances, not_finite
 from ema.posthoc.weighted_sum import squared_norm
 
@@ -47,15 +47,15 @@ class LoraMean:
         error: the largest distance of a layer's effect from the mean, over the size of that.
     """
 
-    def __init__(self, layers: Mapping[lora.Pair, list[Source]], coefficients: Sequence[float]):
-        self._layers, self._coefficients = layers, coefficients
+    def __init__(self, adapters: Adapters, coefficients: Sequence[float]) -> None:
+        self._layers = layers = adapters.layers
+        self._coefficients = coefficients
         self.distances = Distances([0.0] * (len(coefficients) - 1))
         lost = {pair: self._measure(pair) for pair in layers}
         own = {pair: sources[-1].rank for pair, sources in layers.items()}
         needed = {pair: int((tail > MAX_ERROR**2 * tail[0]).sum()) for pair, tail in lost.items()}
-        can_grow = all(sources[-1].is_scale_known for sources in layers.values())
         self.rank = None
-        if can_grow and any(needed[pair] > own[pair] for pair in layers):
+        if adapters.can_grow and any(needed[pair] > own[pair] for pair in layers):
             self.rank = max(*needed.values(), *own.values())
         self.error = 0.0
         self.factors: dict[str, LazyTensor] = {}
@@ -80,7 +80,7 @@ class LoraMean:
             note = "DoRA's directions and magnitudes are each averaged, and not their product."
         notes, lasts = [note], [sources[-1] for sources in self._layers.values()]
         if self.rank is not None:
-            notes.append(f"That takes the rank {self.rank}. Its other settings stay the same.")
+            notes.append(f"That takes the rank {self.rank}. Other settings are the last adapter's.")
         if not all(last.is_scale_recorded for last in lasts):
             taken = "the same in all" if self.rank is None else "1, as diffusion pipelines do"
             notes.append(f"Nothing records LoRA's scale, so it is taken to be {taken}.")

@@ -88,7 +88,7 @@ def write_best(plan: Plan, candidates: Candidates, judge: Judge, output: Path) -
 
     # So that a refusal comes before any score. None is kept, as one of snapshots holds its weights.
     for name in candidates:
-        planned(name)
+        planned(name).check()
     names = {name: name for name in candidates}
     table = search.search(names, lambda name: judge.score(name, planned(name)), progress)
     winner = str(search.winner(table, judge.direction))

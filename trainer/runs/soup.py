@@ -27,6 +27,7 @@ def choose(
     def score_soup(names: list[str]) -> search.Trial:
         return score(name_of(names), every.of([places[name] for name in names]))
 
+    every.check()
     alone = {name: score(name, every.of([place])) for name, place in places.items()}
     ranked = search.ranked(alone, judge.direction)
     if greedy:

@@ -92,7 +92,7 @@ def test_adapters_inside_a_models_checkpoint_need_their_config(tmp_path, base, o
         path.parent.mkdir()
         torch.save({"state_dict": model.state_dict(), "epoch": 3}, path)
     for path, model in zip(paths, models, strict=True):
-        with pytest.raises(ValueError, match=r"not tell LoRA's scale.* adapter_config.json"):
+        with pytest.raises(ValueError, match=r"not tell LoRA's scale.* as \S+/adapter_config.json"):
             ema.average_checkpoints(paths).save(tmp_path / "out.ckpt")
         model.peft_config["default"].save_pretrained(path.parent)
     (average := ema.average_checkpoints(paths)).save(tmp_path / "out.ckpt")
@@ -100,6 +100,15 @@ def test_adapters_inside_a_models_checkpoint_need_their_config(tmp_path, base, o
     for state in (torch.load(tmp_path / "out.ckpt")["state_dict"], average.weights):
         (model := adapted(base, r=4, lora_alpha=6, **options)).load_state_dict(state)
         assert_is_the_mean(effects(model, base), [effects(m, base) for m in models], [0.5, 0.5])
+
+
+def test_one_config_does_not_serve_adapters_of_two_ranks(tmp_path, base):
+    for name, rank in (("a", 4), ("b", 8)):
+        model = adapted(base, r=rank, lora_alpha=rank**2)
+        torch.save(peft.get_peft_model_state_dict(model), tmp_path / f"{name}.pt")
+    model.peft_config["default"].save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"a\.pt has the rank 4, and its config states another"):
+        ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"])
 
 
 def test_a_language_models_transformer_is_no_diffusion_model(tmp_path):
@@ -166,7 +175,7 @@ def test_a_scale_that_nothing_tells_keeps_its_rank(tmp_path):
     assert_is_the_mean(found, each, [0.5, 0.5])
     assert len(ema.average_checkpoints(tmp_path).weights["q.lora_A"]) == 4
     own_models(tmp_path, ["step-1.pt", "step-2.pt", "a.pt", "b.pt"], [(4, 32), (32, 4)], 0.5)
-    with pytest.raises(ValueError, match=r"its rank must stay, .* up to \d+% off"):
+    with pytest.raises(ValueError, match=r"its rank must stay, .* up to [\d.]+% off"):
         ema.average_checkpoints(tmp_path).save(tmp_path / "out.pt")
     with pytest.raises(ValueError, match=r"its rank must stay, .* merge each adapter"):
         ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"]).save(tmp_path / "out.pt")

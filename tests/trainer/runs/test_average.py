@@ -64,7 +64,7 @@ def test_each_way_to_average(cli, line, options, expected):
 
 
 def test_it_warns_of_an_average_that_is_too_short(cli, line):
-    assert "a longer one would come closer" in cli("average run --decay 0.8 -o short.pt")
+    assert "a longer average would come closer" in cli("average run --decay 0.8 -o short.pt")
     assert "60% of it lies before the first" in cli("average run --last 3 --decay 0.99 -o late.pt")
     assert "too far apart" not in cli("average run --decay 0.995 -o long.pt")
 
@@ -116,6 +116,17 @@ def test_the_best_score_is_kept(cli, line, options, expected):
     output = cli(f"average run {options} -o '{name}'")
     torch.testing.assert_close(load_file(name), weight(expected), rtol=0, atol=0.1)
     assert "the last checkpoint" in output and output.count("<- selected") == 1
+
+
+def test_adapters_without_a_mean_are_refused_before_any_score(cli):
+    Path("run").mkdir()
+    for step in (1, 2, 3):
+        factors = {"q.lora_A.weight": torch.randn(2, 9), "q.lora_B.weight": torch.randn(7, 2)}
+        torch.save(factors, f"run/step-{step}.pt")
+    for options in ("", "--greedy"):
+        said = cli.fails(f"average run {options} --score 'mkdir scored {{}}.x' -o out.pt")
+        assert re.search(r"as run/adapter_config\.json, .* with --last", said)
+    assert not Path("scored").exists()
 
 
 def test_the_winner_is_written_once(cli, line):
