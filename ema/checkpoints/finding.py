@@ -194,7 +194,7 @@ def _kind(path: Path) -> object:
     >>> [_kind(Path(name))[1] for name in ("G_epoch3.pt", "G_step5-val_loss=0.3.pt", "D_500.pt")]
     ['g', 'g', 'd']
     """
-    words = _SCORE_OR_ENDING.sub(" ", names.CALENDAR_WORD.sub("date", path.name.lower()))
+    words = _SCORE_OR_ENDING.sub(" ", names.DAY_OR_HOUR.sub("date", path.name.lower()))
     rest = _COUNTING.sub(" ", re.sub(r"[^a-z]", " ", words))
     return path.parent, "".join(rest.split()), timing.settings_in(path.name)
 

@@ -136,6 +136,19 @@ def test_the_glob_for_one_of_two_series_works(other):
     assert ema.average_checkpoints(str(refusal.value).split("'")[1]).paths == paths
 
 
+@pytest.mark.parametrize("name", ["net_{}_step{}.pt", "net_step{1}_{0}.pt", "net50_{}_{}00.pt"])
+def test_a_months_name_without_a_day_tells_two_series_apart(name):
+    tagged = [("aug", 1), ("dec", 2), ("aug", 3), ("dec", 4)]
+    saved_as(" ".join(name.format(*each) for each in tagged))
+    with pytest.raises(ValueError, match="several kinds"):
+        ema.average_checkpoints(".")
+
+
+def test_a_series_goes_on_into_the_next_month():
+    paths = saved_as("Nov29_step1.pt Nov30_step2.pt Dec01_step3.pt Dec02_step4.pt")
+    assert ema.average_checkpoints(".").paths == paths
+
+
 def test_two_models_in_one_folder_are_not_mixed():
     saved_as("small_step1.pt small_step3.pt wide_step2.pt wide_step4.pt")
     for source in (".", "*.pt"):
