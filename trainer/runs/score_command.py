@@ -94,14 +94,15 @@ def _named(metric: str, reports: list[str]) -> float:
     more = r"[,/]\d| ?\([\d.]+\)"  # as in 4,500 or 0,9 or 90/100, or a batch's 0.8 (0.2)
     called = rf"(?<![\w-]){re.escape(metric)}"
     known = _names(reports)
-    longer = [name for name in known if re.search(rf"{called}$", name, re.I)]
-    if len(longer) > 1 and metric.lower() not in map(str.lower, longer):  # val loss and test loss
-        raise _several(longer)
+    alike = [name for name in known if re.search(rf"{called}$", name, re.I)]  # loss, test loss
     pattern = re.compile(rf"{called}['\"]?[ :=|│%]+({_NUMBER})({more})?", re.I)
     for report in reversed(reports):
         if metric in (figures := _in_object(report)):
             return figures[metric]
         if not figures and (found := pattern.findall(report)):
+            if len(alike) > 1 and metric.lower() not in map(str.lower, _in_line(report)):
+                fix = "choose one with --metric, by a name that no later one ends in"
+                raise UserError(f"--score printed {_listed(alike)}; {fix}, or print it last")
             problem = f"--score printed {report[:200]!r}"
             if len(found) > 1:
                 fix = "give --metric the words before it too, as in 'val loss'"
