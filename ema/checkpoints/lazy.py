@@ -14,7 +14,7 @@ from ema.checkpoints.errors import cut_short
 
 Chunk: TypeAlias = tuple[slice, ...]
 """A part of a tensor, with one slice for each axis."""
-CHUNK_SIZE = 1 << 17  # elements: the few chunks that a sum needs then stay in a core's cache
+CHUNK_SIZE = 1 << 18  # elements: fewer cost more calls, and more leave the cache and raise the peak
 _SAMPLED_VALUES = 1024
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ def main(arguments: list[str]) -> None:
 
     from trainer.runs import average, run_checkpoints
 
+    gc.freeze()  # or every full collection, and the exit, would walk all that torch has imported
     with average.as_a_command():
         if len(runs := run_checkpoints.runs_in(options.sources)) > 1:
             outputs.check(options.output, "-o", runs, replace=None)
