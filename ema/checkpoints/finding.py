@@ -31,6 +31,7 @@ _COPIES = {"best", "last", "latest", "final"}
 # With the words for an average, and for a failed or interrupted save.
 _NOT_OF_THE_SERIES = _COPIES | {"avg", "ave", "mean", "soup", "bad", "recovery", "tmp"}
 _SCORE_OR_ENDING = re.compile(r"[a-z_]+[-_=]?-?\d+\.\d+(?!k)|\.\w+$")
+_YEAR_OR_TIME = re.compile(r"date[-_. t]?\d\d|(?<![a-z\d])\d{2,}[-_. :]date")
 _COUNTING = re.compile(r"global|steps?|iter(ation)?s?|epochs?|checkpoint|ckpt|milestone|\b[kmv]\b")
 
 
@@ -58,7 +59,8 @@ def refuse_several_kinds(source: Source, paths: list[Path]) -> None:
     if len(kinds) > 1 and _has_series(longest := max(kinds, key=len)):
         problem = f"{source} holds several kinds of checkpoint ({some(k[0] for k in kinds)})"
         glob_for_one = shlex.quote(str(longest[0].with_name(_glob_for(longest, paths))))
-        raise ValueError(f"{problem}; give a glob for one, such as {glob_for_one}")
+        fix = f"give a glob for one, such as {glob_for_one}, or name each checkpoint to average"
+        raise ValueError(f"{problem}; {fix}")
 
 
 def is_run(path: Path) -> bool:
@@ -194,9 +196,19 @@ def _kind(path: Path) -> object:
     >>> [_kind(Path(name))[1] for name in ("G_epoch3.pt", "G_step5-val_loss=0.3.pt", "D_500.pt")]
     ['g', 'g', 'd']
     """
-    words = _SCORE_OR_ENDING.sub(" ", names.DAY_OR_HOUR.sub("date", path.name.lower()))
+    words = _SCORE_OR_ENDING.sub(" ", _undated(path.name.lower()))
     rest = _COUNTING.sub(" ", re.sub(r"[^a-z]", " ", words))
     return path.parent, "".join(rest.split()), timing.settings_in(path.name)
+
+
+def _undated(name: str) -> str:
+    """A month's day is certain only with a year, a time or a count, since it may be the count.
+
+    >>> [_undated(name) for name in ("30-dec-2026", "dec30_step5", "net_dec_30")]
+    ['date-2026', 'date_step5', 'net_dec_30']
+    """
+    undated = names.DAY_OR_HOUR.sub("date", name)
+    return undated if _YEAR_OR_TIME.search(undated) or timing.is_named_by_count(undated) else name
 
 
 def _glob_for(series: list[Path], among: list[Path]) -> str:

@@ -136,8 +136,18 @@ def test_the_glob_for_one_of_two_series_works(other):
     assert ema.average_checkpoints(str(refusal.value).split("'")[1]).paths == paths
 
 
-@pytest.mark.parametrize("name", ["net_{}_step{}.pt", "net_step{1}_{0}.pt", "net50_{}_{}00.pt"])
-def test_a_months_name_without_a_day_tells_two_series_apart(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "net_{}_step{}.pt",
+        "net_step{1}_{0}.pt",
+        "net50_{}_{}00.pt",
+        "net_{}_{}.pt",
+        "resnet18_{}_{}0.pt",
+        "net_{1}_{0}.pt",
+    ],
+)
+def test_a_months_name_that_may_be_no_date_tells_two_series_apart(name):
     tagged = [("aug", 1), ("dec", 2), ("aug", 3), ("dec", 4)]
     saved_as(" ".join(name.format(*each) for each in tagged))
     with pytest.raises(ValueError, match="several kinds"):
@@ -147,6 +157,13 @@ def test_a_months_name_without_a_day_tells_two_series_apart(name):
 def test_a_series_goes_on_into_the_next_month():
     paths = saved_as("Nov29_step1.pt Nov30_step2.pt Dec01_step3.pt Dec02_step4.pt")
     assert ema.average_checkpoints(".").paths == paths
+
+
+def test_days_that_may_be_counts_are_averaged_once_they_are_named():
+    paths = saved_as("net_Nov29.pt net_Nov30.pt net_Dec01.pt")
+    with pytest.raises(ValueError, match=r"several kinds .* or name each"):
+        ema.average_checkpoints(".")
+    assert value(ema.average_checkpoints(paths)) == 1
 
 
 def test_two_models_in_one_folder_are_not_mixed():
