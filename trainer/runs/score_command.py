@@ -23,6 +23,7 @@ _ABBREVIATIONS = {"acc": "accuracy", "ppl": "perplexity", "fid": "frechet"}
 _NEUTRAL = re.compile(
     r"val|valid(ation)?|eval(uation)?|dev|test|train|mean|avg|average|final|the|on|set|is|top\d*|\d+"
 )
+_END_OF_A_FIELD = re.compile(r"[:=,;|│\]*{'\"]| - |\d\.\d+")
 _MOST_NAMES = 12
 
 
@@ -92,26 +93,37 @@ def _score_in(reports: list[str], metric: str | None) -> tuple[str, float]:
 
 def _named(metric: str, reports: list[str]) -> float:
     more = r"[,/]\d| ?\([\d.]+\)"  # as in 4,500 or 0,9 or 90/100, or a batch's 0.8 (0.2)
-    called = rf"(?<![\w-]){re.escape(metric)}"
-    known = _names(reports)
-    alike = [name for name in known if re.search(rf"{called}$", name, re.I)]  # loss, test loss
-    pattern = re.compile(rf"{called}['\"]?[ :=|│%]+({_NUMBER})({more})?", re.I)
+    pattern = re.compile(rf"(?<![\w-]){re.escape(metric)}['\"]?[ :=|│%]+({_NUMBER})({more})?", re.I)
     for report in reversed(reports):
         if metric in (figures := _in_object(report)):
             return figures[metric]
-        if not figures and (found := pattern.findall(report)):
-            if len(alike) > 1 and metric.lower() not in map(str.lower, _in_line(report)):
-                fix = "choose one with --metric, by a name that no later one ends in"
-                raise UserError(f"--score printed {_listed(alike)}; {fix}, or print it last")
+        if not figures and (found := list(pattern.finditer(report))):
+            if _words_before(found[-1]):
+                _refuse_other_names(metric, pattern, reports)
             problem = f"--score printed {report[:200]!r}"
             if len(found) > 1:
                 fix = "give --metric the words before it too, as in 'val loss'"
                 raise UserError(f"{problem}, which has {metric} more than once; {fix}")
-            if found[0][1]:
+            if found[0][2]:
                 raise UserError(f"{problem}; make it print {metric} as a plain number")
-            return float(found[0][0])
+            return float(found[0][1])
+    known = _names(reports)
     fix = f"use one of {_listed(known)}" if known else f"make it print '{metric}: 0.3' to stdout"
     raise UserError(f"--metric is {metric}, but --score printed no such figure; {fix}")
+
+
+def _refuse_other_names(metric: str, pattern: re.Pattern[str], reports: list[str]) -> None:
+    """A `test loss` stands for `loss` only if no other figure's name ends in that."""
+    found = (figure for report in reports for figure in pattern.finditer(report))
+    names = list(dict.fromkeys(_words_before(figure) + metric for figure in found))
+    if len(names) > 1:
+        fix = "choose one with --metric, by a name that no later one ends in"
+        raise UserError(f"--score printed {_listed(names)}; {fix}, or print it last")
+
+
+def _words_before(figure: re.Match[str]) -> str:
+    """The rest of its name, which starts after a separator or after another figure's value."""
+    return _END_OF_A_FIELD.split(figure.string[: figure.start()])[-1].lstrip(" 0123456789%")
 
 
 def _names(reports: list[str]) -> list[str]:
