@@ -7,6 +7,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -55,7 +56,8 @@ def checkpoints(sources: list[Source], notes: list[str]) -> list[Path]:
 
 def refuse_several_kinds(source: Source, paths: list[Path]) -> None:
     """One folder or glob may hold one run's series, or one checkpoint each of several runs."""
-    kinds = _grouped(paths, _kind)
+    dated = (name for path in paths if names.CALENDAR_WORD.search(name := path.name.lower()))
+    kinds = _grouped(paths, partial(_kind, is_dated=all(map(_has_a_date_in_words, dated))))
     if len(kinds) > 1 and _has_series(longest := max(kinds, key=len)):
         problem = f"{source} holds several kinds of checkpoint ({some(k[0] for k in kinds)})"
         glob_for_one = shlex.quote(str(longest[0].with_name(_glob_for(longest, paths))))
@@ -190,25 +192,26 @@ def _pattern(path: Path) -> str:
     return re.sub(r"-?\d+(\.\d+)?(e-\d+)?[kKM]?", "#", names.unversioned(path).name)
 
 
-def _kind(path: Path) -> object:
+def _kind(path: Path, is_dated: bool = False) -> object:
     """What one run's checkpoints share: their folder, and the name less its counts and scores.
 
     >>> [_kind(Path(name))[1] for name in ("G_epoch3.pt", "G_step5-val_loss=0.3.pt", "D_500.pt")]
     ['g', 'g', 'd']
     """
-    words = _SCORE_OR_ENDING.sub(" ", _undated(path.name.lower()))
+    name = path.name.lower()
+    words = _SCORE_OR_ENDING.sub(" ", names.CALENDAR_WORD.sub("date", name) if is_dated else name)
     rest = _COUNTING.sub(" ", re.sub(r"[^a-z]", " ", words))
     return path.parent, "".join(rest.split()), timing.settings_in(path.name)
 
 
-def _undated(name: str) -> str:
-    """A month's day is certain only with a year, a time or a count, since it may be the count.
+def _has_a_date_in_words(name: str) -> bool:
+    """A day is certain only with a year, a time or a count, since it may be the count itself.
 
-    >>> [_undated(name) for name in ("30-dec-2026", "dec30_step5", "net_dec_30")]
-    ['date-2026', 'date_step5', 'net_dec_30']
+    >>> [_has_a_date_in_words(name) for name in ("30-dec-2026", "dec30_step5", "net_dec_30")]
+    [True, True, False]
     """
-    undated = names.DAY_OR_HOUR.sub("date", name)
-    return undated if _YEAR_OR_TIME.search(undated) or timing.is_named_by_count(undated) else name
+    rest, found = names.DATE_IN_WORDS.subn("date", name)
+    return bool(found and (_YEAR_OR_TIME.search(rest) or timing.is_named_by_count(rest)))
 
 
 def _glob_for(series: list[Path], among: list[Path]) -> str:

@@ -16,9 +16,10 @@ CALENDAR_WORD = re.compile(
     r"(?<![a-z])(?:[ap]m|jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?"
     r"|aug(?:ust)?|(?:sep|sept|oct|nov|dec)(?:ember|ober)?)(?![a-z])"
 )
-# Without a day or an hour beside it, `aug` or `dec` is a word like any other.
-DAY_OR_HOUR = re.compile(
-    rf"(?<![a-z\d])\d\d?[-_. ]?{CALENDAR_WORD.pattern}|{CALENDAR_WORD.pattern}[-_. ]?\d\d?(?!\d)"
+# Without a day, a year or an hour beside it, `aug` or `dec` is a word like any other.
+DATE_IN_WORDS = re.compile(
+    rf"(?<![a-z\d])(\d\d?[-_. ]?{CALENDAR_WORD.pattern}|\d+[ap]m(?![a-z]))"
+    rf"|{CALENDAR_WORD.pattern}[-_. ]?(\d\d?|20\d\d)(?!\d)"
 )
 
 _TRAINING_KEY = re.compile(

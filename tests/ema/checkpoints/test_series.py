@@ -154,8 +154,19 @@ def test_a_months_name_that_may_be_no_date_tells_two_series_apart(name):
         ema.average_checkpoints(".")
 
 
-def test_a_series_goes_on_into_the_next_month():
-    paths = saved_as("Nov29_step1.pt Nov30_step2.pt Dec01_step3.pt Dec02_step4.pt")
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Nov29_step1.pt Nov30_step2.pt Dec01_step3.pt Dec02_step4.pt",
+        "m_Dec2026_step100.pt m_Dec2026_step200.pt m_Jan2027_step300.pt",
+        "step100_1130AM.pt step200_1150AM.pt step300_1210PM.pt",
+        "cifar_10_aug_8.pt cifar_10_aug_9.pt cifar_10_aug_10.pt cifar_10_aug_11.pt",
+        "net_aug_90_step1.pt net_aug_95_step2.pt net_aug_100_step3.pt",
+        "vae_dec_1_14.20.pt vae_dec_2_11.03.pt vae_dec_3_9.51.pt",
+    ],
+)
+def test_a_calendar_word_does_not_split_a_series(names):
+    paths = saved_as(names)
     assert ema.average_checkpoints(".").paths == paths
 
 
