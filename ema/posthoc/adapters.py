@@ -16,6 +16,7 @@ from ema.checks import some
 from ema.posthoc.matching import Matched
 
 _MAX_ERROR = 0.01  # of a layer's effect
+_OWN_FOLDERS = f"put each adapter in a folder of its own, with its own {lora.CONFIG}"
 _MERGE_FIRST = "merge each adapter into its model, and average those"
 
 
@@ -30,7 +31,7 @@ class Source:
     is_scale_recorded: bool
     is_scale_known: bool
     fits_its_config: bool
-    """One that states another rank is another adapter's, and so is its scale."""
+    """False if the config beside it states another rank, since that is another adapter's."""
 
     @property
     def rank(self) -> int:
@@ -159,16 +160,15 @@ def _check_scales(sources: list[Source]) -> None:
     last = sources[-1]
     for source in sources:
         if not source.fits_its_config:
-            raise ValueError(
-                f"{source.down.path} has the rank {source.rank}, and its config states another; "
-                f"put each adapter in a folder of its own, with its own {lora.CONFIG}"
-            )
+            problem = f"{source.down.path} has the rank {source.rank}"
+            raise ValueError(f"{problem}, and its config states another; {_OWN_FOLDERS}")
         is_unlike = source.rank != last.rank or source.is_scale_known != last.is_scale_known
         if is_unlike and not (source.is_scale_known and last.is_scale_known):
             silent, other = (last, source) if source.is_scale_known else (source, last)
             problem = f"{silent.down.path} does not tell LoRA's scale, so it cannot be weighed"
-            fix = f"{_tell_the_scale(sources)}, or {_MERGE_FIRST}"
-            raise ValueError(f"{problem} against {other.down.path}; {fix}")
+            share_a_folder = silent.down.path.parent == other.down.path.parent
+            fix = _OWN_FOLDERS if share_a_folder else _tell_the_scale(sources)
+            raise ValueError(f"{problem} against {other.down.path}; {fix}, or {_MERGE_FIRST}")
 
 
 def _tell_the_scale(sources: Iterable[Source]) -> str:

@@ -106,6 +106,8 @@ def test_one_config_does_not_serve_adapters_of_two_ranks(tmp_path, base):
     for name, rank in (("a", 4), ("b", 8)):
         model = adapted(base, r=rank, lora_alpha=rank**2)
         torch.save(peft.get_peft_model_state_dict(model), tmp_path / f"{name}.pt")
+    with pytest.raises(ValueError, match="put each adapter in a folder of its own"):
+        ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"])
     model.peft_config["default"].save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"a\.pt has the rank 4, and its config states another"):
         ema.average_checkpoints([tmp_path / "a.pt", tmp_path / "b.pt"])
