@@ -4,7 +4,7 @@ import json
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from ema.checkpoints.base import LazyCheckpoint
 # Weights from different random starts correlate by about 0, and fine-tuned ones by over 0.9.
 LEAST_CORRELATION = 0.2
 _JUMP = 2  # how many times as far as its neighbours a checkpoint must lie from the one before
+
+
+class _Record(NamedTuple):
+    """What a checkpoint says of its run."""
+
+    history: list[int]
+    settings: dict[tuple[Any, ...], str]
+    fixed: tuple[str, ...]
+    global_step: int | None
+    """Its step, if that is known not to restart in each epoch."""
 
 
 def are_equal(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
@@ -31,20 +41,31 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
     A run that wrote over the start of a longer one leaves files that are newer than those of later
     steps. But so does copying a folder, so that counts only together with a second sign.
     """
-    histories = [_history(saved) for saved in run]
+    records = [_record(saved) for saved in run]
     for place, (before, after) in enumerate(pairwise(run), start=1):
-        earlier, later = histories[place - 1], histories[place]
-        if earlier and later:
-            if later[: len(earlier)] != earlier:
+        earlier, later = records[place - 1], records[place]
+        if earlier.history and later.history:
+            if later.history[: len(earlier.history)] != earlier.history:
                 return place, "their logs differ"
-        elif setting := _changed_setting(before, after):
+        elif setting := _changed_setting(earlier, later):
             return place, f"{setting} differs"
+        elif earlier.global_step and later.global_step and earlier.global_step > later.global_step:
+            return place, "the later epoch has the earlier step"
         elif before.written > after.written:
-            if _settings(before) != _settings(after):
+            if earlier.settings != later.settings:
                 return place, "the first was written later, with other settings"
-            if _jumps(run, place):
+            if _jumps(run, place) or are_unrelated(before, after):
                 return place, "the first was written later, and the weights jump between them"
     return None
+
+
+def newest_run(mixed: Sequence[LazyCheckpoint]) -> list[LazyCheckpoint]:
+    """Of several runs' checkpoints, ordered by step: the last written, as far back as they fit."""
+    places = sorted(range(len(mixed)), key=lambda place: mixed[place].written)
+    run = [places.pop()]
+    while places and places[-1] < run[0] and _may_precede(mixed[places[-1]], mixed[run[0]]):
+        run.insert(0, places.pop())
+    return [mixed[place] for place in run]
 
 
 def are_unrelated(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
@@ -61,6 +82,11 @@ def correlation(one: Tensor, other: Tensor) -> float | None:
     """Of two samples. None if either is constant."""
     value = torch.corrcoef(torch.stack([one, other]))[0, 1]
     return float(value) if value.isfinite() else None
+
+
+def _may_precede(before: LazyCheckpoint, after: LazyCheckpoint) -> bool:
+    is_same_step = before.step is not None and before.step == after.step
+    return not is_same_step and not first_of_another_run([before, after])
 
 
 def _jumps(run: Sequence[LazyCheckpoint], place: int) -> bool:
@@ -85,24 +111,22 @@ def _pairs(one: LazyCheckpoint, other: LazyCheckpoint) -> list[tuple[Tensor, Ten
     return [(own, theirs) for own, theirs in pairs if own.shape == theirs.shape]
 
 
-def _history(checkpoint: LazyCheckpoint) -> list[int]:
-    """As text, in which NaN equals NaN."""
-    if not (folder := checkpoint.path).is_dir():
-        return []
-    lists = (trainers.look_up(folder, place) for place in trainers.of(folder).history)
-    return [hash(json.dumps(entry)) for entries in lists for entry in entries or ()]
-
-
-def _changed_setting(one: LazyCheckpoint, other: LazyCheckpoint) -> str | None:
-    """One that should have stayed fixed."""
-    for place in trainers.of(one.path).fixed:
-        own, theirs = (trainers.look_up(saved.path, place) for saved in (one, other))
-        if own is not None and theirs is not None and own != theirs:
-            return place.rpartition("/")[2]
-    return None
-
-
-def _settings(checkpoint: LazyCheckpoint) -> dict[Any, str]:
+def _record(checkpoint: LazyCheckpoint) -> _Record:
     content = trainers.content_of(checkpoint.path)
-    found = {place: trainers.look_up(content, place) for place in trainers.of(content).settings}
-    return {keys: repr(v) for keys, v in signs.walk(found) if isinstance(v, int | float | str)}
+    trainer = trainers.of(content)
+    logs = (trainers.look_up(content, place) for place in trainer.history)
+    settings = signs.walk({place: trainers.look_up(content, place) for place in trainer.settings})
+    return _Record(
+        # As text, in which NaN equals NaN.
+        history=[hash(json.dumps(entry)) for log in logs for entry in log or ()],
+        settings={keys: repr(v) for keys, v in settings if isinstance(v, int | float | str)},
+        fixed=trainer.fixed,
+        global_step=None if trainer is trainers.ANY_OTHER else checkpoint.step,
+    )
+
+
+def _changed_setting(one: _Record, other: _Record) -> str | None:
+    """One that should have stayed fixed."""
+    changed = (keys for keys, own in one.settings.items() if other.settings.get(keys, own) != own)
+    names = (str(key).rpartition("/")[2] for keys in changed for key in keys)
+    return next((name for name in names if name in one.fixed), None)

@@ -18,7 +18,7 @@ CALENDAR_WORD = re.compile(
 )
 # Without a day, a year or an hour beside it, `aug` or `dec` is a word like any other.
 DATE_IN_WORDS = re.compile(
-    rf"(?<![a-z\d])(\d\d?[-_. ]?{CALENDAR_WORD.pattern}|\d+[ap]m(?![a-z]))"
+    rf"(?<![a-z\d])([0-3]?\d[-_. ]?{CALENDAR_WORD.pattern}|\d+[-_. ]?[ap]m(?![a-z]))"
     rf"|{CALENDAR_WORD.pattern}[-_. ]?(\d\d?|20\d\d)(?!\d)"
 )
 

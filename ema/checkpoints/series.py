@@ -113,8 +113,11 @@ def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
     if not problem:
         notes += filter(None, [found.note])
         return series
-    if timing.count_saves([saved.path for saved in checkpoints]):
+    paths = [saved.path for saved in checkpoints]
+    name_their_runs = len({timing.settings_in(path.name) for path in paths}) == len(paths)
+    if timing.count_saves(paths) and not name_their_runs:
         known = f" ({' '.join(map(str, found.steps))})" if found.steps else ""
+        problem += f"; name one run's checkpoints{_one_run_as_an_example(series)}"
         raise ArgumentError(problem, f"or, to average them all, give {{}}{known}", "steps")
     return Series(checkpoints, notes=notes)
 
@@ -165,7 +168,7 @@ def _two_of_one_step(checkpoints: list[LazyCheckpoint]) -> str | None:
         for key in keys:
             if (other := seen.setdefault(key, saved)) is not saved:
                 problem = f"{other.path} and {saved.path} are of one step, but their weights differ"
-                return f"{problem}, as those of two runs do; name one run's checkpoints"
+                return f"{problem}, as those of two runs do"
     return None
 
 
@@ -173,7 +176,15 @@ def _a_second_run(run: list[LazyCheckpoint]) -> str | None:
     if not (found := lineage.first_of_another_run(run)):
         return None
     place, sign = found
-    newer = max(run[:place], run[place:], key=lambda part: max(saved.written for saved in part))
-    problem = f"{run[place - 1].path} and {run[place].path} seem to be of different runs ({sign})"
-    listed = shlex.join(str(saved.path) for saved in newer)
-    return f"{problem}; name one run's checkpoints, such as {listed}"
+    return f"{run[place - 1].path} and {run[place].path} seem to be of different runs ({sign})"
+
+
+def _one_run_as_an_example(series: Series) -> str:
+    if series.times:
+        mixed = series.only(series.oldest_first()).checkpoints
+    elif all(saved.step is not None for saved in series.checkpoints):
+        mixed = sorted(series.checkpoints, key=lambda saved: saved.step or 0)
+    else:
+        return ""
+    paths = [str(saved.path) for saved in lineage.newest_run(mixed)]
+    return f", such as {shlex.join(paths)}" if len(paths) > 1 else ""

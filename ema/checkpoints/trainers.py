@@ -33,8 +33,8 @@ class Trainer(NamedTuple):
     """What its loader does without. By default that is told by the names."""
     settings: Places = ()
     """What the run was started with."""
-    fixed: Places = ()
-    """The settings that a resumed run keeps, unless its `history` shows that it went on."""
+    fixed: tuple[str, ...] = ("lr", "learning_rate", "base_lr", "lr0", "seed", "batch_size")
+    """The names of the settings that a resumed run keeps, unless its `history` shows it went on."""
     history: Places = ()
     """A list that only grows during a run."""
     first_step: int = 0
@@ -47,13 +47,12 @@ TRAINERS = {
     "Hugging Face's Trainer": Trainer(
         marks=("trainer_state.json",),
         step=("trainer_state.json/global_step",),
-        settings=("training_args.bin",),
-        fixed=(
+        settings=(
             "trainer_state.json/max_steps",
             "trainer_state.json/train_batch_size",
-            "training_args.bin/learning_rate",
-            "training_args.bin/seed",
+            "training_args.bin",
         ),
+        fixed=("max_steps", "train_batch_size", "learning_rate", "seed"),
         history=("trainer_state.json/log_history",),
     ),
     "Lightning and NeMo": Trainer(
@@ -61,7 +60,7 @@ TRAINERS = {
         step=("global_step",),
         weights=("current_model_state", "state_dict"),  # the first, beside `WeightAveraging`
         training_state=("optimizer_states", "lr_schedulers"),
-        settings=("hyper_parameters",),
+        settings=("hyper_parameters", "datamodule_hyper_parameters"),
     ),
     "timm": Trainer(  # it counts epochs alone
         marks=("arch", "version", "state_dict"),
@@ -119,6 +118,7 @@ ANY_OTHER = Trainer(
     step=(*names.STEP_KEYS, "meta/iter"),  # the last is mmengine's
     epoch=("epoch", "meta/epoch"),
     settings=("args", "config", "cfg"),
+    fixed=(),  # a loop of one's own may keep its current rate there
 )
 OPTIMIZERS_COUNT = tuple(
     f"{optimizer}/state/0/step"

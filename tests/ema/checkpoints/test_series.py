@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import warnings
 from pathlib import Path
 
@@ -145,6 +147,7 @@ def test_the_glob_for_one_of_two_series_works(other):
         "net_{}_{}.pt",
         "resnet18_{}_{}0.pt",
         "net_{1}_{0}.pt",
+        "resnet_50_{}_{}00.pt",
     ],
 )
 def test_a_months_name_that_may_be_no_date_tells_two_series_apart(name):
@@ -370,6 +373,70 @@ def test_a_second_shorter_run_of_the_trainer(tiny_lm, logging_steps):
         ema.average_checkpoints("run")
     written_in_order(sorted(Path("run").iterdir()))  # as in a copy
     with pytest.raises(ValueError, match="checkpoint-2 and run/checkpoint-3 seem to be of diff"):
+        ema.average_checkpoints("run")
+
+
+def fit_with_lightning(epochs, batch_size=8, lr=0.001, seed=0, resume=None):
+    """Into the folder `run`. Returns the files that it added, oldest first."""
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self, lr):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = torch.nn.Linear(32, 32)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.hparams.lr)
+
+    torch.manual_seed(seed)
+    model, before = Model(lr), set(Path("run").glob("*"))
+    saving = lightning.pytorch.callbacks.ModelCheckpoint("run", save_top_k=-1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    with warnings.catch_warnings(action="ignore"):
+        lightning.Trainer(max_epochs=epochs, accelerator="cpu", callbacks=[saving], **quiet).fit(
+            model, torch.utils.data.DataLoader(torch.randn(64, 32), batch_size), ckpt_path=resume
+        )
+    return sorted(set(Path("run").glob("*")) - before)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "second", "sign"),
+    [
+        (2, {"epochs": 3, "batch_size": 2, "lr": 0.005}, "lr differs"),
+        (3, {"epochs": 3, "batch_size": 13}, "the later epoch has the earlier step"),
+        (2, {"epochs": 2, "batch_size": 13, "seed": 1}, "the weights jump"),
+        (3, {"epochs": 3, "seed": 1}, "are of one step"),
+        (1, {"epochs": 3, "seed": 1}, "are of one step"),
+    ],
+)
+def test_the_run_that_is_suggested_out_of_two_is_the_second(epochs, second, sign):
+    first, second = fit_with_lightning(epochs), fit_with_lightning(**second)
+    written_in_order(first + second)
+    with pytest.raises(ValueError, match=sign) as refusal:
+        ema.average_checkpoints("run")
+    suggested = shlex.split(re.search("such as (.*?);", str(refusal.value))[1])
+    assert ema.average_checkpoints(suggested).paths == second
+
+
+def test_lightnings_runs_that_are_named_by_their_rates_are_ingredients():
+    for epochs, lr in ((1, 0.001), (2, 0.005)):
+        last = fit_with_lightning(epochs, lr=lr)[-1]
+        last.rename(f"lr={lr}-{last.name}")
+    assert ema.average_checkpoints(sorted(Path().glob("lr=*"))).is_soup
+
+
+def test_a_longer_run_of_lightning_at_another_rate_is_no_resumed_one():
+    first = fit_with_lightning(2)
+    resumed = fit_with_lightning(3, resume=first[-1])
+    assert ema.average_checkpoints("run").paths == first + resumed
+    *earlier, _ = fit_with_lightning(5, lr=0.005)
+    for path in earlier:  # as if it kept only its last
+        path.unlink()
+    with pytest.raises(ValueError, match=r"\(lr differs\); name one run's checkpoints; or"):
         ema.average_checkpoints("run")
 
 
