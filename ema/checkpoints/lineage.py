@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,11 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
             if _jumps(run, place) or are_unrelated(before, after):
                 return place, "the first was written later, and the weights jump between them"
     return None
+
+
+def is_each_of_its_own_run(checkpoints: Sequence[LazyCheckpoint]) -> bool:
+    """By the settings that they record."""
+    return all(_changed_setting(*pair) for pair in combinations(map(_record, checkpoints), 2))
 
 
 def newest_run(mixed: Sequence[LazyCheckpoint]) -> list[LazyCheckpoint]:

@@ -114,8 +114,10 @@ def _of_one_run(checkpoints: list[LazyCheckpoint], notes: list[str]) -> Series:
         notes += filter(None, [found.note])
         return series
     paths = [saved.path for saved in checkpoints]
-    name_their_runs = len({timing.settings_in(path.name) for path in paths}) == len(paths)
-    if timing.count_saves(paths) and not name_their_runs:
+    # A rate in a name may be that of the step, so the records must bear the names out.
+    are_named_apart = len({timing.settings_in(path.name) for path in paths}) == len(paths)
+    is_a_sweep = are_named_apart and lineage.is_each_of_its_own_run(checkpoints)
+    if timing.count_saves(paths) and not is_a_sweep:
         known = f" ({' '.join(map(str, found.steps))})" if found.steps else ""
         problem += f"; name one run's checkpoints{_one_run_as_an_example(series)}"
         raise ArgumentError(problem, f"or, to average them all, give {{}}{known}", "steps")

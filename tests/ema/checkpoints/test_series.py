@@ -429,6 +429,14 @@ def test_lightnings_runs_that_are_named_by_their_rates_are_ingredients():
     assert ema.average_checkpoints(sorted(Path().glob("lr=*"))).is_soup
 
 
+def test_two_runs_that_name_each_save_by_its_current_rate_are_not_mixed():
+    paths = fit_with_lightning(2) + fit_with_lightning(2, batch_size=13, lr=0.005)
+    for index, path in enumerate(paths, start=1):
+        path.rename(path.with_stem(f"{path.stem}-lr=0.00{index}"))
+    with pytest.raises(ValueError, match="lr differs"):
+        ema.average_checkpoints("run")
+
+
 def test_a_longer_run_of_lightning_at_another_rate_is_no_resumed_one():
     first = fit_with_lightning(2)
     resumed = fit_with_lightning(3, resume=first[-1])
