@@ -24,6 +24,7 @@ _NEUTRAL = re.compile(
     r"val|valid(ation)?|eval(uation)?|dev|test|train|mean|avg|average|final|the|on|set|is|top\d*|\d+"
 )
 _END_OF_A_FIELD = re.compile(r"[:=,;|│\]*{'\"]| - |\d\.\d+")
+_HEADING = re.compile(r"(\[[a-z ]+\]|[a-z][a-z ]*:) (?=[a-z])", re.I)
 _MOST_NAMES = 12
 
 
@@ -98,8 +99,7 @@ def _named(metric: str, reports: list[str]) -> float:
         if metric in (figures := _in_object(report)):
             return figures[metric]
         if not figures and (found := list(pattern.finditer(report))):
-            if _words_before(found[-1]):
-                _refuse_other_names(metric, pattern, reports)
+            _refuse_other_names(metric, found[-1], reports)
             problem = f"--score printed {report[:200]!r}"
             if len(found) > 1:
                 fix = "give --metric the words before it too, as in 'val loss'"
@@ -112,13 +112,23 @@ def _named(metric: str, reports: list[str]) -> float:
     raise UserError(f"--metric is {metric}, but --score printed no such figure; {fix}")
 
 
-def _refuse_other_names(metric: str, pattern: re.Pattern[str], reports: list[str]) -> None:
-    """A `test loss` stands for `loss` only if no other figure's name ends in that."""
-    found = (figure for report in reports for figure in pattern.finditer(report))
-    names = list(dict.fromkeys(_words_before(figure) + metric for figure in found))
+def _refuse_other_names(metric: str, last: re.Match[str], reports: list[str]) -> None:
+    """`test loss` or `Test: loss` stands for `loss` only if no other figure could be meant."""
+    figures = [figure for report in reports for figure in last.re.finditer(report)]
+    if not _words_before(last):
+        if not _heading(last):
+            return
+        figures = [figure for figure in figures if not _words_before(figure)]
+    names = list(dict.fromkeys(_heading(each) + _words_before(each) + metric for each in figures))
     if len(names) > 1:
         fix = "choose one with --metric, by a name that no later one ends in"
-        raise UserError(f"--score printed {_listed(names)}; {fix}, or print it last")
+        raise UserError(f"--score printed {_listed(names)}; {fix}, or print it last, on its own")
+
+
+def _heading(figure: re.Match[str]) -> str:
+    """What its line is about, as in `Test: loss=0.3` or `[test] loss=0.3`."""
+    found = _HEADING.search(figure.string, 0, figure.start() + 1)
+    return found[0] if found else ""
 
 
 def _words_before(figure: re.Match[str]) -> str:
