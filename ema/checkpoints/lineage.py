@@ -3,8 +3,9 @@
 import json
 import statistics
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +18,28 @@ LEAST_CORRELATION = 0.2
 _JUMP = 2  # how many times as far as its neighbours a checkpoint must lie from the one before
 
 
-class _Record(NamedTuple):
-    """What a checkpoint says of its run."""
+class _Record:
+    """What a checkpoint says of its run.
 
-    history: list[int]
-    settings: dict[tuple[Any, ...], str]
-    fixed: tuple[str, ...]
-    global_step: int | None
-    """Its step, if that is known not to restart in each epoch."""
+    Attributes:
+        global_step: its step, if that is known not to restart in each epoch.
+    """
+
+    def __init__(self, checkpoint: LazyCheckpoint) -> None:
+        self._content = trainers.content_of(checkpoint.path)
+        self.trainer = trainers.of(self._content)
+        self.global_step = None if self.trainer is trainers.ANY_OTHER else checkpoint.step
+
+    @cached_property
+    def history(self) -> list[int]:
+        """As text, in which NaN equals NaN."""
+        logs = (trainers.look_up(self._content, place) for place in self.trainer.history)
+        return [hash(json.dumps(entry)) for log in logs for entry in log or ()]
+
+    @cached_property
+    def settings(self) -> dict[tuple[Any, ...], str]:
+        found = {place: trainers.look_up(self._content, place) for place in self.trainer.settings}
+        return {keys: repr(v) for keys, v in signs.walk(found) if isinstance(v, int | float | str)}
 
 
 def are_equal(one: LazyCheckpoint, other: LazyCheckpoint) -> bool:
@@ -41,7 +56,7 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
     A run that wrote over the start of a longer one leaves files that are newer than those of later
     steps. But so does copying a folder, so that counts only together with a second sign.
     """
-    records = [_record(saved) for saved in run]
+    records = [_Record(saved) for saved in run]
     for place, (before, after) in enumerate(pairwise(run), start=1):
         earlier, later = records[place - 1], records[place]
         if earlier.history and later.history:
@@ -61,7 +76,7 @@ def first_of_another_run(run: Sequence[LazyCheckpoint]) -> tuple[int, str] | Non
 
 def is_each_of_its_own_run(checkpoints: Sequence[LazyCheckpoint]) -> bool:
     """By the settings that they record."""
-    return all(_changed_setting(*pair) for pair in combinations(map(_record, checkpoints), 2))
+    return all(_changed_setting(*pair) for pair in combinations(map(_Record, checkpoints), 2))
 
 
 def newest_run(mixed: Sequence[LazyCheckpoint]) -> list[LazyCheckpoint]:
@@ -116,22 +131,8 @@ def _pairs(one: LazyCheckpoint, other: LazyCheckpoint) -> list[tuple[Tensor, Ten
     return [(own, theirs) for own, theirs in pairs if own.shape == theirs.shape]
 
 
-def _record(checkpoint: LazyCheckpoint) -> _Record:
-    content = trainers.content_of(checkpoint.path)
-    trainer = trainers.of(content)
-    logs = (trainers.look_up(content, place) for place in trainer.history)
-    settings = signs.walk({place: trainers.look_up(content, place) for place in trainer.settings})
-    return _Record(
-        # As text, in which NaN equals NaN.
-        history=[hash(json.dumps(entry)) for log in logs for entry in log or ()],
-        settings={keys: repr(v) for keys, v in settings if isinstance(v, int | float | str)},
-        fixed=trainer.fixed,
-        global_step=None if trainer is trainers.ANY_OTHER else checkpoint.step,
-    )
-
-
 def _changed_setting(one: _Record, other: _Record) -> str | None:
     """One that should have stayed fixed."""
     changed = (keys for keys, own in one.settings.items() if other.settings.get(keys, own) != own)
     names = (str(key).rpartition("/")[2] for keys in changed for key in keys)
-    return next((name for name in names if name in one.fixed), None)
+    return next((name for name in names if name in one.trainer.fixed), None)
