@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := rl,language,timm,diffusers,mlflow,wandb,lightning,transformers,joblib,slurm,optuna
+EXTRAS := rl,language,timm,diffusers,mlflow,wandb,lightning,transformers,schedulefree,joblib,slurm,optuna
 
 .PHONY: run test test-slow test-lowest test-trainers lint benchmark
 

@@ -18,6 +18,7 @@ from ema.average import Average
 from ema.checkpoints.for_model import Checkpoint, read_checkpoint
 from ema.checks import ShapeError
 from ema.engine.naming import unwrapped_state_dict
+from ema.posthoc.auto import Auto
 from ema.posthoc.checkpoints import average_checkpoints
 from ema.registry import Capabilities, capabilities, create, register
 from ema.schedules import (
@@ -42,6 +43,7 @@ from ema.strategies import (
 pickles.register_version_1_modules()
 
 __all__ = [
+    "Auto",
     "Average",
     "Capabilities",
     "Checkpoint",

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
-import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -162,14 +161,12 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
         ...     sorted(safetensors.torch.load_file(path))
         ['embed', 'head']
     """
-    separate, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        memory = tensor.untyped_storage().data_ptr()
-        separate[name] = (
-            tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor
-        )
-        seen.add(memory)
+    separate = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    end = 0  # of the memory so far; views that only lie side by side need no copy
+    for name, tensor in sorted(separate.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            separate[name] = tensor.clone()
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
     with atomic_write(path) as partial:
         try:
             save_file(separate, partial, metadata)

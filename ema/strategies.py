@@ -52,6 +52,18 @@ class StateDictEMA(Average):
         return not entry.buffer or self._tracker.settings.buffers == "average"
 
 
+class WithoutFrozen(StateDictEMA):
+    """The average of a frozen base is that base."""
+
+    def _wants(self, entry: Entry) -> bool:
+        return not entry.frozen and super()._wants(entry)
+
+    def state_dict(self) -> dict[str, Any]:
+        state, buffers = super().state_dict(), self._tracker.buffers
+        state["copied"] = {n: value for n, value in state["copied"].items() if n in buffers}
+        return state
+
+
 def _weakly(model: nn.Module | Iterable[Any]) -> Live:
     return (
         ModelLive(model, weak=True) if isinstance(model, nn.Module) else ListLive(model, weak=True)

@@ -3,6 +3,7 @@
 from tasks import randomness
 from tasks.base import Context, Task
 from tasks.dataset import DatasetTask
+from tasks.measured import Measured
 from tasks.needs import Needs
 
-__all__ = ["Context", "DatasetTask", "Needs", "Task", "randomness"]
+__all__ = ["Context", "DatasetTask", "Measured", "Needs", "Task", "randomness"]

@@ -248,14 +248,16 @@ class Task(ABC):
             split: "val", or after the last step also "test".
 
         Returns:
-            Metrics by name, `metric` among them, the same on every rank.
+            Metrics by name, `metric` among them, the same on every rank. Those that are `Measured`
+            get an interval for their difference to the raw weights'.
         """
 
     def calibration_batches(self, count: int) -> Iterator[Any]:
         """Yield training batches for fresh BatchNorm statistics, leaving `batches` where it is.
 
-        Called only with `ema.buffers=recompute`, before an average is scored or saved. The batches
-        go through `loss` in the mode of `evaluate`, but with BatchNorm layers in training mode.
+        Called before weights are scored or saved: an average with `ema.buffers=recompute`, or the
+        evaluation weights of an optimizer such as Schedule-Free. The batches go through `loss` in
+        the mode of `evaluate`, but with BatchNorm layers in training mode.
 
         Args:
             count: how many batches to give.

@@ -16,6 +16,7 @@ from tasks.base import Context, Task
 from tasks.data.batches import InMemory, fetch, to_device
 from tasks.data.splits import complete_splits
 from tasks.history import SPLITS
+from tasks.measured import Measured
 
 
 class DatasetTask(Task):
@@ -120,7 +121,41 @@ class DatasetTask(Task):
                 batch = source[indices.tolist()]
             return self.measure(model, self.prepare(self._on_device(batch), None))
 
-        return {name: float(mean) for name, mean in self.mean_over(len(dataset), measured).items()}
+        return self._metrics_over(len(dataset), measured)
+
+    def _metrics_over(
+        self, count: int, measured: Callable[[Tensor], dict[str, Tensor]]
+    ) -> dict[str, float]:
+        means, rows = self._rows_over(count, measured)
+        metrics: dict[str, float] = {}
+        for name, mean in means.items():
+            values = rows[name].flatten()
+            # A subclass's `mean_over` may weigh the samples otherwise.
+            is_their_mean = torch.isclose(values.mean(), torch.as_tensor(mean).double())
+            metrics[name] = Measured(mean, values) if is_their_mean else float(mean)
+        return metrics
+
+    def _rows_over(
+        self, count: int, measured: Callable[[Tensor], dict[str, Tensor]]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """What `mean_over` gives, and each sample's own values, on every rank."""
+        tables: dict[str, Tensor] = {}
+        seen = torch.zeros(count, dtype=torch.float64)
+
+        def noted(indices: Tensor) -> dict[str, Tensor]:
+            found = measured(indices)
+            seen[indices] = 1
+            for name, values in found.items():
+                if values.shape[:1] == indices.shape:  # else `mean_over` refuses it
+                    if name not in tables:
+                        tables[name] = seen.new_zeros(count, *values.shape[1:])
+                    tables[name][indices] = values.detach().cpu().double()
+            return found
+
+        means = self.mean_over(count, noted)
+        ranks = self.context.total(seen)  # a rank without a share repeats another's sample
+        rows = {name: self.context.total(table) for name, table in tables.items()}
+        return means, {n: t / ranks.view(-1, *[1] * (t.ndim - 1)) for n, t in rows.items()}
 
     def mean_over(
         self, count: int, measured: Callable[[Tensor], dict[str, Tensor]]

@@ -72,8 +72,7 @@ class Diffusion(Generation):
             times = ((indices.double() * (math.sqrt(5) - 1) / 2 + 0.5) % 1).float().to(device)
             return {"loss": self._flow_loss(model, batch, self._noise(split, indices), times)}
 
-        loss = self.mean_over(len(dataset), held_out)["loss"]
-        return {"loss": float(loss)} | super().evaluate(model, split)
+        return self._metrics_over(len(dataset), held_out) | super().evaluate(model, split)
 
     def velocity_of(self, model: nn.Module, x: Tensor, times: Tensor) -> Tensor:
         """Call a model of either convention, for the velocity towards the data in float32."""

@@ -1,6 +1,5 @@
 """What the tasks that generate images share: their data, their samples and their score."""
 
-import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
@@ -16,6 +15,8 @@ from tasks.data import image_folder, images
 from tasks.data.batches import as_pair, fetch
 from tasks.data.image_folder import ImageFiles
 from tasks.dataset import DatasetTask
+from tasks.frechet import frechet
+from tasks.measured import Measured
 
 _FIT_SAMPLES = 4096  # for the principal components
 
@@ -81,9 +82,9 @@ class Generation(DatasetTask):
 
     def measure_against(self, chosen: Callable[[Tensor], Tensor]) -> None:
         """Take distances to those real pictures that `chosen` returns of the ones that it gets."""
-        self.real = {s: _moments(self._project(chosen(self._real(s)))) for s in ("val", "test")}
-        like_generated = _moments(self._project(chosen(self._real("train"))[: self.samples]))
-        self.floors = {s: frechet(like_generated, real) for s, real in self.real.items()}
+        self.real = {s: self._project(chosen(self._real(s))) for s in ("val", "test")}
+        like_generated = self._project(chosen(self._real("train"))[: self.samples])
+        self.floors = {s: float(frechet(like_generated, real)) for s, real in self.real.items()}
 
     def model_arguments(self) -> dict[str, Any]:
         return {"input_shape": self.shape, "in_chans": self.shape[0]}
@@ -98,15 +99,12 @@ class Generation(DatasetTask):
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         def generated(indices: Tensor) -> dict[str, Tensor]:
             pictures = self.pictures_from(model, self._noise(f"{split} samples", indices))
-            points = self._project(pictures)
-            moments = {"mean": points, "square": points[:, :, None] * points[:, None, :]}
-            return moments | self.scores_of(pictures)
+            return {"points": self._project(pictures)} | self.scores_of(pictures)
 
-        means = self.mean_over(self.samples, generated)
-        mean, square = means.pop("mean"), means.pop("square")
-        distance = frechet((mean, square - mean.outer(mean)), self.real[split])
-        scores = {name: float(value) for name, value in means.items()}
-        return scores | {"frechet": distance, "frechet_floor": self.floors[split]}
+        means, rows = self._rows_over(self.samples, generated)
+        distance = frechet(rows.pop("points"), self.real[split])
+        scores = {name: Measured(means[name], values.flatten()) for name, values in rows.items()}
+        return {**scores, "frechet": distance, "frechet_floor": self.floors[split]}
 
     def pictures(self, model: nn.Module) -> dict[str, Tensor]:
         samples = self.pictures_from(model, self._noise("grid", torch.arange(64)))
@@ -136,17 +134,3 @@ def _principal_axes(points: Tensor, count: int) -> Tensor:
         return torch.linalg.svd(centred, full_matrices=False).Vh[:count].T.double()
     with randomness.seeded(0):  # the full decomposition would take minutes
         return torch.svd_lowrank(centred, q=2 * count, niter=8)[2][:, :count].double()
-
-
-def _moments(points: Tensor) -> tuple[Tensor, Tensor]:
-    centred = points - points.mean(0)
-    return points.mean(0), centred.T @ centred / len(points)
-
-
-def frechet(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> float:
-    """The squared Fréchet distance between two Gaussians, each given as (mean, covariance)."""
-    (mean_a, cov_a), (mean_b, cov_b) = first, second
-    if not cov_a.isfinite().all():
-        return math.nan
-    shared = torch.linalg.eigvals(cov_a @ cov_b).real.clamp(min=0).sqrt().sum()
-    return float((mean_a - mean_b).square().sum() + cov_a.trace() + cov_b.trace() - 2 * shared)

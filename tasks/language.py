@@ -21,6 +21,7 @@ from tasks.data.templates import Templates
 from tasks.data.text_splits import split_chats, split_text
 from tasks.data.tokens import tokenise
 from tasks.dataset import DatasetTask
+from tasks.measured import Measured
 from tasks.models.language import check_length, load_pretrained
 
 _BLOCK = 64
@@ -171,8 +172,10 @@ class Language(DatasetTask):
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         means = super().evaluate(model, split)
-        loss = means["loss"] / (means["tokens"] if self._chats else 1)
-        return {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        loss = _for_each_token(means["loss"], means["tokens"]) if self._chats else means["loss"]
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        influences = (perplexity * group for group in getattr(loss, "samples", ()))
+        return {"loss": loss, "perplexity": Measured(perplexity, *influences)}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"digest": self.digest, "model": _settings_of(self.model)}
@@ -186,6 +189,14 @@ class Language(DatasetTask):
                 change = f"{key} from {before[key]} to {now[key]}"
                 raise ValueError(f"the model's config.json has changed {change}; put it back")
         super().load_state_dict(state)
+
+
+def _for_each_token(summed: float, tokens: float) -> float:
+    """From the means over the chats. A chat is one sample, since its tokens are not independent."""
+    loss = summed / tokens
+    if isinstance(summed, Measured) and isinstance(tokens, Measured):
+        return Measured(loss, (summed.samples[0] - loss * tokens.samples[0]) / tokens)
+    return loss
 
 
 def _fewest(split: str, given: Collection[str]) -> int:

@@ -12,6 +12,7 @@ from tasks import randomness
 from tasks.base import Context, Task
 from tasks.data.batches import send
 from tasks.data.environments import Environments
+from tasks.measured import Measured
 
 _STALE_SHARE = 0.3  # of samples outside the clip range before any update, above which we warn
 
@@ -172,10 +173,10 @@ class PPO(Task):
         context = self.context
         own = range(context.rank, self.episodes, context.world_size)
         games = Environments(self.env, [randomness.derive(split, episode) for episode in own])
-        total = games.play(lambda seen: model(seen.to(context.device))[0].mode.cpu())
-        return {
-            "return": float(context.total(torch.tensor(total, dtype=torch.float64))) / self.episodes
-        }
+        returns = torch.zeros(self.episodes, dtype=torch.float64)
+        returns[list(own)] = games.play(lambda seen: model(seen.to(context.device))[0].mode.cpu())
+        returns = context.total(returns)
+        return {"return": Measured(returns.mean(), returns)}
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -4,4 +4,5 @@ schedule:
   _target_: ema.Constant
 sigma_rel: 0.05
 snapshot_every: ${train.eval_every}
+snapshot_limit: 30
 search: true

@@ -256,6 +256,7 @@ class OptimizerLive(Live):
         self.optimizer = optimizer
         self._inner = None if model is None else ModelLive(model)
         self.optimized: set[int] = set()
+        self.outside: set[int] = set()  # those of them that the model lacks
 
     def source(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "model": self.model}
@@ -287,6 +288,7 @@ class OptimizerLive(Live):
                 "parameters are final (after sharding or load_state_dict(assign=True))"
             )
         others = [p for p in parameters if id(p) not in in_model]
+        self.outside = set(map(id, others))
         return entries | {f"optimizer:{i}": Entry(p) for i, p in enumerate(others)}
 
     def scan(self) -> dict[str, Entry]:

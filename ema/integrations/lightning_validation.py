@@ -36,7 +36,7 @@ class Validator:
         start, scores = Attributes(trainer.lightning_module.modules()), {}
         changed = start.differences(self._after_raw)
         for name in average.names:
-            with _unseen(trainer, loop, average.names), ExitStack() as undo:
+            with unseen(trainer, loop, average.names), ExitStack() as undo:
                 undo.callback(start.put_back)
                 before = dict(trainer.callback_metrics)
                 with average.applied(name):
@@ -64,7 +64,7 @@ class Validator:
 
 
 @contextmanager
-def _unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
+def unseen(trainer: Any, loop: Any, names: list[str]) -> Iterator[None]:
     """Hides a pass from loggers and other callbacks, and undoes what it does outside the module."""
     loaders = CombinedLoader(trainer.val_dataloaders or []).flattened
     samplers = [getattr(loader, "sampler", None) for loader in loaders]

@@ -11,13 +11,13 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ema.average import Average
-from ema.engine.entries import Entry
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
 from ema.integrations.displaced import DisplacedWeights
-from ema.integrations.transformers_evaluation import random_state, scores
+from ema.integrations.transformers_evaluation import scores
+from ema.posthoc.scoring import random_state
 from ema.sharding import is_sharded, whole_on_host
-from ema.strategies import StateDictEMA
+from ema.strategies import WithoutFrozen
 
 __all__ = ["EMACallback"]
 
@@ -88,7 +88,7 @@ class EMACallback(TrainerCallback):
         wrap(trainer, "predict", self._predict)
         wrap(trainer, "save_model", self._save_model)
         adapters = self._strategy == "state_dict" and hasattr(trainer.model, "peft_config")
-        strategy = _WithoutFrozen if adapters else self._strategy
+        strategy = WithoutFrozen if adapters else self._strategy
         self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
         if state.global_step:
             self._load(self._resumed_folder(args, state))
@@ -258,18 +258,6 @@ class _Scorer(TrainerCallback):
 
     def on_evaluate(self, *_: Any, **hooks: Any) -> None:
         self._score(hooks["metrics"])
-
-
-class _WithoutFrozen(StateDictEMA):
-    """For a PEFT model: the average of a frozen base is that base."""
-
-    def _wants(self, entry: Entry) -> bool:
-        return not entry.frozen and super()._wants(entry)
-
-    def state_dict(self) -> dict[str, Any]:
-        state, buffers = super().state_dict(), self._tracker.buffers
-        state["copied"] = {n: value for n, value in state["copied"].items() if n in buffers}
-        return state
 
 
 def _argument(arguments: tuple[Any, ...], options: dict[str, Any], name: str) -> Any:

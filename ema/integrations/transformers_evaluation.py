@@ -1,17 +1,14 @@
 """Running the Trainer's own evaluation for each average, and leaving no trace of it."""
 
 import copy
-import random
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-import torch
-
 from ema.average import Average
 from ema.integrations.attributes import Attributes
+from ema.posthoc.scoring import random_state
 
 _NO_SCORE = re.compile(r"^epoch$|^num_input_tokens_seen$|_(runtime|time|per_second|mem_\w+_delta)$")
 
@@ -22,7 +19,7 @@ def scores(
     """Each metric of each average."""
     named: dict[str, Any] = {}
     for name in average.names:
-        with _unseen(trainer), average.applied(name):
+        with unseen(trainer), average.applied(name):
             found = evaluate()
         for key, value in found.items():
             if not _NO_SCORE.search(key):
@@ -37,7 +34,7 @@ def _metric_name(metric: str, average: str) -> str:
 
 
 @contextmanager
-def _unseen(trainer: Any) -> Iterator[None]:
+def unseen(trainer: Any) -> Iterator[None]:
     """Hides an evaluation from the callbacks and the log, and undoes its changes to the trainer."""
     handler, history = trainer.callback_handler, trainer.state.log_history
     with ExitStack() as undo:
@@ -49,19 +46,3 @@ def _unseen(trainer: Any) -> Iterator[None]:
         handler.callbacks, trainer.control = [], copy.copy(trainer.control)
         trainer.save_model = lambda *_, **__: None  # it would save the average as raw weights
         yield
-
-
-def random_state(device: torch.device) -> Callable[[], None]:
-    """A function that puts the global generators back to where they are now."""
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    backend = None if device.type == "cpu" else torch.get_device_module(device)
-    accelerator = backend.get_rng_state(device) if backend else None
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        if backend:
-            backend.set_rng_state(accelerator, device)
-
-    return restore

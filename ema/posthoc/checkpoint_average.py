@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Self
 
 from torch import Tensor
 
@@ -46,6 +47,8 @@ class CheckpointAverage:
     """Whether the checkpoints are of different runs, or have no order."""
     has_target: bool
     """Whether it stands for a schedule's average, which it may miss."""
+    snapshot_steps: Sequence[int] = ()
+    """If it is rebuilt from a folder of snapshots, their steps up to its own."""
     notes: list[str]
     """What else there is to know, in sentences. Summing the tensors may add to them."""
 
@@ -118,6 +121,11 @@ class CheckpointAverage:
         """The plain mean of some of the checkpoints, by their places in `paths`."""
         coefficients = [1 / len(places)] * len(places)
         return CheckpointAverage(self._found.only(sorted(places)), coefficients, None, self._wanted)
+
+    def without_target(self) -> Self:
+        """Let its coefficients define it, as for a candidate that is judged by its score alone."""
+        self._target, self.has_target = None, False
+        return self
 
     def check(self) -> None:
         """Raises now what `save` would for adapters whose mean does not fit their rank."""

@@ -24,6 +24,7 @@ def average_checkpoints(
     schedule: Decay | None = None,
     *,
     steps: Sequence[int] | None = None,
+    until: int | Path | None = None,
     last: int | None = None,
     anneal: str | None = None,
     coefficients: Sequence[float] | None = None,
@@ -41,6 +42,7 @@ def average_checkpoints(
         schedule: a decay for each step, or a schedule: rebuild the average that it would have had,
             with one update at each step. So `ema.HalfLife(n)` counts the checkpoints' steps.
         steps: the checkpoints' steps, in the order of `paths`, in place of those that they tell.
+        until: leave out what comes after this step, or after the checkpoint at this path.
         last: use only this many, the newest.
         anneal: "linear", "sqrt" or "cosine": stand in for such a decay of the learning rate.
         coefficients: one for each checkpoint, in the order of `paths`. They are scaled to sum to 1.
@@ -71,14 +73,16 @@ def average_checkpoints(
     if len(listed) == 1 and recorded.is_recording(folder := Path(listed[0]).expanduser()):
         if (steps, last, anneal, coefficients, weights).count(None) < 5:
             raise ValueError(f"{folder} holds snapshots, so only a schedule can choose the average")
-        return recorded.RecordedAverage(folder, schedule)
+        return recorded.RecordedAverage(folder, schedule, until)
     found = series.find(listed, steps, reader)
     if len(found.checkpoints) < 2:
         problem = f"{found.checkpoints[0].path} is the only checkpoint; give two or more"
         raise ValueError("\n".join([problem, *found.notes]))
     kept = found.oldest_first()
-    if found.times is None and (last is not None or anneal is not None):
+    if found.times is None and (until, last, anneal) != (None, None, None):
         raise ArgumentError(f"the order is unknown, as {found.why_no_steps}", "give {}", "steps")
+    if until is not None:
+        kept = _until(found, kept, until)
     if last is not None:
         if not is_number(last) or last not in range(1, len(kept) + 1):
             problem = f"there are {len(kept)} checkpoints, so the last {last!r} cannot be taken"
@@ -115,6 +119,19 @@ def soup(
     average = CheckpointAverage(found, weighting.normalised(coefficients))
     _warn_if_unrelated(ingredients)
     return average
+
+
+def _until(found: Series, places: list[int], end: int | Path) -> list[int]:
+    if isinstance(end, Path):
+        paths = [found.checkpoints[place].path for place in places]
+        if end not in paths:
+            raise ArgumentError(f"{end} is none of the checkpoints", "give {} one of them", "until")
+        return places[: paths.index(end) + 1]
+    if (steps := found.steps) is None:
+        raise ArgumentError(f"the steps are unknown, as {found.why_no_steps}", "give {}", "steps")
+    if end < (first := steps[places[0]]):
+        raise ArgumentError(f"the first checkpoint is of step {first}", "raise {}", "until")
+    return [place for place in places if steps[place] <= end]
 
 
 def _warn_if_unrelated(checkpoints: Sequence[LazyCheckpoint]) -> None:

@@ -14,7 +14,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ema.posthoc import movement, profiles
+from ema.posthoc import movement
 from ema.posthoc.snapshots import RECORDED, Recording, is_unchanged
 from ema.posthoc.weighted_sum import squared_norm, widened
 
@@ -22,16 +22,14 @@ from ema.posthoc.weighted_sum import squared_norm, widened
 _measured: dict[object, tuple[Tensor, float]] = {}
 
 
-def measure(recording: Recording) -> tuple[Tensor, Tensor]:
-    """Each step's squared change, as `step_sizes` gives it, and each basis's squared rounding."""
+def measure(recording: Recording) -> tuple[Tensor, float]:
+    """Each step's squared change, as `step_sizes` gives it, and a snapshot's squared rounding."""
     files = recording.initial, *recording.snapshots, recording.raw
     key = tuple((file.path.absolute(), file.path.stat().st_mtime_ns) for file in files)
     if (found := _measured.get(key)) is None:
         _measured.clear()
         found = _measured[key] = _measure(recording)
-    sizes, rounding = found
-    noise = [0.0 if basis.exponent == profiles.RAW else rounding for basis in recording.bases]
-    return sizes, sizes.new_tensor(noise)
+    return found
 
 
 def to_raw(recording: Recording, weights: dict[str, Tensor], step: int) -> float | None:

@@ -83,8 +83,11 @@ def reconstruct(
     step = last if step is None else check_count(step, "step", least=1)
     if step > last:
         raise ValueError(f"step is {step}, but the last snapshot is of step {last}")
+    sizes, rounding = distances.measure(recording)
+    recording = recording.until(step)
     bases, target = list(recording.bases), profiles.shares(as_schedule(schedule), step)
-    sizes, noise = distances.measure(recording)
+    sizes = sizes[:, : max(basis.step for basis in bases)]
+    noise = sizes.new_tensor([0.0 if b.exponent == profiles.RAW else rounding for b in bases])
     coefficients = profiles.fit(bases, target, sizes[-1], noise)
     weights = recording.combine(coefficients.tolist(), step)
     held, rounding = profiles.combined(bases, coefficients), float(noise @ coefficients**2)

@@ -4,23 +4,26 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from ema import sharding
+from ema import ranks, sharding
 from ema.average import Average
 from ema.checks import check_count, some
 from ema.engine.entries import Entry
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state, unwrap
 from ema.files import save_tensors
-from ema.posthoc.snapshots import FORMAT, INITIAL, RAW, RECORDED, SNAPSHOTS, VERSION, Snapshot
+from ema.posthoc import thinning
+from ema.posthoc.snapshots import BEST, FORMAT, INITIAL, RAW, RECORDED, SNAPSHOTS, VERSION, Snapshot
 from ema.strategies import ParameterListEMA, StateDictEMA
 
+T = TypeVar("T")
 Refer = Callable[[str, Tensor], str | None]
 
 _STATE_VERSION = 1
@@ -37,6 +40,8 @@ class Recorder:
         model: the module to record.
         folder: where the snapshots go. It holds one recording.
         snapshot_every: the number of updates between snapshots.
+        limit: keep at most this many snapshots, or fewer if the disk is short. Whenever there would
+            be more, every other one is deleted and the spacing doubles.
         dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
         trainable_only: record trainable parameters only, such as LoRA's adapters.
         like: an average of this model; record the very tensors that it tracks.
@@ -59,7 +64,10 @@ class Recorder:
         ['step-0000000002.safetensors', 'step-0000000003.safetensors']
     """
 
-    _refer: Refer | None = None  # a recorder that an earlier release pickled has none
+    # A recorder that an earlier release pickled has none of these.
+    _refer: Refer | None = None
+    limit: int | None = None
+    _room: int | None = None
 
     def __init__(
         self,
@@ -67,6 +75,7 @@ class Recorder:
         folder: str | os.PathLike[str],
         snapshot_every: int,
         *,
+        limit: int | None = None,
         dtype: torch.dtype = torch.float32,
         trainable_only: bool = False,
         like: Average | None = None,
@@ -87,11 +96,17 @@ class Recorder:
         self.folder = Path(folder)
         self.snapshot_every = check_count(snapshot_every, "snapshot_every", least=1)
         self._model, self._dtype, self._refer = unwrap(model), dtype, refer
-        strategy = ParameterListEMA if trainable_only else StateDictEMA
-        self._average: Average = (
-            _SameTensors(model, like, **options) if like else strategy(model, RECORDED, **options)
-        )
+        self.limit = None if limit is None else check_count(limit, "limit", least=2)
         self._claimed = False
+        if like:
+            self._average: Average = _SameTensors(model, like, **options)
+        elif trainable_only:
+            self._average = ParameterListEMA(model, RECORDED, **options)
+        else:
+            self._average = self._new_average(model, **options)
+
+    def _new_average(self, model: nn.Module, **options: Any) -> Average:
+        return StateDictEMA(model, RECORDED, **options)
 
     @property
     def step(self) -> int:
@@ -106,6 +121,17 @@ class Recorder:
         elements = sum(e.tensor.numel() for e in tracked if not (self._refer and e.frozen))
         return len(RECORDED) * elements * self._dtype.itemsize
 
+    def room(self) -> int | None:
+        """Return how many snapshots would be kept. On a sharded model every rank must call it.
+
+        Returns:
+            `limit`, or less if that would take over half of the free disk. None without a limit.
+        """
+        if self.limit is None:
+            return None
+        fitting = partial(thinning.fitting, self.limit, self.folder, self.snapshot_bytes)
+        return self._ask_first(fitting, otherwise=self.limit)
+
     def update(self) -> None:
         """Update the two averages, and write a snapshot if one is due.
 
@@ -114,7 +140,7 @@ class Recorder:
         """
         self._claim_folder()
         self._average.update()
-        if self.step % self.snapshot_every == 0:
+        if self.step % self._spacing() == 0:
             self.snapshot()
 
     def snapshot(self) -> None:
@@ -138,6 +164,7 @@ class Recorder:
         kept, _ = self._gathered(tensors, prefixed=True)
         self._write(f"step-{self.step:010d}.safetensors", kept, aliases=tracker.aliases)
         self._write_state(RAW, plain_state(self._model))
+        self._thin()
 
     def sync(self, name: str | None = None) -> None:
         """Refuse, since a recording can be rebuilt only if its averages were never reset.
@@ -166,7 +193,11 @@ class Recorder:
         """
         if (state_dict.get("format"), state_dict.get("version")) != (FORMAT, _STATE_VERSION):
             raise ValueError("the state is not a Recorder's, or is from a newer ema-trainer")
-        if state_dict["averages"]["step"] and _is_writer() and not (self.folder / INITIAL).exists():
+        if (
+            state_dict["averages"]["step"]
+            and ranks.is_first()
+            and not (self.folder / INITIAL).exists()
+        ):
             raise ValueError(f"{self.folder} lacks this recording's files; pass its own folder")
         self._average.load_state_dict(state_dict["averages"])
         self._claimed = False
@@ -175,21 +206,39 @@ class Recorder:
         """Put off until the first update, because until then a state may be loaded."""
         if self._claimed:
             return
-        snapshots = list(self.folder.glob(SNAPSHOTS)) if _is_writer() else []
+        if self.step == 0 and self._ask_first(lambda: any(self.folder.glob(SNAPSHOTS))):
+            raise RuntimeError(
+                f"{self.folder} holds another recording; delete it or use a new folder. To go on "
+                "with it, load the saved state first"
+            )
+        self._room = self.room()
         if self.step == 0:
-            if snapshots:
-                raise RuntimeError(
-                    f"{self.folder} holds another recording; use a new folder, "
-                    "or call load_state_dict() to go on with it"
-                )
-            entries = self._average._entries().values()
-            if _is_writer() or any(sharding.is_sharded(entry.tensor) for entry in entries):
-                self._write_state(INITIAL, self._average.weights())
-        elif snapshots:
-            for path in [*snapshots, *self.folder.glob(RAW)]:
+            entries, values = self._average._entries(), self._average._values(None)
+            averaged = {n: sharding.as_shard_of(entries[n].tensor, v) for n, v in values.items()}
+            self._write_state(INITIAL, plain_state(self._model) | averaged)
+        if ranks.is_first():
+            for path in chain(*map(self.folder.glob, (SNAPSHOTS, RAW, BEST))):
                 if Snapshot(path).step > self.step:
                     path.unlink()
         self._claimed = True
+
+    def _ask_first(self, question: Callable[[], T], otherwise: Any = False) -> T:
+        """What rank 0 finds on its disk. Others need it only if they help to gather the weights."""
+        if any(sharding.is_sharded(entry.tensor) for entry in self._average._entries().values()):
+            return ranks.on_first(question)
+        return question() if ranks.is_first() else otherwise
+
+    def _spacing(self) -> int:
+        every = self.snapshot_every
+        return thinning.spacing(self.step, every, self._room) if self._room else every
+
+    def _thin(self) -> None:
+        self._room = self.room()  # the run's other files may have taken some
+        if self.limit and ranks.is_first():
+            for path in self.folder.glob(SNAPSHOTS):
+                step = int(path.stem.removeprefix("step-"))
+                if step % self._spacing() and step != self.step:
+                    path.unlink()
 
     def _gathered(
         self, tensors: Mapping[str, Any], prefixed: bool
@@ -199,7 +248,7 @@ class Recorder:
         # Gathering needs the same order on every rank.
         for key in sorted(key for key, t in tensors.items() if isinstance(t, Tensor)):
             tensor = sharding.whole(tensors[key].detach())
-            if not _is_writer():
+            if not ranks.is_first():
                 continue
             average, name = key.split("/", 1) if prefixed else ("", key)
             if self._refer and (reference := self._refer(name, tensor)):
@@ -210,12 +259,12 @@ class Recorder:
                 ).cpu()
         return kept, references
 
-    def _write_state(self, file: str, state: Mapping[str, Any]) -> None:
+    def _write_state(self, file: str, state: Mapping[str, Any], **header: Any) -> None:
         kept, references = self._gathered(state, prefixed=False)
-        self._write(file, kept, references=references)
+        self._write(file, kept, references=references, **header)
 
     def _write(self, file: str, tensors: dict[str, Tensor], **header: Any) -> None:
-        if _is_writer():
+        if ranks.is_first():
             self.folder.mkdir(parents=True, exist_ok=True)
             header |= {"version": VERSION, "step": self.step}
             save_tensors(self.folder / file, tensors, {FORMAT: json.dumps(header)})
@@ -248,7 +297,3 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.is_complex() or (tensor.numel() and tensor.abs().max() > torch.finfo(dtype).max):
         return tensor
     return tensor.to(dtype)
-
-
-def _is_writer() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

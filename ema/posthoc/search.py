@@ -1,56 +1,84 @@
 """Choosing among averages: candidates and a score give a table and a winner."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import chain, product
+from typing import Any
 
-Candidate = TypeVar("Candidate")
+BUDGET = 30
+"""The evaluations that a search takes, with those that it was given."""
 
-WIDTHS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
-"""The `sigma_rel` of the power averages to try on a recording."""
+_COARSE_ENDS = (1, 1 / 2, 1 / 4, 3 / 4, 1 / 8)  # as shares of the run
 
-_DECAYS = tuple(round(1 - rate / 10**power, 9) for power in range(1, 8) for rate in (1, 0.3))
-_MOST_LENGTHS = 6  # each average of checkpoints is written to disk and scored from there
+Grid = Sequence[Sequence[str]]
+"""Candidates' names: a row for each end, oldest first, from the shortest average to the longest."""
 
 
 @dataclass(frozen=True)
 class Trial:
     """How one candidate did."""
 
-    score: float | None
-    """None if it was not scored."""
+    score: float
     error: float = 0.0
     """The predicted error of its weights, or NaN if they stand for no schedule."""
-    eligible: bool = True
-    """Whether it may win."""
     details: Any = None
     """Whatever else the caller wants in the table."""
 
 
-def search(
-    candidates: Mapping[str, Candidate],
-    score: Callable[[Candidate], Trial],
-    progress: Callable[[int, str, Trial], object] | None = None,
+def explore(
+    grid: Grid, score: Callable[[str], Trial], direction: str, known: Mapping[str, Trial]
 ) -> dict[str, Trial]:
-    """The table of trials by name. `progress` hears of each, with the number that are done."""
-    table = {}
-    for name, candidate in candidates.items():
-        table[name] = score(candidate)
-        if progress:
-            progress(len(table), name, table[name])
+    """Search where an average ends and how long it is, and return the trials by name.
+
+    A coarse grid comes first. Then each candidate is a neighbour of the best one that has any
+    left: first the far ones, and then the next. The `known` trials stand first, and so win a tie.
+
+    >>> grid = [[f"{end} {length}" for length in range(10)] for end in range(30)]
+    >>> def score(name):
+    ...     end, length = map(int, name.split())
+    ...     return Trial(abs(end - 11) + abs(length - 7))
+    >>> table = explore(grid, score, "min", known={})
+    >>> winner(table, "min"), len(table)
+    ('11 7', 30)
+    """
+    places = {name: (end, n) for end, row in enumerate(grid) for n, name in enumerate(row)}
+    table = dict(known)
+    while len(table) < BUDGET:
+        tried = (places[name] for name in ranked(table, direction) if name in places)
+        near = (name for place in tried for name in _around(grid, *place))
+        if (name := next((n for n in chain(_coarse(grid), near) if n not in table), None)) is None:
+            break
+        table[name] = score(name)
     return table
 
 
-def winner(table: Mapping[str, Trial], direction: str) -> str | None:
-    """The best of those that may win, for "min" or "max". NaN is worst, and the first wins a tie.
+def size(grid: Grid, known: Mapping[str, Trial]) -> int:
+    """The number of trials that `explore` ends with."""
+    return min(BUDGET, len({*known, *chain(*grid)}))
 
-    >>> table = {"a": Trial(math.nan), "b": Trial(2.0), "c": Trial(1.0, eligible=False)}
-    >>> winner(table, "min")
+
+def _coarse(grid: Grid) -> Iterator[str]:
+    for share in _COARSE_ENDS:
+        row = grid[math.ceil(share * len(grid)) - 1]
+        yield from (row[len(row) // 2], row[min(1, len(row) - 1)], row[-1])
+
+
+def _around(grid: Grid, end: int, length: int) -> Iterator[str]:
+    far = max(1, len(grid) // 10)
+    moves = [(0, -2), (0, 2), (-far, 0), (far, 0), (0, -1), (0, 1), (-1, 0), (1, 0)]
+    for later, longer in [*moves, *product((-1, 1), repeat=2)]:
+        row = grid[min(max(end + later, 0), len(grid) - 1)]
+        yield row[min(max(length + longer, 0), len(row) - 1)]
+
+
+def winner(table: Mapping[str, Trial], direction: str) -> str:
+    """The best for "min" or "max". NaN is worst, and the first wins a tie.
+
+    >>> winner({"a": Trial(math.nan), "b": Trial(2.0), "c": Trial(2.0)}, "min")
     'b'
     """
-    may_win = {name: t for name, t in table.items() if t.eligible and t.score is not None}
-    return next(iter(ranked(may_win, direction)), None)
+    return ranked(table, direction)[0]
 
 
 def ranked(table: Mapping[str, Trial], direction: str) -> list[str]:
@@ -80,34 +108,6 @@ def greedy(
 
 
 def _cost(trial: Trial, direction: str) -> float:
-    if trial.score is None or math.isnan(trial.score):
+    if math.isnan(trial.score):
         return math.inf
     return trial.score if direction == "min" else -trial.score
-
-
-def decays_for_recording(steps: int) -> list[float]:
-    """Two for each power of ten, up to an averaging length of the whole run.
-
-    >>> decays_for_recording(200)
-    [0.9, 0.97, 0.99]
-    """
-    return [decay for decay in _DECAYS if 1 / (1 - decay) <= steps]
-
-
-def decays_for_checkpoints(steps: Sequence[int]) -> list[float]:
-    """With averaging lengths from the spacing of the checkpoints to half of their span."""
-    gaps, span = len(steps) - 1, steps[-1] - steps[0]
-    rates = [float(f"{gaps / (span * length):.2g}") for length in _lengths(1, len(steps) / 2)]
-    return [round(1 - rate, 12) for rate in rates]
-
-
-def counts_for_checkpoints(count: int) -> list[int]:
-    """How many of the newest to average, where a decay cannot be used."""
-    return [round(length) for length in _lengths(2, count * 0.75)]
-
-
-def _lengths(shortest: float, longest: float) -> list[float]:
-    """Each is twice the one before, or more if there would be too many."""
-    factor = max(2, (longest / shortest) ** (1 / (_MOST_LENGTHS - 1)))
-    lengths = (shortest * factor**power for power in range(_MOST_LENGTHS))
-    return [length for length in lengths if length < longest + 1e-6]

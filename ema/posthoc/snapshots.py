@@ -1,6 +1,8 @@
 """The files of a post-hoc recording, version 2. docs/formats.md describes them."""
 
+import copy
 import json
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -9,7 +11,6 @@ from torch import Tensor
 
 from ema.checkpoints.lazy import LazyTensor, MemoryTensor, chunks
 from ema.checkpoints.safetensors_file import SafetensorsFile
-from ema.checks import some
 from ema.posthoc import profiles
 from ema.posthoc.weighted_sum import weighted_sum, widened
 from ema.schedules import Power
@@ -17,6 +18,8 @@ from ema.schedules import Power
 FORMAT, VERSION = "ema-posthoc", 2
 RECORDED = {"power-0.05": Power(0.05), "power-0.1": Power(0.10)}
 INITIAL, RAW, SNAPSHOTS = "initial.safetensors", "raw.safetensors", "step-*.safetensors"
+BEST = "best.safetensors"  # the raw weights that a framework's evaluations found best
+FROZEN = "frozen"  # the reference to a parameter that stays in the user's model
 
 Resolve = Callable[[str], Tensor]
 
@@ -38,6 +41,7 @@ class Snapshot(SafetensorsFile):
         self.step = header["step"]
         self.aliases: dict[str, str] = header.get("aliases", {})
         self.references: dict[str, str] = header.get("references", {})  # version 1 has none
+        self.score: float = header.get("score", math.nan)
 
     def group(self, label: str) -> dict[str, LazyTensor]:
         """The tensors of one recorded average, or with "live" those that are not averaged."""
@@ -71,6 +75,15 @@ class Recording:
             self.bases[profiles.Basis(self.raw.step, profiles.RAW)] = self.raw.weights
         self.start = self._start(self.last.group(next(iter(RECORDED))), resolve)
 
+    def until(self, step: int) -> "Recording":
+        """Without the bases that an average of this step does not need, which may have diverged."""
+        end = next(snapshot.step for snapshot in self.snapshots if snapshot.step >= step)
+        if end == self.last.step:
+            return self
+        earlier = copy.copy(self)
+        earlier.bases = {basis: saved for basis, saved in self.bases.items() if basis.step <= end}
+        return earlier
+
     def combine(self, coefficients: list[float], step: int) -> dict[str, Tensor]:
         """The state dict with these coefficients of `bases`. The initial weights get the rest."""
         nearest = min(self.snapshots, key=lambda snapshot: abs(snapshot.step - step))
@@ -100,15 +113,23 @@ class Recording:
 
     def _start(self, names: Iterable[str], resolve: Resolve | None) -> dict[str, LazyTensor]:
         stored, references = self.initial.weights, self.initial.references
-        if late := sorted(set(names) - stored.keys() - references.keys()):
-            raise ValueError(f"{some(late)} did not exist when the recording began")
         start = {name: stored[name] for name in names if name in stored}
-        for name in sorted(references.keys() & set(names)):
+        for name in sorted(set(names) - stored.keys()):
+            if references.get(name, FROZEN) == FROZEN:
+                # It was added or unfrozen later, and the longer average is nearest to its start.
+                values = (snapshot.group(list(RECORDED)[-1]) for snapshot in self.snapshots)
+                start[name] = next(group[name] for group in values if name in group)
+                continue
             if resolve is None:
                 problem = f"{name} has changed, and the recording only refers to its first value"
                 raise ValueError(f"{problem}; pass resolve")
             start[name] = MemoryTensor(self.initial.path, resolve(references[name]))
         return start
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The steps of a folder's snapshots, oldest first."""
+    return sorted(Snapshot(path).step for path in folder.glob(SNAPSHOTS))
 
 
 def is_unchanged(recorded: Tensor, initial: Tensor) -> bool:

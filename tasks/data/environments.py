@@ -81,15 +81,17 @@ class Environments:
                 game.start(int(np.random.default_rng([game.seed, 1]).integers(2**63)))
         return {"reward": reward, "terminated": terminated, "truncated": truncated, "next": reached}
 
-    def play(self, policy: Callable[[Tensor], Tensor]) -> float:
-        """The summed return of one episode in each environment."""
-        total, playing = 0.0, self.games
+    def play(self, policy: Callable[[Tensor], Tensor]) -> Tensor:
+        """The return of one episode in each environment."""
+        returns, playing = [0.0] * len(self.games), dict(enumerate(self.games))
         while playing:
-            actions = policy(_observations(playing)).tolist()
-            outcomes = [game.act(action) for game, action in zip(playing, actions, strict=True)]
-            total += sum(reward for reward, _, _ in outcomes)
-            playing = [g for g, (_, *ends) in zip(playing, outcomes, strict=True) if not any(ends)]
-        return total
+            actions = policy(_observations(list(playing.values()))).tolist()
+            for index, action in zip(list(playing), actions, strict=True):
+                reward, *ends = playing[index].act(action)
+                returns[index] += reward
+                if any(ends):
+                    del playing[index]
+        return torch.tensor(returns, dtype=torch.float64)
 
     def state_dict(self) -> dict[str, Any]:
         episodes = [(game.seed, list(game.actions)) for game in self.games]

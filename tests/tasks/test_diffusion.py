@@ -4,7 +4,7 @@ import torch
 
 from tasks import Context
 from tasks.diffusion import Diffusion
-from tasks.generation import frechet
+from tasks.frechet import frechet
 from tasks.models.denoisers import UNet
 from tests.cli import board
 
@@ -12,11 +12,11 @@ CPU = torch.device("cpu")
 
 
 def test_frechet_against_scipy():
-    a, b = (torch.randn(5, 30, dtype=torch.float64).cov() for _ in range(2))
-    expected = 5 * 4 + a.trace() + b.trace() - 2 * scipy.linalg.sqrtm((a @ b).numpy()).real.trace()
-    assert frechet((torch.zeros(5), a), (torch.full((5,), 2.0), b)) == pytest.approx(
-        float(expected)
-    )
+    first, second = (torch.randn(30, 5, dtype=torch.float64) for _ in range(2))
+    a, b = (points.T.cov(correction=0) for points in (first, second))
+    shared = scipy.linalg.sqrtm((a @ b).numpy()).real.trace()
+    gap = (first.mean(0) - second.mean(0)).square().sum()
+    assert frechet(first, second) == pytest.approx(float(gap + a.trace() + b.trace() - 2 * shared))
 
 
 def test_the_exact_velocity_has_no_loss_and_no_distance():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # the rest is imported when it is needed, so that --help and 
     from trainer.store.run import Run
 
 _SCHEDULES = ("decay", "sigma_rel", "half_life")
-_OF_ONE_RUN = (*_SCHEDULES, "anneal", "last", "steps")
+_OF_ONE_RUN = (*_SCHEDULES, "anneal", "last", "until", "steps")
 
 
 def main(arguments: list[str]) -> None:
@@ -55,7 +55,9 @@ def _of_checkpoints(options: Namespace, command: ScoreCommand | None) -> None:
     from trainer.runs import average, judges, run_checkpoints, soup
 
     output, last, anneal = options.output.expanduser(), options.last, options.anneal
-    plan = average.plan_for(options.sources, options.steps or None, options.weights)
+    plan = average.plan_for(
+        options.sources, steps=options.steps or None, weights=options.weights, until=options.until
+    )
     asked = average.scheduled({kind: getattr(options, kind) for kind in _SCHEDULES}, last)
     if not command:
         if options.greedy:
@@ -72,7 +74,10 @@ def _of_checkpoints(options: Namespace, command: ScoreCommand | None) -> None:
         if options.greedy or (every.is_soup and not asked and not anneal):
             soup.choose(every, judge, output, options.greedy, keep_best=True)
         else:
-            average.write_best(plan, average.to_score(every, asked, last, anneal), judge, output)
+            grid = (
+                [average.last_weights(every) | asked] if asked else average.grid_for(every, anneal)
+            )
+            average.write_best(plan, grid, judge, output, bool(asked))
 
 
 def _of_runs(runs: list[Run], options: Namespace, command: ScoreCommand | None) -> None:
@@ -102,6 +107,7 @@ def _parser() -> ArgumentParser:
     output = "a new file or folder like the sources; or NAME.safetensors, for the weights alone"
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUT", help=output)
     parser.add_argument("--last", type=int, metavar="K", help="use only the newest K checkpoints")
+    parser.add_argument("--until", type=int, metavar="STEP", help="end the average at this step")
     add_numbers(parser, "--decay", "rebuild the EMA that has this decay at each step")
     add_numbers(parser, "--sigma-rel", "rebuild the power average of this width")
     add_numbers(
@@ -115,7 +121,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--weights", metavar="NAME", help=weights)
     greedy = "add each source to a soup, best first, if that improves the score"
     parser.add_argument("--greedy", action="store_true", help=greedy)
-    score = "try several averages, and keep the one for which this prints the best number"
+    score = "try about 30 averages, and keep the one for which this prints the best number"
     parser.add_argument("--score", metavar="'COMMAND {}'", help=score)
     metric = "the name of the score, where the command prints several figures or JSON"
     parser.add_argument("--metric", metavar="NAME", help=metric)

@@ -7,10 +7,12 @@ _SCHEDULES = ("constant", "warmup", "debiased", "ramp", "inverse_power")
 
 def main(arguments: list[str]) -> None:
     parser = run_parser("posthoc", __doc__)
-    add_numbers(parser, "--decay", "the decays to try, in place of the usual grid")
+    add_numbers(parser, "--decay", "the decays to try, in place of a search")
     add_numbers(parser, "--sigma-rel", "the widths of power averages to try")
     parser.add_argument("--schedule", choices=_SCHEDULES, help="for decays; else the run's own")
     options = parser.parse_intermixed_args(arguments)
+    if options.schedule and not options.decay:
+        parser.error("--schedule is for decays; add them, as in --decay 0.99 0.999")
 
     from trainer.cli.overrides import for_scoring
     from trainer.runs import search

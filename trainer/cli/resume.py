@@ -3,7 +3,7 @@
 import sys
 
 from trainer.cli.arguments import run_parser
-from trainer.errors import UserError, masked
+from trainer.errors import masked
 
 
 def main(arguments: list[str]) -> None:
@@ -13,21 +13,12 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from trainer.cli.overrides import changed_config
-    from trainer.config.schema import flatten
-    from trainer.train import lifecycle
+    from trainer.train import extension, lifecycle
 
     before, config = options.run.config(), changed_config(options.run, options.overrides)
     sys.argv[:] = map(masked, sys.argv)  # W&B records the command
     with options.run.as_launched():
         config, prepared = lifecycle.count_epochs(options.run, config)
-    for key, steps in flatten(before.plain()).items():
-        ends_with_run = key.endswith("lr_schedule.steps") and steps == before.train.steps
-        confirmed = any(override.startswith(f"{key}=") for override in options.overrides)
-        if ends_with_run and steps < config.train.steps and not confirmed:
-            raise UserError(
-                f"{key} is {steps}, and a run of {config.train.steps} steps would have had other "
-                f"learning rates; add {key}={steps} to go on at the final rate, or start a new run"
-            )
-
-    with options.run.as_launched():
+        typed = {override.partition("=")[0] for override in options.overrides}
+        extension.check(before, config.train.steps, typed)
         lifecycle.execute(options.run, config, origin=None, prepared=prepared)

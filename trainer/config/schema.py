@@ -92,6 +92,7 @@ class Ema(Section, frozen=True):
     sync_every: Steps | None = None
     switch_every: Steps | None = None
     snapshot_every: Steps | None = None
+    snapshot_limit: Count | None = None
     snapshot_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     search: Flag = False  # at the end, for the best average that the snapshots can give
     options: dict[str, Any] = {}  # for a strategy of your own
@@ -103,6 +104,8 @@ class Ema(Section, frozen=True):
             raise UserError(f"ema.decay is {self.decay}, but this preset takes ema.{key}; set that")
         if self.search and not self.snapshot_every:
             raise UserError("ema.search needs snapshots; set ema.snapshot_every, or use +ema=auto")
+        if self.snapshot_limit == 1:
+            raise UserError("ema.snapshot_limit is 1; use 2 or more")
         named = self.decay, self.sigma_rel, self.half_life
         if self.search and any(isinstance(given, dict) and "auto" in given for given in named):
             raise UserError("ema.search names its average auto; give yours another name")

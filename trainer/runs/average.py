@@ -1,5 +1,6 @@
 """The `average` command: choosing an average of checkpoints, writing it, and saying what it is."""
 
+import itertools
 import signal
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 import ema
 from ema.checkpoints import ArgumentError
-from ema.posthoc import CheckpointAverage, search
+from ema.posthoc import CheckpointAverage, candidates, search
 from trainer import console
 from trainer.errors import Interrupted, UserError, as_config_error
 from trainer.runs import judges, run_checkpoints
@@ -27,9 +28,9 @@ _SCHEDULES = {"decay": ema.Constant, "sigma_rel": ema.Power, "half_life": ema.Ha
 _UNSCORED = "The model has not been run. Evaluate it before you use it, or let --score choose."
 
 
-def plan_for(sources: list[str], steps: list[int] | None, weights: str | None) -> Plan:
+def plan_for(sources: list[str], **keywords: Any) -> Plan:
     reader = cache(run_checkpoints.read)
-    return partial(ema.average_checkpoints, sources, steps=steps, weights=weights, reader=reader)
+    return partial(ema.average_checkpoints, sources, reader=reader, **keywords)
 
 
 def scheduled(values: Mapping[str, list[float]], last: int | None) -> Candidates:
@@ -59,42 +60,64 @@ def unscheduled(
     return {name: {"last": last, "anneal": anneal, "coefficients": coefficients}}
 
 
-def to_score(
-    every: CheckpointAverage, asked: Candidates, last: int | None, anneal: str | None
-) -> Candidates:
-    """The last checkpoint, and either what was asked for or a few lengths."""
-    if every.has_target and every.steps:  # only of snapshots is the plain mean a schedule
-        decays = {"decay": search.decays_for_recording(every.steps[-1])}
-        raw: Candidates = {"the last weights": {"schedule": ema.Constant(0)}}
-        return raw | (asked or scheduled(decays, last) | unscheduled(last, anneal))
-    candidates = unscheduled(1, None)
-    if asked:
-        return candidates | asked
-    if every.steps and not anneal and len(every.paths) > 2:
-        candidates |= scheduled({"decay": search.decays_for_checkpoints(every.steps)}, last)
+def last_weights(every: CheckpointAverage) -> Candidates:
+    if every.snapshot_steps:
+        return {"the last weights": {"schedule": ema.Constant(0)}}
+    return unscheduled(1, None)
+
+
+def grid_for(every: CheckpointAverage, anneal: str | None) -> list[Candidates]:
+    """For each end, oldest first, the averages from the raw weights to the plain mean."""
+    if every.snapshot_steps:
+        rows = candidates.of_recording(every.snapshot_steps)
+        return [{n: {"schedule": c.schedule, "until": c.step} for n, c in r.items()} for r in rows]
+    return [_ending_at(every, n, anneal) for n in range(1, len(every.paths) + 1)]
+
+
+def _ending_at(every: CheckpointAverage, count: int, anneal: str | None) -> Candidates:
+    """The averages of the first `count` checkpoints."""
+    row, end = unscheduled(1, None), every.paths[count - 1]
+    if every.steps and not anneal and count > 2:
+        row |= scheduled({"decay": candidates.decays_for_checkpoints(every.steps[:count])}, count)
     else:
-        for count in search.counts_for_checkpoints(len(every.paths)):
-            candidates |= unscheduled(count, anneal)
-    return candidates | unscheduled(last, anneal)
+        for last in candidates.counts_for_checkpoints(count):
+            row |= unscheduled(last, anneal)
+    if count > 1:
+        row |= {name: k | {"last": count} for name, k in unscheduled(None, anneal).items()}
+    if count < len(every.paths):
+        place = f"step {every.steps[count - 1]}" if every.steps else str(end)
+        first, *others = row
+        names = {first: place} | {name: f"{name} until {place}" for name in others}
+        row = {names[name]: keywords for name, keywords in row.items()}
+    return {name: keywords | {"until": end} for name, keywords in row.items()}
 
 
-def write_best(plan: Plan, candidates: Candidates, judge: Judge, output: Path) -> None:
-    def progress(done: int, name: str, trial: search.Trial) -> None:
-        console.say(f"{done}/{len(candidates)}  {name}: {trial.score:.6g}")
+def write_best(plan: Plan, grid: list[Candidates], judge: Judge, output: Path, asked: bool) -> None:
+    """The last row starts with the last weights. If the user `asked` for it, all of it is tried."""
+    keywords = {name: each for row in grid for name, each in row.items()}
+    names, done = list(map(list, grid)), itertools.count(1)
+    total = len(keywords) if asked else search.size(names, {})
 
     def planned(name: str) -> CheckpointAverage:
         with warnings.catch_warnings(action="ignore"):  # only the winner's matter
-            return plan(**candidates[name])
+            average = plan(**keywords[name])
+        return average if asked else average.without_target()
 
-    # So that a refusal comes before any score. None is kept, as one of snapshots holds its weights.
-    for name in candidates:
+    def score(name: str) -> search.Trial:
+        trial = judge.score(name, planned(name))
+        console.say(f"{next(done)}/{total}  {name}: {trial.score:.6g}")
+        return trial
+
+    for name in names[-1] if asked else names[-1][-1:]:  # so that a refusal comes before any score
         planned(name).check()
-    names = {name: name for name in candidates}
-    table = search.search(names, lambda name: judge.score(name, planned(name)), progress)
-    winner = str(search.winner(table, judge.direction))
-    chosen = plan(**candidates[winner])
+    table = {name: score(name) for name in (names[-1] if asked else names[-1][:1])}
+    if not asked:
+        table = search.explore(names, score, judge.direction, table)
+    winner = search.winner(table, judge.direction)
+    chosen = plan(**keywords[winner]) if asked else planned(winner)
     said = judge.deliver(table, winner)
-    console.say(judges.table_of(table, judge, {winner: "<- selected"}))
+    in_order = {name: table[name] for name in keywords if name in table}
+    console.say(judges.table_of(in_order, judge, {winner: "<- selected"}))
     _print_coefficients(chosen)
     console.say("\n".join([*said, f"Wrote {winner} to {output}"]))
 

@@ -73,7 +73,7 @@ class RunIngredients:
     def deliver(self, table: Mapping[str, search.Trial], name: str) -> list[str]:
         alone = {key: table[key] for key, each in self._averages.items() if len(each.paths) == 1}
         rows = []
-        for each in dict.fromkeys([str(search.winner(alone, self.direction)), name]):
+        for each in dict.fromkeys([search.winner(alone, self.direction), name]):
             scores = self.weights.score(state := self._state(self._averages[each]), "val", "test")
             rows.append({"weights": each, "step": None, **scores})
         said = self._write(state, self._averages[name], self._output)

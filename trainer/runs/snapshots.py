@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 import ema
-from ema.posthoc import search
+from ema.posthoc import candidates
+from ema.posthoc.candidates import RAW, Candidate
 from ema.schedules import Schedule
 from trainer.config.schema import Ema
 from trainer.errors import as_config_error
@@ -16,22 +17,29 @@ from trainer.train.averaging import decay_schedule
 from trainer.train.frozen_base import resolved
 
 
-def candidates(
-    settings: Ema, step: int, decays: Sequence[float] = (), widths: Sequence[float] = ()
-) -> dict[str, Schedule]:
-    """By name. Without values, every length that fits into the run."""
-    if not decays and not widths:
-        decays, widths = search.decays_for_recording(step), search.WIDTHS
+def grid(run: Run) -> list[dict[str, Candidate]]:
+    """All that a search may try, with a row for each end."""
+    with as_config_error("posthoc"):
+        rows = candidates.of_folder(run.path / "snapshots")
+    return [{n if n == RAW else f"posthoc-{n}": each for n, each in row.items()} for row in rows]
+
+
+def asked_for(
+    settings: Ema, step: int, decays: Sequence[float], widths: Sequence[float]
+) -> dict[str, Candidate]:
     found = {}
     for flag, kind, values in (("--decay", "ema", decays), ("--sigma-rel", "power", widths)):
         for value in sorted(values):
             with as_config_error(flag):
-                found[f"posthoc-{kind}-{value:.12g}"] = _schedule(settings, kind, value)
+                schedule = _schedule(settings, kind, value)
+            found[f"posthoc-{kind}-{value:.12g}"] = Candidate(schedule, step)
     return found
 
 
 def schedule_named(settings: Ema, name: str) -> Schedule | None:
-    """None unless the name is like those of `candidates`."""
+    """None unless the name, without its step, is like those that a search gives."""
+    if name == "posthoc-mean":
+        return ema.Uniform()
     match = re.fullmatch(r"posthoc-(ema|power)-(.+)", name)
     return _schedule(settings, match[1], float(match[2])) if match else None
 

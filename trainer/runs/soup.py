@@ -35,7 +35,7 @@ def choose(
     else:
         score(chosen := f"soup of all {len(places)}", every)
         if keep_best:
-            chosen = str(search.winner(table, judge.direction))
+            chosen = search.winner(table, judge.direction)
     shown = {f"{number}. {name}": alone[name] for number, name in enumerate(ranked, start=1)}
     shown |= {name: trial for name, trial in table.items() if name not in alone}
     marks = {f"1. {ranked[0]}": "<- best ingredient"}

@@ -1,5 +1,6 @@
 """Getting any of a run's weights back, and scoring them."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import ema
+from ema.posthoc import candidates
 from ema.schedules import Schedule, decode
 from tasks import Task
 from tasks.history import History
@@ -48,6 +50,8 @@ class Weights:
             name = self.run.read_json("posthoc.json").get("selected", name)
             if name == RAW:
                 return RAW, *self.newest_raw()
+            if not name.startswith("posthoc"):
+                return self._evaluated(name)
         if name in ("last", "selected") and name not in curves(self.run.rows(), "ema", "decay"):
             name = self._selected()
         if name == AUTO and self.config.ema.search:
@@ -68,6 +72,8 @@ class Weights:
 
     def newest_raw(self, rebuilt: ema.posthoc.Rebuilt | None = None) -> tuple[int, State]:
         """The raw weights of the last snapshot, or the checkpoint's if that snapshot lacks them."""
+        if self._has_evaluation_weights():  # a snapshot has those that it trains at
+            return self.read(RAW)[1:]
         with suppress(UserError):
             if (rebuilt := rebuilt or self.rebuild(ema.Constant(0))).reliable:
                 return rebuilt.step, rebuilt.weights
@@ -95,6 +101,10 @@ class Weights:
     def score(self, state: State, *splits: str) -> dict[str, dict[str, float]]:
         self._load(state)
         return {split: self.evaluator.score(split) for split in splits}
+
+    def measure(self, state: State, split: str) -> dict[str, float]:
+        self._load(state)
+        return self.evaluator.measure(split)
 
     @cached_property
     def history(self) -> History:
@@ -212,6 +222,17 @@ class Weights:
         state = self._without_nan(best["weights"], filled_in(state, self.new_model))
         return best["weights"], best["step"], state
 
+    def _evaluated(self, searched: str) -> tuple[str, int, State]:
+        """Weights of the run that won a search, under a name such as raw@400."""
+        name, step = candidates.split(searched)
+        if (best := self._best(name))[1] != step:
+            problem = f"the run has gone on since {searched} won"
+            raise UserError(f"{problem}; run {self.run.command('posthoc')} again")
+        return best
+
+    def _has_evaluation_weights(self) -> bool:
+        return checkpoints.Checkpoints(self.run).exist() and "training" in self._checkpoint
+
     def _best_of(self, name: str, summary: State) -> State:
         kept = summary.get("best_of", {}) | {summary["best"]["weights"]: summary["best"]}
         if name not in kept:
@@ -227,15 +248,23 @@ class Weights:
     def _rebuilt(self, name: str) -> tuple[int, State]:
         searched = self.run.read_json("posthoc.json")
         row = {row["weights"]: row for row in searched.get("results", [])}.get(name, {})
+        kind, step = candidates.split(name)
         with as_config_error("--weights"), self.run.as_launched():
             saved = row.get("schedule")
-            schedule = decode(saved) if saved else self._schedule_named(name)
-        rebuilt = self.rebuild(schedule, searched["step"] if saved else None)
+            schedule = decode(saved) if saved else self._schedule_named(kind)
+        # In version 1 all rows end at the search's step.
+        rebuilt = self.rebuild(schedule, row.get("step", searched["step"]) if saved else step)
         if not rebuilt.reliable:
-            problem = f"{name} cannot be rebuilt (predicted error {rebuilt.error:.2g})"
-            if not row.get("reliable"):
-                raise UserError(f"{problem}; use a longer average")
-            console.warn(f"{problem}, though its search said so; score it again with evaluate")
+            error = f"predicted error {rebuilt.error:.2g}"
+            if not row:
+                raise UserError(f"{name} cannot be rebuilt ({error}); use a longer average")
+            if not math.isclose(rebuilt.error, row["error"] or math.inf, rel_tol=0.05):
+                problem = "the snapshots have changed since the search"
+                console.warn(
+                    f"{problem}, and so has {name} ({error}); score it again with evaluate"
+                )
+            elif name != searched["selected"]:
+                console.warn(f"{name} is what the search scored, but is approximate ({error})")
         return rebuilt.step, self.finished(self._without_nan(name, rebuilt.weights))
 
     def _without_nan(self, name: str, state: State) -> State:

@@ -1,4 +1,4 @@
-"""Checkpoints, version 3: one format for one process, DDP and FSDP2. See docs/formats.md."""
+"""Checkpoints, version 4: one format for one process, DDP and FSDP2. See docs/formats.md."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ from trainer.store.metrics import figures
 from trainer.store.run import Run
 from trainer.torch_private import copy_module_versions, pytree
 
-VERSION = 3
+VERSION = 4
 _MANIFEST, _PLACEHOLDER = "manifest.json", "dcp://"
 _OF_THE_USERS_CODE = ("model", "optimizer", "lr_schedule", "phases", "ema")
 
@@ -272,7 +272,7 @@ def _manifest(path: Path) -> dict[str, Any]:
 def damage(path: Path, all_ranks: bool = False) -> str | None:
     """What is wrong with a checkpoint, if anything. `all_ranks` call this, and share the work."""
     manifest = _manifest(path)
-    if manifest.get("version", VERSION) not in (1, 2, VERSION):
+    if manifest.get("version", VERSION) not in range(1, VERSION + 1):
         raise UserError(f"{path} has format version {manifest['version']}; upgrade ema-trainer")
     if not {"version", "files", "world_size"} <= manifest.keys():
         return f"{_MANIFEST} is unreadable"

@@ -2,10 +2,8 @@
 
 import math
 import secrets
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib import metadata
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -14,6 +12,7 @@ from trainer.config.schema import Config, flatten
 from trainer.config.secrets import checksums, concealed, is_secret_key
 from trainer.errors import UserError, describe
 from trainer.parallel import ranks
+from trainer.store import provenance
 from trainer.store.run import EVENTS, OWN_NAMES, SPLITS_FILE, VERSION, Run
 
 # These change how a run is carried out, and not what it is.
@@ -23,7 +22,6 @@ FREE_KEYS = (
     *("loggers", "checkpoint.best_of_each", "train.blocks", "train.activation_checkpointing"),
     *("train.tf32", "train.deterministic", "train.timeout", "train.build_on_meta"),
 )
-_PACKAGES = ("ema-trainer", "torch", "torchvision", "hydra-core", "numpy", "scikit-learn")
 
 Origin = dict[str, Any] | None
 
@@ -63,7 +61,7 @@ def _claim(run: Run, held: ExitStack, config: Config, origin: Origin) -> bool:
     if origin is not None and not _started(run):
         identity: dict[str, Any] = {"version": VERSION, "id": secrets.token_hex(8)}
         identity["environment"] = checksums(config.plain(), identity["id"])
-        run.write_json("run.json", {**identity, **origin, "packages": _versions()})
+        run.write_json("run.json", {**identity, **origin, **provenance.at_launch()})
         run.save_config(config)
         _clear(run)
         return False
@@ -113,11 +111,3 @@ def _refuse_changes(run: Run, before: Config, after: Config, resuming: bool) -> 
     if changes:
         fix = "keep the setting, or start a new run" if resuming else "use another folder"
         raise UserError(f"this would change {', '.join(changes[:4])} in the run {run}; {fix}")
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions

@@ -18,16 +18,18 @@ RAW_STYLE: dict[str, Any] = {"color": "0.45", "linewidth": 1.2}
 
 
 def draw_run(
-    run: Run, metric: str, baselines: Mapping[str, str], selected: Mapping[str, Any]
+    run: Run, metric: str, baselines: Mapping[str, str], results: Mapping[str, Any]
 ) -> None:
-    rows = run.rows()
+    """`results` are those of the run's summary."""
+    rows, selected = run.rows(), results["delivered"]
     last = next(row for row in reversed(rows) if row["split"] == "val")
     shown = panel_metrics(figures(last), metric, baselines)
     trained = next((figures(row) for row in rows if row["split"] == "train"), {})
     losses = [("train", name) for name in trained if name.rpartition("/")[2] == "loss"]
     wanted = [*(("val", name) for name in shown), *losses, ("ema", "distance")]
     found = {key: lines for key in wanted if (lines := curves(rows, *key))}
-    figure, axes = panels(len(found))
+    gains = _gains(results, metric)
+    figure, axes = panels(len(found) + bool(gains))
     styles = {name: {"color": f"C{n}"} for n, name in enumerate(list(found["val", metric])[1:])}
     for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
         for weights, line in lines.items():
@@ -42,8 +44,38 @@ def draw_run(
         panel.set_title(title, y=1)  # with no y, matplotlib lays the ticks out once more to find it
         panel.set_xlabel("step")
         frame(panel, [list(line.values()) for line in lines.values()])
+    if gains:
+        _draw_gains(axes[-1], gains, styles)
+        axes[-1].set_title(f"test {metric} minus raw's, with 95% intervals", y=1)
     axes[0].legend(frameon=False, fontsize="small")
     save(figure, run.path / "report.png")
+
+
+def _gains(results: Mapping[str, Any], metric: str) -> dict[tuple[str, str], Mapping[str, float]]:
+    """By the weights' name, and by what else their label has to say."""
+    gains = {(name, ""): each[metric] for name, each in results.get("minus_raw", {}).items()}
+    if verdict := results.get("verdict"):
+        name, own = verdict["weights"], verdict["minus_raw"][metric]
+        when = "" if own == gains[name, ""] else f" at step {verdict['step']}"
+        gains[name, when] = own
+        if "best_raw" in results:
+            against = f"{when} minus raw at its best step, {results['best_raw']['step']}"
+            gains[name, against] = verdict["minus_best_raw"][metric]
+    return gains
+
+
+def _draw_gains(
+    panel: Axes, gains: Mapping[tuple[str, str], Mapping[str, float]], styles: Mapping[str, Any]
+) -> None:
+    panel.axvline(0, **RAW_STYLE)
+    for place, ((name, more), gain) in enumerate(gains.items()):
+        style = styles.get(name, RAW_STYLE)
+        panel.plot([gain["low"], gain["high"]], [-place] * 2, "|-", **style)
+        panel.plot(gain["mean"], -place, "o", **style)
+        across = panel.get_yaxis_transform()
+        panel.text(0.02, 0.2 - place, name + more, transform=across, size=8, parse_math=False)
+    panel.set(yticks=[], ylim=(0.4 - len(gains), 0.8))
+    panel.locator_params("x", nbins=5)
 
 
 def panel_metrics(metrics: Iterable[str], first: str, baselines: Mapping[str, str]) -> list[str]:

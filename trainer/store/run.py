@@ -1,4 +1,4 @@
-"""A run's folder, version 4. docs/formats.md describes it."""
+"""A run's folder, version 5. docs/formats.md describes it."""
 
 import hashlib
 import json
@@ -20,11 +20,11 @@ from trainer.errors import UserError
 from trainer.parallel import ranks
 from trainer.store.metrics import parse_row
 
-VERSION = 4
-SPLITS_FILE = "splits.npz"
+VERSION = 5
+SPLITS_FILE, SCORES_FILE = "splits.npz", "test_scores.npz"
 OWN_NAMES = (
     *("metrics.jsonl", "checkpoints", "snapshots", "raw", "config.yaml", "summary.json"),
-    *("run.json", "model.json", SPLITS_FILE, "report.png"),
+    *("run.json", "model.json", SPLITS_FILE, SCORES_FILE, "report.png"),
     *("posthoc", "posthoc.json", "posthoc.png"),
 )
 EVENTS = "events.out.tfevents."  # how TensorBoard wants its files' names to start

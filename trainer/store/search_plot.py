@@ -1,61 +1,102 @@
-"""The curves of a post-hoc search, as a picture and for TensorBoard."""
+"""A post-hoc search, as a picture and for TensorBoard. The rows are those of posthoc.json."""
 
+import math
 import shutil
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.ticker import LogLocator
 
 from trainer.store import plots
+from trainer.store.metrics import cost
 from trainer.store.run import Run
 from trainer.store.tensorboard import TensorBoard
 
-_NOTE: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 7}
+Rows = list[dict[str, Any]]
+
+_SELECTED: dict[str, Any] = {"color": "black", "marker": "o", "markersize": 15, "fillstyle": "none"}
 
 
-def _families(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    prefixes = {"decay": "posthoc-ema-", "sigma_rel": "posthoc-power-"}
-    found = {k: [row for row in rows if row["weights"].startswith(p)] for k, p in prefixes.items()}
-    return {family: members for family, members in found.items() if members}
+def _by_end(rows: Rows) -> dict[int, Rows]:
+    """The rebuilt averages, shortest first."""
+    found = defaultdict(list)
+    for row in sorted((row for row in rows if row["length"] is not None), key=_place):
+        found[row["step"]].append(row)
+    return found
 
 
-def log(run: Run, rows: list[dict[str, Any]]) -> None:
-    """One TensorBoard run for each family, with the averaging length in place of the step."""
+def _place(row: dict[str, Any]) -> tuple[int, float]:
+    return row["step"], max(row["length"], 0.5)
+
+
+def log(run: Run, rows: Rows, winner: str) -> None:
+    """The averages that end with the winner, or else last, with their length for the step."""
     shutil.rmtree(folder := run.path / "posthoc", ignore_errors=True)
     folder.mkdir()
-    for family, members in _families(rows).items():
+    ends = _by_end(rows)
+    end = next(row["step"] for row in rows if row["weights"] == winner)
+    families = defaultdict(list)
+    for row in ends.get(end) or ends[max(ends)]:
+        families["decay" if "-ema-" in row["weights"] else "sigma_rel"].append(row)
+    for family, members in families.items():
         writer = TensorBoard(folder / family, first_step=0)
-        for length, row in {round(r["length"]): r for r in members if r["reliable"]}.items():
+        for length, row in {round(row["length"]): row for row in members}.items():
             values = row["val"] | {"predicted_error": row["error"]}
             writer.scalars(length, {f"posthoc/{name}": value for name, value in values.items()})
 
 
-def draw(run: Run, rows: list[dict[str, Any]], metrics: list[str], winner: str) -> None:
-    figure, axes = plots.panels(len(metrics), width=6.5)
+def draw(run: Run, rows: Rows, metric: str, direction: str, winner: str) -> None:
+    figure, (left, right) = plots.panels(2, width=6.5)
     figure.set_figheight(figure.get_figheight() * 1.25)
-    for panel, name in zip(axes, metrics, strict=True):
-        _draw_metric(panel, rows, name, winner)
-    axes[0].legend(frameon=False, fontsize="small")
+    selected = next(row for row in rows if row["weights"] == winner)
+    _draw_map(left, rows, metric, direction, selected)
+    _draw_lengths(right, rows, metric, selected)
     plots.save(figure, run.path / "posthoc.png")
 
 
-def _draw_metric(panel: Axes, rows: list[dict[str, Any]], metric: str, winner: str) -> None:
-    points = {row["weights"]: (max(row["length"], 0.5), row["val"][metric]) for row in rows}
-    panel.axhline(points["raw"][1], label="raw", linestyle="--", **plots.RAW_STYLE)
-    for index, (family, members) in enumerate(_families(rows).items()):
-        colour, offset = f"C{index}", (0, -13 if index else 6)
-        sure = np.array([points[row["weights"]] for row in members if row["reliable"]])
-        panel.plot(*sure.reshape(-1, 2).T, "o-", color=colour, label=family)
-        for row in members:
-            value, point = row["weights"].split("-", 2)[2], points[row["weights"]]
-            panel.annotate(value, point, offset, color=colour, **_NOTE)
-    if unsure := [points[row["weights"]] for row in rows if not row["reliable"]]:
-        panel.plot(*np.array(unsure).T, "x", color="0.3", label="cannot be rebuilt")
-    if winner != "raw":
-        panel.plot(*points[winner], "ko", markersize=12, fillstyle="none", label="selected")
-    panel.set(xscale="log", xlabel="averaging length: mean age in steps", title=f"val {metric}")
-    panel.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    panel.xaxis.set_major_formatter("{x:,.10g}")
-    panel.xaxis.set_minor_formatter("")
-    plots.zoom(panel, [y for _, y in points.values()], keep=[points["raw"][1], points[winner][1]])
+def _draw_map(panel: Axes, rows: Rows, metric: str, direction: str, selected: Any) -> None:
+    """Each candidate at its end and its length. The colours spread over the better ones."""
+    averages = [row for members in _by_end(rows).values() for row in members]
+    scores = [row["val"][metric] for row in averages]
+    ranked = sorted(filter(math.isfinite, scores), key=lambda score: cost(score, direction))
+    better = ranked[: math.ceil(0.75 * len(ranked))] or [0]
+    colours = "viridis_r" if direction == "min" else "viridis"
+    steps, lengths = np.array(list(map(_place, averages))).T
+    scale = Normalize(min(better), max(better))
+    dots = panel.scatter(steps, lengths, s=70, c=scores, cmap=colours, norm=scale)
+    extend = "max" if direction == "min" else "min"
+    panel.figure.colorbar(dots, ax=panel, extend=extend, pad=0.02)
+    if selected["length"] is not None:
+        panel.plot(*_place(selected), **_SELECTED)
+    panel.set(yscale="log", title=f"val {metric}: yellow is best", xlim=(0, None))
+    panel.set(xlabel="the step at which the average ends", ylabel="length: mean age in steps")
+    _plain_ticks(panel.yaxis)
+
+
+def _draw_lengths(panel: Axes, rows: Rows, metric: str, selected: Any) -> None:
+    """A line for each end, beside the weights that the run evaluated."""
+    ends, evaluated = _by_end(rows), [row for row in rows if row["length"] is None]
+    for row, style in zip(evaluated, ("--", ":", "-."), strict=False):
+        panel.axhline(row["val"][metric], label=row["weights"], linestyle=style, **plots.RAW_STYLE)
+    for end, members in ends.items():
+        points = [(_place(row)[1], row["val"][metric]) for row in members]
+        colour = colormaps["turbo"](0.1 + 0.8 * end / max(ends))
+        panel.plot(*np.array(points).T, "o-", color=colour, markersize=4, label=f"ends at {end}")
+    if selected["length"] is not None:
+        panel.plot(_place(selected)[1], selected["val"][metric], **_SELECTED)
+    title = f"val {metric}: {selected['weights']} is selected"
+    panel.set(xscale="log", xlabel="length: mean age in steps", title=title)
+    _plain_ticks(panel.xaxis)
+    keep = [row["val"][metric] for row in (*evaluated, selected)]
+    plots.zoom(panel, [row["val"][metric] for row in rows], keep)
+    panel.legend(frameon=False, fontsize="x-small", ncols=2)
+
+
+def _plain_ticks(axis: Any) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter("{x:,.10g}")
+    axis.set_minor_formatter("")

@@ -57,9 +57,12 @@ def _check_disk(
     recorder: ema.posthoc.Recorder, parameters: list[nn.Parameter], steps: int, folder: Path
 ) -> None:
     count = math.ceil(steps / recorder.snapshot_every)
+    if thinned := count > (room := recorder.room() or count):
+        count = room
     model_bytes = 4 * sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
     needed = count * recorder.snapshot_bytes + 2 * model_bytes  # and the first and newest weights
     snapshots = console.counted(count, "snapshot")
+    snapshots = f"at most {snapshots}" if thinned else snapshots
     console.say(f"posthoc: {snapshots} will take about {console.size(needed)} of disk")
     if needed > (free := shutil.disk_usage(folder).free):
         console.warn(f"only {console.size(free)} of disk is free; raise ema.snapshot_every")

@@ -100,6 +100,7 @@ def build_recorder(
         model,
         folder,
         settings.snapshot_every,
+        limit=settings.snapshot_limit,
         dtype=getattr(torch, settings.snapshot_dtype),
         like=averaging.averages,
         refer=base.reference if base.names else None,

@@ -86,7 +86,10 @@ def build(
     fields = needs.context_fields(task, model, averaging, state.acting)
     set_up(task, model, config, run, runtime.device, **fields)
     if config.ema.buffers == "recompute" and batch_norms(model):
-        _check_calibration(task)
+        _check_calibration(task, "ema.buffers is recompute", "use average")
+    if state.has_evaluation_weights and any(norm.training for norm in batch_norms(model)):
+        reason = "the optimizer's evaluation weights need BatchNorm statistics of their own"
+        _check_calibration(task, reason, "use another optimizer")
     randomness.seed_all(randomness.derive(config.seed, "training", ranks.RANK), runtime.device)
     return state
 
@@ -180,9 +183,9 @@ def set_up(
         task.metric, task.direction = chosen
 
 
-def _check_calibration(task: Task) -> None:
+def _check_calibration(task: Task, reason: str, way_out: str) -> None:
     try:
         task.calibration_batches(1)
     except NotImplementedError:
-        problem = f"ema.buffers is recompute, but {type(task).__name__} has no calibration_batches"
-        raise UserError(f"{problem}; add that method, or use average") from None
+        problem = f"{reason}, but {type(task).__name__} has no calibration_batches"
+        raise UserError(f"{problem}; add that method, or {way_out}") from None

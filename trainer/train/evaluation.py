@@ -1,15 +1,19 @@
 """Scoring weights, all on the same batches with the same randomness."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ema.sharding import reshard
-from tasks import Task, randomness
+from tasks import Measured, Task, randomness
 from trainer.errors import UserError
 from trainer.parallel.runtime import Runtime, batch_norms
+
+
+def plain(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items()}
 
 
 class Evaluator:
@@ -19,8 +23,13 @@ class Evaluator:
         self.task, self.runtime, self.model = task, runtime, task.model
 
     def score(self, split: str) -> dict[str, float]:
+        return plain(self.measure(split))
+
+    def measure(self, split: str) -> dict[str, float]:
+        """The metrics, of which those that are `Measured` keep their samples."""
         with self._scoring(split):
-            metrics = {name: float(v) for name, v in self.task.evaluate(self.model, split).items()}
+            found = self.task.evaluate(self.model, split).items()
+            metrics = {name: v if isinstance(v, Measured) else float(v) for name, v in found}
         if self.task.metric not in metrics:
             problem = f"the task's metric is {self.task.metric!r}, which evaluate() does not return"
             raise UserError(f"{problem}; use one of {', '.join(metrics)}")

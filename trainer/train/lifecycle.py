@@ -14,13 +14,13 @@ from trainer.errors import Diverged, Interrupted, UserError, as_config_error
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime, determinism
 from trainer.runs import auto, initial
-from trainer.store import plots, splits, trackers
+from trainer.store import plots, provenance, splits, trackers
 from trainer.store.checkpoints import Checkpoints, load_own, load_shared
 from trainer.store.claim import Origin, claimed
 from trainer.store.loggers import Loggers
 from trainer.store.run import Run
 from trainer.store.trackers import Tracker
-from trainer.train import advice, loop, report
+from trainer.train import advice, ending, loop, report
 from trainer.train.build import Prepared, build, prepare
 from trainer.train.monitor import Monitor
 from trainer.train.signals import StopRequests
@@ -108,6 +108,8 @@ def _train(
     run, task = checkpoints.run, state.task
     with stops, ExitStack() as stack:
         ranks.on_main(lambda: run.save_config(config))
+        if not state.progress.step:
+            ranks.on_main(lambda: provenance.add_packages(run))
         part, metadata = state.needs.averaged_part, task.export_metadata()
         ranks.on_main(lambda: run.save_model_card(state.facts, part, metadata))
         ranks.on_main(lambda: splits.save(run, state.records))
@@ -127,12 +129,10 @@ def _train(
             raise _unsuitable_model(config, task, error) from error.__cause__
         if state.averaging.recorder:
             state.averaging.recorder.snapshot()
-        monitor.score_best()
-        found = {AUTO: auto.search(monitor, stops, config)} if config.ema.search else {}
-        delivered = monitor.delivered()
-        ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, delivered))
-        last = {"selected": monitor.leader(), "metrics": monitor.metrics}
-        return monitor.write_summary("finished", delivered=delivered, **last, **found)
+        found = auto.search(monitor, stops, config) if config.ema.search else None
+        results = ending.results(monitor, found)
+        ranks.on_main(lambda: plots.draw_run(run, task.metric, task.metric_baselines, results))
+        return monitor.write_summary("finished", **results)
 
 
 def _reporting_bad_data(batches: Iterator[Any]) -> Iterator[Any]:

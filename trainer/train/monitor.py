@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import ema
 from ema.sharding import local, whole_on_host
 from trainer import console
 from trainer.config.schema import Checkpoint
-from trainer.errors import Diverged, UserError
+from trainer.errors import Diverged
 from trainer.parallel import ranks
 from trainer.parallel.sharding import from_main
 from trainer.store import pickles
@@ -21,7 +21,8 @@ from trainer.store.checkpoints import Checkpoints
 from trainer.store.loggers import Loggers
 from trainer.store.metrics import cost, select
 from trainer.torch_private import pytree
-from trainer.train.evaluation import Evaluator
+from trainer.train import evaluation_weights
+from trainer.train.evaluation import Evaluator, plain
 from trainer.train.frozen_base import is_reference
 from trainer.train.optimizers import Plateau
 from trainer.train.state import RAW, TrainState, load_into
@@ -38,7 +39,8 @@ class Monitor:
         self.bar = console.ProgressBar(state.settings.steps, self.saved_step)
         self.metrics: dict[str, dict[str, dict[str, float]]] = {}
         """The latest evaluation, by weights and split."""
-        self._earlier_best: dict[str, Any] = {}
+        self.tested: dict[str, dict[str, float]] = {}
+        """The last step's test metrics by weights, with their samples."""
 
     def checkpoint_is_due(self) -> bool:
         return self.may_end() or self.state.progress.step % self._settings.every == 0
@@ -53,7 +55,10 @@ class Monitor:
             raise Diverged(f"the weights are not finite at step {step}; lower optimizer.lr")
         shared["logs"] = ranks.on_main(self.loggers.lengths)
         best, keep = state.progress.best_files, self._settings.keep
-        self.checkpoints.save(shared, state.rank_state(), best, keep)
+        # The state shares the model's memory, so "model" is saved with the evaluation weights.
+        with self._evaluation_weights() as training:
+            shared |= {"training": training} if training else {}
+            self.checkpoints.save(shared, state.rank_state(), best, keep)
         self.saved_step = step
         self.write_summary("running")
 
@@ -79,6 +84,10 @@ class Monitor:
 
     def evaluate(self) -> bool:
         """Score all weights on validation. If the run ends here, on test too, and return True."""
+        with self._evaluation_weights():
+            return self._evaluate()
+
+    def _evaluate(self) -> bool:
         state, step = self.state, self.state.progress.step
         last = step >= state.settings.steps
         for name in state.names:
@@ -121,49 +130,9 @@ class Monitor:
         if (settings := self.state.averaging.settings).buffers == "recompute":
             self.evaluator.recompute_statistics(settings.recompute_batches)
 
-    def score_best(self) -> None:
-        """Give the best weights their test scores too. The model may hold them afterwards."""
-        best = self.state.progress.best
-        if best is None or best["step"] == self.state.progress.step:
-            return
-        try:
-            self._load(self.checkpoints.folder / best["file"])
-        except UserError as error:
-            console.warn(f"{error}, so only the last step's weights are scored on test")
-            return
-        scores = {split: self.evaluator.score(split) for split in ("val", "test")}
-        self._earlier_best = {"weights": best["weights"], "step": best["step"], **scores}
-
-    def delivered(self) -> dict[str, Any]:
-        """The best weights that could be scored on test, with their step and metrics."""
-        step, best = self.state.progress.step, self.state.progress.best
-        if self._earlier_best and best and best["step"] < step:  # `auto` may have beaten them
-            return self._earlier_best
-        return {"weights": self.leader(), "step": step, **self.metrics[self.leader()]}
-
-    def leader(self) -> str:
-        """The best weights of the latest evaluation."""
-        return select(self._scores(), self.state.task.direction)
-
-    def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
-        task, progress = self.state.task, self.state.progress
-        summary = {"status": status, "step": self.saved_step, **more}
-        summary |= {"metric": task.metric, "direction": task.direction, "active": self.state.active}
-        summary |= {"best": progress.best, "best_of": progress.best_of, "skipped": progress.skipped}
-        ranks.on_main(lambda: self.checkpoints.run.write_json("summary.json", summary))
-        return summary
-
-    @contextmanager
-    def _applied(self, name: str) -> Iterator[None]:
-        if name == RAW:
-            yield
-            return
-        with self.state.averaging.applied(name):
-            self.calibrate()
-            yield
-
-    def _load(self, path: Path) -> None:
+    def load_best(self, best: dict[str, Any]) -> None:
         """Rank 0 reads the weights. A frozen base is not in the file, and stays as it is."""
+        path = self.checkpoints.folder / best["file"]
         stored: dict[str, Any] = {}
 
         def read() -> tuple[list[str], dict[str, Any]]:
@@ -177,11 +146,41 @@ class Monitor:
         shared = from_main({k: stored.get(k) for k in tensors}, {k: own[k] for k in tensors})
         load_into(self.state.model, own | others | shared)
 
+    def leader(self) -> str:
+        """The best weights of the latest evaluation."""
+        return select(self._scores(), self.state.task.direction)
+
+    def write_summary(self, status: str, **more: Any) -> dict[str, Any]:
+        task, progress = self.state.task, self.state.progress
+        summary = {"status": status, "step": self.saved_step, **more}
+        summary |= {"metric": task.metric, "direction": task.direction, "active": self.state.active}
+        summary |= {"best": progress.best, "best_of": progress.best_of, "skipped": progress.skipped}
+        ranks.on_main(lambda: self.checkpoints.run.write_json("summary.json", summary))
+        return summary
+
+    def _evaluation_weights(self) -> AbstractContextManager[dict[str, torch.Tensor]]:
+        state = self.state
+        batches = state.averaging.settings.recompute_batches
+        recompute = partial(self.evaluator.recompute_statistics, batches)
+        return evaluation_weights.applied(state.model, state.phases, recompute)
+
+    @contextmanager
+    def _applied(self, name: str) -> Iterator[None]:
+        if name == RAW:
+            yield
+            return
+        with self.state.averaging.applied(name):
+            self.calibrate()
+            yield
+
     def _scores(self) -> dict[str, float]:
         return {name: m["val"][self.state.task.metric] for name, m in self.metrics.items()}
 
     def _score(self, name: str, split: str) -> None:
-        self.metrics[name][split] = self.evaluator.score(split)
+        measured = self.evaluator.measure(split)
+        self.metrics[name][split] = plain(measured)
+        if split == "test":
+            self.tested[name] = measured
         self.loggers.row(self.state.progress.step, name, split, self.metrics[name][split])
 
     def _keep_if_best(self, name: str) -> None:

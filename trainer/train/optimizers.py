@@ -46,6 +46,11 @@ class Phase:
     def parameters(self) -> list[nn.Parameter]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        """Whether the optimizer trains at other weights than its result, as Schedule-Free does."""
+        return all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+
     def tagged(self, figures: dict[str, float]) -> dict[str, float]:
         return {f"{self.name}/{k}": v for k, v in figures.items()} if self.name else figures
 
@@ -117,6 +122,8 @@ def build_phases(
         lr_schedule = _build_lr_schedule(f"{prefix}lr_schedule", target, optimizer, direction)
         clip = own.clip or shared.clip
         phases.append(Phase(name, own.steps, clip, forward, without_sync, optimizer, lr_schedule))
+        if phases[-1].has_evaluation_weights:
+            optimizer.train()
     return phases
 
 
@@ -144,6 +151,10 @@ def _build_optimizer(
     may_take_model: bool,
 ) -> Any:
     """For a `part` of the model, or all of it."""
+    trained = (parameter for parameter in part.parameters() if parameter.requires_grad)
+    is_muon = locate(f"{key}._target_", settings["_target_"]) is torch.optim.Muon
+    if is_muon and any(parameter.ndim != 2 for parameter in trained):  # torch's takes only matrices
+        settings = settings | {"_target_": "trainer.optim.Muon"}
     first = next(iter(parameter_names(key, settings)), None)
     asked = first == "model_or_params" and any(map(settings.get, _NEED_THE_MODEL))
     takes_model = may_take_model and (first == "model" or asked)

@@ -1,14 +1,17 @@
 """What a finished run prints."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ema.posthoc import candidates, intervals
 from trainer import console
 from trainer.config.schema import Train
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
-from trainer.train.state import AUTO
+from trainer.train import gains
+from trainer.train.state import AUTO, RAW
 
 
 def finished_already(run: Run, summary: dict[str, Any], steps: int) -> None:
@@ -23,13 +26,14 @@ def show(
 ) -> None:
     """The final scores, and where to look next. `searched` is `ema.search`."""
     console.say(f"\n{_table(summary)}\n")
+    if summary.get("minus_raw"):
+        console.say(f"{_differences(summary['minus_raw'])}\n")
     if (best := summary["best"]) and (run.path / "checkpoints" / best["file"]).exists():
         score = f"val {summary['metric']} {console.number(best['value'])}"
-        console.say(
-            f"export gives {best['weights']} at step {best['step']}, the best, with {score}"
-        )
+        step = _end_of(best, summary)
+        console.say(f"export gives {best['weights']} at step {step}, the best, with {score}")
     if winner := summary.get(AUTO):
-        console.say(f"auto is {winner}, the best of the averages in {run}/posthoc.png")
+        console.say(f"auto is {winner}, the best of the candidates in {run}/posthoc.png")
     if summary["step"] < settings.steps:
         waited = f"train.patience={settings.patience} evaluations without a new best"
         console.say(f"Stopped early at step {summary['step']}, after {waited}")
@@ -44,6 +48,35 @@ def show(
         console.say(f"Picture: {run}/{summary['selected']}/{picture.name}, of the last step")
     if (run.path / "snapshots").exists() and not searched:
         console.say(f"Decays:  {run.command('posthoc')}")
+    if "verdict" in summary:
+        console.say("\n".join(["", *_verdict(summary)]))
+
+
+def _differences(minus_raw: dict[str, gains.Differences]) -> str:
+    metrics = list(next(iter(minus_raw.values())))
+    rows = [
+        [name, *(str(gains.from_json(each[metric])) for metric in metrics), ""]
+        for name, each in minus_raw.items()
+    ]
+    return console.table(["minus raw (95%)", *(f"test {name}" for name in metrics), ""], rows)
+
+
+def _verdict(summary: dict[str, Any]) -> Iterator[str]:
+    """The last sentence is the fairest: against raw's own best step, where that is an earlier."""
+    verdict, metric = summary["verdict"], summary["metric"]
+    ours, rivals = verdict["weights"], {"minus_raw": RAW}
+    if verdict["step"] != summary["step"]:
+        ours += f" at step {verdict['step']}"
+    if best := summary.get("best_raw"):
+        rivals = {
+            "minus_raw": "raw's last step",
+            "minus_best_raw": f"raw's best step ({best['step']})",
+        }
+    if summary["delivered"]["weights"] == RAW:
+        yield "No average beat the raw weights on validation."
+    for key, theirs in rivals.items():
+        difference = gains.from_json(verdict[key][metric])
+        yield intervals.sentence(ours, theirs, metric, difference, summary["direction"])
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -54,4 +87,13 @@ def _table(summary: dict[str, Any]) -> str:
     same = (row for row in rows if best.get("step") == step and row["weights"] == best["weights"])
     if not (selected := next(same, None)) and "test" in best:
         rows.append(selected := best)
-    return console.metrics_table(rows, selected)
+    if (raw := summary.get("best_raw")) and raw != selected:
+        rows.append(raw)
+    shown = [row | {"step": _end_of(row, summary)} for row in rows]
+    return console.metrics_table(shown, shown[rows.index(selected)] if selected else None)
+
+
+def _end_of(row: dict[str, Any], summary: dict[str, Any]) -> int:
+    """`auto` is found at the last step, but may end before it."""
+    found = summary.get(AUTO) if row["weights"] == AUTO else None
+    return candidates.split(found or "")[1] or row["step"]

@@ -16,6 +16,7 @@ from trainer.config.schema import Train
 from trainer.errors import as_config_error
 from trainer.parallel import ranks
 from trainer.parallel.runtime import Runtime
+from trainer.train import evaluation_weights
 from trainer.train.averaging import Averaging
 from trainer.train.frozen_base import FrozenBase, filled_in
 from trainer.train.groups import Group
@@ -81,6 +82,10 @@ class TrainState:
         is_read = self.needs.teacher or self.needs.acting or acted or switches
         return averages.names[0] if is_read else None
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        return any(phase.has_evaluation_weights for phase in self.phases)
+
     def update_averages(self) -> None:
         if self.needs.teacher or self.needs.phases:  # these are called without DDP's broadcast
             self.runtime.share_buffers(self.model)
@@ -120,6 +125,7 @@ class TrainState:
         shared = filled_in(shared, lambda: self.model)
         with as_config_error("cannot resume: the model's code or data changed", RuntimeError):
             self.model.load_state_dict(shared["model"])
+            evaluation_weights.put_back(self.model, shared.get("training", {}))
         with as_config_error("cannot resume"):
             saved = shared.get("phases", {"": shared})
             wanted = {*(phase.name for phase in self.phases), *self.averaging.stateful}

@@ -1,0 +1,64 @@
+"""What a finished run delivers, and how that compares with its raw weights."""
+
+from typing import Any
+
+from ema.posthoc import candidates
+from trainer import console
+from trainer.errors import UserError
+from trainer.parallel import ranks
+from trainer.store import sample_scores
+from trainer.store.metrics import select
+from trainer.train import gains
+from trainer.train.evaluation import plain
+from trainer.train.monitor import Monitor
+from trainer.train.state import AUTO, RAW
+
+
+def results(monitor: Monitor, auto: str | None) -> dict[str, Any]:
+    """The summary's last keys. `auto` names a search's winner. The model's weights are lost."""
+    state, task = monitor.state, monitor.state.task
+    step, leader, tested = state.progress.step, monitor.leader(), monitor.tested
+    last: dict[str, Any] = {
+        name: {"weights": name, "step": step, **m} for name, m in monitor.metrics.items()
+    }
+    best, best_raw = state.progress.best, state.progress.best_of.get(RAW)
+    delivered, on_test = _scored(monitor, best) or (last[leader], tested[leader])
+    found: dict[str, Any] = {"delivered": delivered, "selected": leader, "metrics": monitor.metrics}
+    if not (averages := [name for name in last if name != RAW]):
+        return found
+
+    samples = {n: {m: gains.samples_of(s) for m, s in each.items()} for n, each in tested.items()}
+    ranks.on_main(lambda: sample_scores.save(monitor.checkpoints.run, samples))
+    minus_raw = {name: gains.differences(tested[name], tested[RAW], task) for name in averages}
+    raw_won = delivered["weights"] == RAW
+    earlier_raw = (delivered, on_test) if raw_won else _scored(monitor, best_raw)
+    judged = delivered
+    if raw_won:  # then the verdict is on the runner-up
+        if auto and candidates.split(auto)[0] == RAW:
+            averages.remove(AUTO)
+        name = select({n: last[n]["val"][task.metric] for n in averages}, task.direction)
+        judged, on_test = last[name], tested[name]
+    verdict = {"weights": judged["weights"], "step": judged["step"]}
+    verdict["minus_raw"] = gains.differences(on_test, tested[RAW], task)
+    if earlier_raw and earlier_raw[0]["step"] < step:
+        found["best_raw"] = earlier_raw[0]
+        verdict["minus_best_raw"] = gains.differences(on_test, earlier_raw[1], task)
+    return found | {"minus_raw": minus_raw, "verdict": verdict} | ({AUTO: auto} if auto else {})
+
+
+def _scored(
+    monitor: Monitor, best: dict[str, Any] | None
+) -> tuple[dict[str, Any], gains.Scores] | None:
+    """The row and the test scores of best weights, if they can be had."""
+    if best is None:
+        return None
+    name, row = best["weights"], {"weights": best["weights"], "step": best["step"]}
+    if best["step"] == monitor.state.progress.step:
+        return row | monitor.metrics[name], monitor.tested[name]
+    try:
+        monitor.load_best(best)
+    except UserError as error:
+        console.warn(f"{error}, so {name} of step {best['step']} is not scored on test")
+        return None
+    val, test = monitor.evaluator.score("val"), monitor.evaluator.measure("test")
+    return row | {"val": val, "test": plain(test)}, test
