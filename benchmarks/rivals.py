@@ -1,4 +1,4 @@
-"""A constant rate with `+ema=auto`, against cosine, WSD and Schedule-Free, each with and without it.
+"""A constant rate with `+ema=auto`, against cosine, WSD and Schedule-Free, with and without it.
 
 `python -m benchmarks.rivals [FOLDER [TASK...]]` keeps its runs in FOLDER, and goes on from those
 that are there. Averaging changes no training, so one run gives a recipe's raw and averaged scores.
@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.posthoc import FASHION_MNIST
 from benchmarks.timing import print_header, print_row
@@ -47,16 +48,17 @@ def save_language_task(folder: Path) -> None:
     import torch
     import transformers
 
-    topics = pydoc_data.topics.topics
-    (folder / "topics.txt").write_text("\n".join(dict.fromkeys(topics.values())), encoding="utf-8")
+    paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
+    text = "\n\n".join(dict.fromkeys(paragraphs))  # the topics repeat each other
+    (folder / "topics.txt").write_text(text, encoding="utf-8")
     alphabet = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>")
     tokenizer.save_pretrained(folder / "gpt")
-    config = transformers.GPT2Config(vocab_size=257, n_positions=64, n_embd=64, n_layer=2, n_head=4)
-    config.update(dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))
-    config.update({"bos_token_id": 0, "eos_token_id": 0})
+    settings: dict[str, Any] = {"n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 4}
+    settings |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    config = transformers.GPT2Config(vocab_size=257, bos_token_id=0, eos_token_id=0, **settings)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "gpt")
 

@@ -8,12 +8,12 @@ _SHARE_OF_THE_DISK = 0.5  # the run's checkpoints need room too
 
 
 def spacing(step: int, every: int, limit: int) -> int:
-    """It doubles whenever the snapshots would outgrow `limit`, with a last one off the grid.
+    """It doubles whenever the snapshots would outgrow `limit`.
 
-    >>> [spacing(step, every=10, limit=5) for step in (49, 50, 99, 100)]
+    >>> [spacing(step, every=10, limit=5) for step in (50, 51, 100, 101)]
     [10, 20, 20, 40]
     """
-    while step // every >= limit:
+    while step > limit * every:
         every *= 2
     return every
 
