@@ -15,6 +15,8 @@ from ema.average import Average
 from ema.engine.naming import plain_state
 from ema.integrations import Follower, wrap
 from ema.integrations import lightning_selection as selection
+from ema.integrations.auto import is_auto
+from ema.integrations.lightning_auto import AutoEMACallback
 from ema.integrations.lightning_validation import Validator
 from ema.schedules import DEFAULT_DECAY, by_name
 
@@ -29,6 +31,8 @@ class EMACallback(Callback):
     The raw weights keep the metric's own name; an average's is `<metric>/<average>`, such as
     `val_loss/ema-0.999`, which `ModelCheckpoint` can monitor. Testing and predicting then use that
     average. The averages are in `average`, and in every checkpoint, beside the raw weights.
+
+    With `decay="auto"` you get an `AutoEMACallback`, which finds the best average at the fit's end.
 
     Args:
         strategy: a name that `ema.create` knows.
@@ -47,6 +51,11 @@ class EMACallback(Callback):
         trainer.fit(module)
         trainer.test(ckpt_path="best")
     """
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is EMACallback and is_auto(options):
+            return AutoEMACallback(*arguments, **options)
+        return super().__new__(cls)
 
     def __init__(
         self,

@@ -13,7 +13,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from ema.average import Average
 from ema.files import atomic_write
 from ema.integrations import Follower, wrap
+from ema.integrations.auto import is_auto
 from ema.integrations.displaced import DisplacedWeights
+from ema.integrations.transformers_auto import AutoEMACallback
 from ema.integrations.transformers_evaluation import scores
 from ema.posthoc.scoring import random_state
 from ema.sharding import is_sharded, whole_on_host
@@ -32,6 +34,8 @@ class EMACallback(TrainerCallback):
     saves and pushes it after training, and trains on from the raw weights. A folder with raw
     weights, such as a checkpoint, gets the averages as `ema.pt`.
 
+    With `decay="auto"` you get an `AutoEMACallback`, which finds the best average at the end.
+
     Args:
         trainer: the Trainer that the callback is added to. DeepSpeed is refused.
         strategy: a name that `ema.create` knows. A PEFT model's frozen base is left out.
@@ -48,6 +52,11 @@ class EMACallback(TrainerCallback):
     _training = False
     _resumed_from: object = None  # what `train` was given
     _displaced: DisplacedWeights | None = None  # while the model holds the best average
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is EMACallback and is_auto(options):
+            return AutoEMACallback(*arguments, **options)
+        return super().__new__(cls)
 
     def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
         self._trainer: Any = trainer

@@ -42,8 +42,11 @@ def close_to(figures):
 
 
 def assert_curves_of_the_longer_run(run, name):
-    expected = map(json.loads, Path(f"{name}-longer.jsonl").read_text().splitlines())
-    assert run.rows() == [close_to(row) for row in expected]
+    expected = list(map(json.loads, Path(f"{name}-longer.jsonl").read_text().splitlines()))
+    rows = run.rows()
+    if run.version < 5:  # the search of its release had other candidates
+        rows, expected = ([r for r in each if r["weights"] != "auto"] for each in (rows, expected))
+    assert rows == [close_to(row) for row in expected]
 
 
 def test_it_exports_and_is_read_by_posthoc_and_compare(cli, run):

@@ -14,13 +14,18 @@ _OUR_TABLE = re.compile(rb'settings,weights,decay,|\[\s*{\s*"settings": .*\s*"we
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m trainer compare", description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="RUN_OR_SWEEP")
+    parser.add_argument(
+        "--metric", metavar="NAME", help="by default the one that the runs select by"
+    )
+    better = "whether a lower or a higher metric is better; needed unless its name tells"
+    parser.add_argument("--direction", choices=["min", "max"], help=better)
     parser.add_argument("--plot", type=Path, help="by default compare.png in the first folder")
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--force", action="store_true", help="replace files that are not ours")
     options = parser.parse_intermixed_args(arguments)
 
-    from trainer.runs import comparison, comparison_plot
+    from trainer.runs import comparison, comparison_plot, comparison_text
     from trainer.store import outputs, plots
     from trainer.store.run import Run, to_json
 
@@ -35,9 +40,9 @@ def main(arguments: list[str]) -> None:
             setattr(options, flag, path := path.expanduser())
             outputs.check(path, f"--{flag}", runs.values(), options.force or _is_ours(path))
 
-    tables = comparison.compare(list(runs.values()))
+    tables = comparison.compare(list(runs.values()), options.metric, options.direction)
     for results in tables:
-        console.say(f"{comparison.table(results)}\n\n{comparison.verdict(results)}\n")
+        console.say(f"{comparison_text.table(results)}\n\n{comparison_text.verdict(results)}\n")
     plot = options.plot or options.folders[0].expanduser() / "compare.png"
     for path in filter(None, (plot, options.csv, options.json)):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,24 +4,26 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
+from ema.posthoc import intervals
+from ema.posthoc.intervals import Samples
 from trainer import console
+from trainer.config import values
 from trainer.config.schema import flatten
 from trainer.config.secrets import is_secret_key
 from trainer.errors import UserError
+from trainer.store import sample_scores
 from trainer.store.claim import FREE_KEYS
-from trainer.store.metrics import Curves, cost, curves
+from trainer.store.metrics import Curves, cost, curves, figures, select
 from trainer.store.run import Run
 
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
 # Scores are comparable only between runs that agree on these.
 _SAME_DATA = r"task\.(_target_|data|data\..+|root|env|tokenizer|field)"
-_NOTES = ("<- selected", "active", "within noise", "unfinished")
 
 
 @dataclass
@@ -43,11 +45,19 @@ class Result:
     difference: float | None = None
     """The mean over seeds of this minus raw: on test, or on validation while unfinished."""
     margin: float | None = None
-    """Half the width of the difference's 95% interval (paired t)."""
+    """Half the width of the difference's 95% interval, from the noise of seeds and of samples."""
     within_noise: bool | None = None
     selected: bool = False
     active: bool = False
     """Whether training read this average, so that its decay shaped the run's other weights too."""
+    low: float | None = None
+    high: float | None = None
+    """The ends of that interval, which for one seed's accuracy is not symmetric."""
+    samples: int | None = None
+    """The number of test samples, if the interval counts their noise."""
+    task: str = ""
+    folder: str = ""
+    """That of the seed with the best validation score."""
     curve: dict[int, list[float]] = field(default_factory=dict)
     """By step, each seed's validation metric."""
 
@@ -67,12 +77,16 @@ class _Record:
     finished: bool
 
 
-def compare(runs: list[Run]) -> list[list[Result]]:
-    """One table for each task, data set and metric."""
+def compare(
+    runs: list[Run], metric: str | None = None, direction: str | None = None
+) -> list[list[Result]]:
+    """One table for each task, data set and metric. By default that is each run's own metric."""
     tasks = defaultdict(list)
-    for record in filter(None, map(_read, runs)):
+    for record in filter(None, (_read(run, metric, direction) for run in runs)):
         tasks[_task(record.settings, record.summary)].append(record)
     if not (tables := list(filter(None, map(_compare_alike, tasks.values())))):
+        if metric:
+            raise UserError(f"none of these runs has a validation {metric}; change --metric")
         raise UserError("none of these runs has an evaluation yet; wait for train.eval_every steps")
     return tables
 
@@ -87,55 +101,22 @@ def _task(settings: dict[str, Any], summary: dict[str, Any]) -> str:
     return repr([same, summary["metric"], summary["direction"]])
 
 
-def table(results: list[Result]) -> str:
-    def spread(mean: float | None, deviation: float | None, sign: str = "") -> str:
-        if mean is None:
-            return "-"
-        text = (sign if mean >= 0 else "") + console.number(mean)
-        return text if deviation is None else f"{text} ± {console.number(deviation)}"
-
-    def cells(r: Result) -> list[str]:
-        notes = compress(_NOTES, (r.selected, r.active, r.within_noise, not r.finished))
-        scores = spread(r.val_mean, r.val_std), spread(r.test_mean, r.test_std)
-        last = spread(r.difference, r.margin, "+"), ", ".join(notes)
-        return [r.settings or "-", r.weights, str(r.step), str(r.seeds), *scores, *last]
-
-    metrics = (f"{split} {results[0].metric}" for split in ("val", "test"))
-    header = ["settings", "weights", "step", "seeds", *metrics, "minus raw (95%)", ""]
-    return console.table(header, list(map(cells, results)), text_columns=2)
-
-
-def verdict(results: list[Result]) -> str:
-    text = _winner(results)
-    if any(result.active for result in results):
-        text += (
-            "\nTraining read the averages marked active: another decay for one needs a new run, "
-            "and raw is not what a run without it would give."
-        )
-    return text
-
-
-def _winner(results: list[Result]) -> str:
-    best = next(result for result in results if result.selected)
-    split, score = ("test", best.test_mean) if best.finished else ("val", best.val_mean)
-    name = f"{best.weights} ({best.settings})" if best.settings else best.weights
-    text = f"Selected on validation: {name}, with {split} {best.metric} {console.number(score)}."
-    if best.difference is None:
-        return text
-    side = "better" if cost(best.difference, best.direction) < 0 else "worse"
-    text += f" That is {console.number(abs(best.difference))} {side} than raw"
-    if best.within_noise is None:
-        return f"{text}; one seed cannot tell that from noise, so add seed=0,1,2 with -m."
-    place = "within" if best.within_noise else "beyond"
-    return f"{text}, which is {place} the noise of {best.seeds} seeds."
-
-
-def _read(run: Run) -> _Record | None:
+def _read(run: Run, metric: str | None, direction: str | None) -> _Record | None:
     try:
         summary, rows = run.summary(), run.rows(note_damage=True)
         settings, origin = _settings(run), run.origin()
     except (UserError, OSError) as error:
         summary, rows = {"error": error}, []
+    known = next((list(figures(row)) for row in rows if row["split"] == "val"), [])
+    if metric and known and metric not in known:
+        console.warn(f"{run} is left out: it has no {metric}, but {', '.join(known)}")
+        return None
+    if known and metric not in (None, summary.get("metric")):
+        if not (direction := direction or values.direction_of(str(metric))):
+            raise UserError(f"is a lower or a higher {metric} better? Add --direction min or max")
+        summary = summary | {"metric": metric}
+    if direction:
+        summary = summary | {"direction": direction}
     metric, done = summary.get("metric", ""), summary.get("status") == "finished"
     val, test = curves(rows, "val", metric), {}
     if done:  # the last scores come from the summary, since the log may have lost its end
@@ -225,21 +206,52 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         task = first.summary["metric"], first.summary["direction"]
         val = _mean_and_spread(scores(name, False))
         result = Result(label, name, decay, *task, step, finished, len(group), *val, *test)
-        result.active = name == active
+        result.active, result.task = name == active, _task_name(first)
+        folders = dict(zip((str(record.run) for record in group), scores(name, False), strict=True))
+        result.folder = select(folders, result.direction)
         result.curve = {
             s: [record.val[name][s] for record in group] for s in steps if name in tracked
         }
         result.curve[step] = scores(name, False).tolist()
         if name != "raw":
             paired = scores(name, finished) - scores("raw", finished)
-            result.difference, spread = _mean_and_spread(paired)
-            if spread is not None:
-                quantile = float(stats.t.ppf(0.975, len(group) - 1))
-                result.margin = quantile * spread / math.sqrt(len(group))
-                result.within_noise = abs(result.difference) <= result.margin
+            _add_difference(result, paired.tolist(), _samples(group, name) if finished else [])
         results.append(result)
     return results
 
 
-def _mean_and_spread(values: Any) -> tuple[float, float | None]:
-    return float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else None
+def _samples(group: list[_Record], name: str) -> list[tuple[Samples, Samples]]:
+    """Each seed's scores for these weights and for raw. Empty unless all are of one test set."""
+    load = sample_scores.load
+    pairs = [
+        (load(r.run, name, r.summary["metric"]), load(r.run, "raw", r.summary["metric"]))
+        for r in group
+    ]
+    sizes = {tuple(map(len, side)) for pair in pairs for side in pair}
+    return [*pairs] if len(sizes) == 1 and sizes != {()} else []
+
+
+def _add_difference(
+    result: Result, means: list[float], pairs: list[tuple[Samples, Samples]]
+) -> None:
+    found = intervals.over_seeds(means, pairs)
+    result.difference = found.mean
+    if not math.isnan(found.low):
+        result.low, result.high, result.margin = found.low, found.high, (found.high - found.low) / 2
+        result.within_noise = found.low <= 0 <= found.high
+        result.samples = len(pairs[0][0][0]) if pairs else None
+
+
+def _task_name(record: _Record) -> str:
+    """Its preset, and its data if the user chose that."""
+    typed = {override.lstrip("+").partition("=")[0] for override in record.origin["overrides"]}
+    data = [
+        f"{k}={v}" for k, v in record.settings.items() if re.fullmatch(_SAME_DATA, k) and k in typed
+    ]
+    return " ".join(
+        [record.origin["choices"].get("task") or record.settings["task._target_"], *data]
+    )
+
+
+def _mean_and_spread(scores: Any) -> tuple[float, float | None]:
+    return float(scores.mean()), float(scores.std(ddof=1)) if len(scores) > 1 else None

@@ -3,12 +3,15 @@
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ema
+from ema.sharding import whole
 from tests.ema.integrations import sharded
 from tests.ema.integrations import test_accelerate as accelerate
+from tests.ema.integrations import test_auto as auto
 from tests.ema.integrations import test_lightning as lightning
 from tests.ema.integrations import test_transformers as transformers
 from tests.helpers import assert_same
@@ -19,8 +22,38 @@ def same_on_both_ranks(value):
     assert_same(*both)
 
 
+def check_auto(folder, train):
+    """`train` gives the model and its callback, and resumes if it is told to."""
+    model, callback = train(folder, False)
+    same_on_both_ranks(str(callback.result))
+    same_on_both_ranks(weights := {n: whole(p.detach()) for n, p in model.named_parameters()})
+    assert callback.result.minus_raw.low <= callback.result.minus_raw.high
+    model, callback = train(folder, True)
+    torch.testing.assert_close({n: whole(p.detach()) for n, p in model.named_parameters()}, weights)
+
+
+def auto_in_lightning(kind, settings):
+    def train(folder, resume):
+        saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+        start = folder / "epoch=1.ckpt" if resume else None
+        return auto.fit(folder, saver, start=start, module=kind(), devices=2, **settings())[1:]
+
+    return train
+
+
+def auto_in_transformers(make):
+    def train(folder, resume):
+        trainer = make(folder)
+        return trainer.model, auto.trained(
+            trainer, str(folder / "checkpoint-3") if resume else None
+        )
+
+    return train
+
+
 def with_lightning(folder):
     ddp = {"strategy": "ddp", "devices": 2}
+    check_auto(folder / "auto", auto_in_lightning(auto.Module, lambda: {"strategy": "ddp"}))
     lightning.check_no_trace_and_own_scores(folder, {}, **ddp)
     scores = []
     for callbacks in ([], [lightning.EMACallback(decay=[0.9, 0])]):  # with BatchNorm
@@ -41,11 +74,17 @@ def with_lightning(folder):
 def with_transformers(folder):
     trainer, callback = transformers.check_no_trace(folder)
     assert trainer.args.world_size == 2
+    check_auto(folder / "auto", auto_in_transformers(lambda path: auto.make(path, save_steps=3)))
     same_on_both_ranks(callback.average.state_dict())
     transformers.check_the_best_average_is_loaded(folder / "best", "eval_ema-0.9_loss")
 
 
 def with_lightning_fsdp(folder):
+    def settings():
+        parallel = sharded.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        return {"strategy": parallel, "accumulate_grad_batches": 1}
+
+    check_auto(folder / "auto", auto_in_lightning(sharded.Sharded, settings))
     for strategy in ("state_dict", "optimizer_state"):
         for distributed in (True, False):
             sharded.check_lightning(folder / f"{strategy}-{distributed}", strategy, distributed)
@@ -57,6 +96,7 @@ def with_transformers_fsdp(folder):
     for strategy in ("state_dict", "optimizer_state"):
         sharded.check_transformers(folder / strategy, strategy, sharded.through_accelerate)
     sharded.check_the_selected_average_is_saved(folder / "selecting")
+    check_auto(folder / "auto", auto_in_transformers(sharded.through_accelerate))
 
 
 def with_accelerate_fsdp(folder):

@@ -8,7 +8,7 @@ import torch
 import ema
 from tests.cli import FAULTY, SHORT, assert_same_run, finish, start
 from tests.helpers import assert_same
-from trainer.runs import comparison
+from trainer.runs import comparison, comparison_text
 from trainer.store.run import Run
 
 # A high rate makes the raw weights noisy, so that an average wins.
@@ -32,16 +32,41 @@ def test_the_best_average_is_selected_and_exported(cli, more):
     run = cli.train("run", f"{AUTO} {more}")
     summary, search = run.summary(), run.read_json("posthoc.json")
     losses = {row["weights"]: row["val"]["loss"] for row in search["results"]}
-    assert len(losses) > 5 and summary["auto"] == min(losses, key=losses.get)
+    assert len(losses) == 30 and summary["auto"] == min(losses, key=losses.get)
     assert summary["selected"] == "auto" and f"auto is {summary['auto']}" in cli.output
     assert summary["metrics"]["auto"] == scores(cli, run)
     assert (run.path / "posthoc.png").exists()
-    assert "Selected on validation: auto" in comparison.verdict(*comparison.compare([run]))
+    assert "Selected on validation: auto" in comparison_text.verdict(*comparison.compare([run]))
 
     cli("export run -o model.pt")
     row = next(row for row in search["results"] if row["weights"] == summary["auto"])
-    rebuilt = ema.posthoc.reconstruct("run/snapshots", ema.schedules.decode(row["schedule"]))
+    schedule = ema.schedules.decode(row["schedule"])
+    rebuilt = ema.posthoc.reconstruct("run/snapshots", schedule, row["step"])
     assert_same(torch.load("model.pt"), rebuilt.weights)
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_on_a_run_that_over_fits_it_ends_early_and_beats_every_evaluation(cli):
+    line = f"{AUTO} task.augment=false train.steps=300 train.eval_every=20 ema.snapshot_limit=8"
+    run = cli.train("run", line)
+    summary, evaluated = run.summary(), [row for row in run.rows() if row["split"] == "val"]
+    assert summary["metrics"]["auto"]["val"]["loss"] == min(row["loss"] for row in evaluated)
+    assert int(summary["auto"].partition("@")[2]) < 300
+    assert "at most 8 snapshots" in cli.output and len(list(run.path.glob("snapshots/step*"))) == 8
+    cli("posthoc run")
+    assert run.read_json("posthoc.json")["selected"] == summary["auto"]
+    for name in ("posthoc", summary["auto"]):
+        assert summary["metrics"]["auto"] == scores(cli, run, f"--weights {name}")
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_weights_that_the_run_evaluated_can_win(cli):
+    run = cli.train("run", f"{AUTO} train.steps=40 train.direction=max ema.snapshot_every=40")
+    summary = run.summary()
+    (name, step), best = summary["auto"].split("@"), summary["best"]
+    assert (name, int(step)) == (best["weights"], best["step"])
+    cli("posthoc run")
+    assert summary["metrics"]["auto"] == scores(cli, run, "--weights posthoc")
 
 
 @pytest.mark.usefixtures("no_pictures")

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import ema
 from tests.cli import finish, start, wait_for
+from tests.ema.posthoc.test_auto import walk
 from tests.helpers import assert_same
 from trainer.store import checkpoints
 
@@ -47,6 +48,7 @@ def score(text, best):
     [
         ("run", 200),
         ("run --last 3", 375),
+        ("run --until 310 --last 3", 275),
         ("'run/*' --decay 0.98", 400 - 49 * (1 - 0.98**400)),
         ("run --half-life 30", 400 - 1 / (2 ** (1 / 30) - 1)),
         ("run --sigma-rel 0.05", 400 * 17.97 / 18.97 + 0.5),
@@ -76,6 +78,7 @@ def test_it_warns_of_an_average_that_is_too_short(cli, line):
         ("nothing -o out", "nothing does not exist"),
         ("run/step-0.safetensors -o out", "the only checkpoint"),
         ("run --last 99 -o out", "set --last to a whole number from 1 to 17"),
+        ("run --until -1 -o out", "the first checkpoint is of step 0; raise --until"),
         ("run --decay 99.9 -o out", "decay is 99.9"),
         ("run --decay 0.9 0.99 -o out", "give one value, or add --score"),
         ("run --decay 0.9 --anneal sqrt -o out", "each set the coefficients"),
@@ -103,10 +106,10 @@ def test_refusals_leave_nothing(cli, line, options, message):
     ("options", "expected"),
     [
         (score("{0}", 400) + " --direction min", 400),
-        (score("val loss: {0}", 350), 351),
-        (score('{{"loss": {0}, "n": 5}}', 350) + " --metric loss", 351),
-        (score("Test Acc={0}", 400), 200),
-        (score("wobble {0}", 0) + " --direction min", 200),
+        (score("val loss: {0}", 200), 200),
+        (score('{{"loss": {0}, "n": 5}}', 50) + " --metric loss", 50),
+        (score("Test Acc={0}", 400), 0),
+        (score("wobble {0}", 0) + " --direction min --last 5", 300),
         (score("loss {0}", 360) + " --anneal linear", 362.5),
         (score("loss {0}", 360) + " --decay 0.9 0.98 0.99", 351),
     ],
@@ -116,6 +119,14 @@ def test_the_best_score_is_kept(cli, line, options, expected):
     output = cli(f"average run {options} -o '{name}'")
     torch.testing.assert_close(load_file(name), weight(expected), rtol=0, atol=0.1)
     assert "the last checkpoint" in output and output.count("<- selected") == 1
+
+
+def test_the_folder_of_a_users_loop_is_searched_as_in_python(cli, line):
+    model, auto = walk(Path("snapshots"), range(1, 101))
+    result = auto.select(lambda model: abs(model.weight.item() - 30))
+    output = cli(f"average snapshots {score('loss {0}', 30)} -o out.safetensors")
+    assert f"Wrote {result.name} to" in output and "30/30" in output
+    assert_same(load_file("out.safetensors"), model.state_dict())
 
 
 def test_adapters_without_a_mean_are_refused_before_any_score(cli):
@@ -135,7 +146,7 @@ def test_the_winner_is_written_once(cli, line):
     )
     output = cli(f"average run {score('loss {0}', 350)} -o out.safetensors")
     assert str(Path("out.safetensors").stat().st_ino) in Path("seen").read_text().split()
-    assert re.search(r"the last checkpoint +- +50", output)  # it has no error to predict
+    assert re.search(r"the last checkpoint +50", output)  # no candidate has an error to predict
 
 
 def test_a_folder_of_snapshots(cli):

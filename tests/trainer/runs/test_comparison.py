@@ -17,6 +17,8 @@ def test_compare(cli):
     cli(f"-m {common} +ema=constant,warmup seed=0,1 hydra.sweep.dir=sweep")
     Path("term-5").touch()
     cli.fails(f"{common} +ema=warmup optimizer.lr=0.1 hydra.run.dir=stopped")
+    for scores in Path("sweep").glob("*warmup*/test_scores.npz"):
+        scores.unlink()  # as in an older run
     output = cli("compare sweep stopped --csv out.csv --json out.json")
     records = {(r["settings"], r["weights"]): r for r in json.loads(Path("out.json").read_text())}
     warm = records["+ema=warmup optimizer.lr=0.003", "ema-0.9"]
@@ -32,6 +34,8 @@ def test_compare(cli):
         pytest.approx(stats.tstd(ours)),
         test.pvalue > 0.05,
     )
+    constant = records["+ema=constant optimizer.lr=0.003", "ema-0.9"]
+    assert (warm["samples"], constant["samples"], constant["task"]) == (None, 360, "digits")
     stopped = records["+ema=warmup optimizer.lr=0.1", "raw"]
     assert (stopped["step"], stopped["test_mean"], stopped["selected"]) == (4, None, False)
     finished = [record for record in records.values() if record["finished"]]
@@ -41,6 +45,17 @@ def test_compare(cli):
         "'+ema=constant"
     )
     assert "holds no runs" in cli.fails("compare nothing")
+
+
+def test_one_seed_by_another_metric(cli):
+    run = cli.train("run", "model=mlp +ema=warmup train.steps=10")
+    output = cli("compare run --metric accuracy --json out.json")
+    _, average = json.loads(Path("out.json").read_text())
+    expected = run.summary()["minus_raw"]["ema-0.999"]["accuracy"]
+    assert [average[key] for key in ("difference", "low", "high")] == list(expected.values())
+    assert average["direction"] == "max" and "Its run on digits: run" in output
+    assert "none of these runs has a validation bleu" in cli.fails("compare run --metric bleu")
+    assert "it has no bleu, but loss, accuracy" in cli.output
 
 
 @pytest.mark.slow

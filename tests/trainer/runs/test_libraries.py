@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors import safe_open
 from torch.testing import assert_close
 
-from trainer.runs import comparison
+from trainer.runs import comparison, comparison_text
 from trainer.runs.weights import Weights
 from trainer.store.metrics import curves
 from trainer.train.state import load_into
@@ -142,7 +142,7 @@ def test_a_run_of_version_1_keeps_the_normalisation_that_it_had(cli, published):
     assert json.loads(Path("out/config.json").read_text())["pretrained_cfg"]["mean"] == [0]
     cli("resume old train.steps=4")
     new = cli.train("new", f"{TINY_TIMM} train.steps=4 seed=1")
-    assert "task.mean=[0.4" in comparison.table(*comparison.compare([old, new]))
+    assert "task.mean=[0.4" in comparison_text.table(*comparison.compare([old, new]))
     assert old.summary()["metrics"] == plain.summary()["metrics"]
 
 

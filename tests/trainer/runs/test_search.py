@@ -27,10 +27,8 @@ def test_posthoc(cli):
         assert rows["raw" if name == "raw" else f"posthoc-{name}"]["val"] == pytest.approx(
             live["val"], rel=1e-3
         )
-    assert not rows["posthoc-ema-0.3"]["reliable"] and "cannot be rebuilt" in output
-    assert results["selected"] == min(
-        (n for n in rows if rows[n]["reliable"]), key=lambda n: rows[n]["val"]["loss"]
-    )
+    assert not rows["posthoc-ema-0.3"]["reliable"] and "approximate" in output
+    assert results["selected"] == min(rows, key=lambda n: rows[n]["val"]["loss"])
     assert cli.json("evaluate run --weights posthoc")["test"] == pytest.approx(
         results["test"], rel=1e-5
     )
@@ -42,7 +40,9 @@ def test_posthoc(cli):
     assert_same(
         torch.load("rebuilt.pt"), ema.posthoc.reconstruct("run/snapshots", ema.Power(0.1)).weights
     )
-    assert "cannot be rebuilt" in cli.fails("export run --weights posthoc-ema-0.3 -o x.pt")
+    assert "cannot be rebuilt" in cli.fails("export run --weights posthoc-ema-0.4 -o x.pt")
+    scored = cli.json("evaluate run --weights posthoc-ema-0.3")["val"]
+    assert scored == pytest.approx(rows["posthoc-ema-0.3"]["val"])
     assert "--decay: decay is 99.9" in cli.fails("posthoc run --decay 99.9")
 
 
@@ -52,7 +52,7 @@ RECORDED = "model=mlp +ema=posthoc train.steps=60 ema.snapshot_every=20 checkpoi
 @pytest.mark.usefixtures("no_pictures")
 def test_raw_is_a_candidate_without_the_last_snapshot(cli):
     run = cli.train("run", RECORDED)
-    assert "posthoc-ema-0.97 " in cli("posthoc run")  # of the usual grid
+    assert "posthoc-mean@40 " in cli("posthoc run")
     max(run.path.glob("snapshots/step-*")).unlink()
     output = cli("posthoc run --decay 0.98")
     assert "the averages end there" in output and "raw at step 60 on test" in output

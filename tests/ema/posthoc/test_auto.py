@@ -1,0 +1,215 @@
+"""`ema.Auto` in a loop of one's own."""
+
+import copy
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import schedulefree
+import torch
+from safetensors.torch import load_file
+from scipy import stats
+from torch import nn
+
+import ema
+from ema.posthoc import snapshots
+from tests import cli
+from tests.helpers import assert_same, net, snapshot
+
+
+def batch(step):
+    return torch.randn(8, 4, generator=torch.Generator().manual_seed(step))
+
+
+def start(folder, model=None, kind=torch.optim.Adam, **options):
+    torch.manual_seed(0)
+    model = model or net()
+    optimizer = kind(model.parameters(), lr=0.05)
+    return model, optimizer, ema.Auto(model, optimizer, folder, **options)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        (model(batch(step)) - 3 * batch(-step - 9)[:, :1]).square().mean().backward()  # noisy
+        optimizer.step()
+
+
+def losses(model, seed=-1):
+    inputs = torch.randn(200, 4, generator=torch.Generator().manual_seed(seed))
+    return model(inputs).square().mean(1)
+
+
+def walk(folder, values, **options):
+    """A run whose one weight takes these values."""
+    model, optimizer, auto = start(folder, nn.Linear(1, 1, bias=False), **options)
+    for value in values:
+        nn.init.constant_(model.weight, value)
+        optimizer.step()
+    return model, auto
+
+
+def test_the_winner_is_in_the_model_and_the_raw_weights_come_back(tmp_path, capsys):
+    model, optimizer, auto = start(tmp_path)
+    train(model, optimizer, range(100))
+    assert "at most 30 snapshots" in capsys.readouterr().err
+    raw, random = snapshot(model), torch.get_rng_state()
+    result = auto.select(losses, test=lambda model: losses(model, -2))
+    assert model.training and torch.get_rng_state().equal(random)
+    assert len(result.table) == 30 and result.name != "raw" and "<- selected" in str(result)
+    best = min(row.score for row in result.table.values())
+    assert losses(model.eval()).mean().item() == pytest.approx(best, rel=1e-5)
+    ours = losses(model, -2).detach()
+    with pytest.raises(RuntimeError, match="call restore"):
+        optimizer.step()
+    auto.restore()
+    assert_same(snapshot(model), raw)
+    test = stats.ttest_rel(ours.double(), losses(model, -2).detach().double())
+    assert result.minus_raw[1:] == pytest.approx(tuple(test.confidence_interval()))
+    assert "is better than raw: test score" in result.verdict.splitlines()[-1]
+    train(model.train(), optimizer, range(100, 110))
+    assert auto.step == 110 and auto.select(losses).table["raw"].step == 110
+
+
+def test_it_changes_no_training(tmp_path):
+    model, optimizer, _ = start(tmp_path)
+    plain = copy.deepcopy(model)
+    train(model, optimizer, range(20))
+    train(plain, torch.optim.Adam(plain.parameters(), lr=0.05), range(20))
+    assert_same(snapshot(model), snapshot(plain))
+
+
+def test_a_run_that_overshoots_gets_an_average_that_ends_early(tmp_path):
+    model, auto = walk(tmp_path, range(1, 401))
+    result = auto.select(lambda model: -abs(model.weight.item() - 70), direction="max")
+    assert model.weight.item() == pytest.approx(70, abs=5) and result.step < 200
+    assert "stopping early may be" in result.verdict and "overstates" in result.verdict
+    assert "cannot be told from noise" in result.verdict
+
+
+def test_raw_wins_if_nothing_is_better(tmp_path):
+    model, auto = walk(tmp_path, [*[0] * 49, 7])
+    result = auto.select(lambda model: (model.weight - 7).abs().flatten().repeat(5))
+    assert (result.name, result.step, model.weight.item()) == ("raw", 50, 7)
+    assert "check that it scores the model" in auto.select(lambda _: 1).verdict
+
+
+def test_an_average_from_before_the_run_diverged_wins(tmp_path):
+    model, auto = walk(tmp_path, [*[3] * 40, *[torch.nan] * 40])
+    assert auto.select(lambda model: abs(model.weight.item() - 3)).step <= 40
+    assert model.weight.item() == pytest.approx(3)
+
+
+def test_snapshots_stay_few_and_evenly_spread(tmp_path):
+    _, auto = walk(tmp_path, range(1001), limit=10)
+    auto.snapshot()
+    assert snapshots.steps_in(tmp_path) == [*range(128, 1000, 128), 1001]
+    mean = ema.average_checkpoints(tmp_path).weights["weight"]
+    assert mean.item() == pytest.approx(500, rel=0.01)
+
+
+def test_a_short_disk_gets_fewer_snapshots(tmp_path, monkeypatch, capsys):
+    def disk_usage(_):
+        return SimpleNamespace(free=size - sum(f.stat().st_size for f in tmp_path.glob("*/*")))
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    size, wide = 12 * 8 * 40_000, nn.Linear(4, 8000)
+    train(*start(tmp_path / "short", wide)[:2], range(100))
+    assert "at most 4 snapshots (the disk is short)" in capsys.readouterr().err
+    assert snapshots.steps_in(tmp_path / "short") == [32, 64, 96]
+    size = 0
+    with pytest.raises(OSError, match=r"snapshots need 1\.3 MB"):
+        train(*start(tmp_path / "none", wide)[:2], range(1))
+
+
+def test_it_resumes_with_the_optimizers_state(tmp_path):
+    model, optimizer, straight = start(tmp_path / "straight", limit=5)
+    train(model, optimizer, range(90))
+    twin, optimizer, _ = start(tmp_path / "stopped", limit=5)
+    train(twin, optimizer, range(21))
+    torch.save([twin.state_dict(), optimizer.state_dict()], tmp_path / "checkpoint.pt")
+    train(twin, optimizer, range(500, 530))
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+
+    def resumed(folder):
+        twin, optimizer, auto = start(tmp_path / folder, limit=5)
+        twin.load_state_dict(saved[0])
+        optimizer.load_state_dict(copy.deepcopy(saved[1]))
+        train(twin, optimizer, range(21, 90))
+        return twin, auto
+
+    twin, auto = resumed("stopped")
+    assert auto.select(losses) == straight.select(losses)
+    assert_same(snapshot(twin), snapshot(model))
+    with pytest.warns(UserWarning, match="the averages start here"):
+        assert resumed("elsewhere")[1].select(losses).table["raw"].step == 69
+
+
+def test_another_process_can_search_the_folder_and_another_run_cannot_spoil_it(tmp_path):
+    model, optimizer, auto = start(tmp_path)
+    train(model, optimizer, range(30))
+    expected = auto.select(losses)
+    with pytest.raises(RuntimeError, match="holds another recording"):
+        train(*start(tmp_path)[:2], range(1))
+    fresh, _, later = start(tmp_path)
+    assert later.select(losses) == expected
+    assert_same(snapshot(fresh), snapshot(model))
+
+
+def test_a_frozen_base_stays_out_of_the_files_until_it_is_trained(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), net())
+    model, optimizer, auto = start(tmp_path, model)
+    base = snapshot(model[0])
+    train(model, optimizer, range(20))
+    auto.select(losses)
+    assert_same(snapshot(model[0]), base)
+    names = {name.split("/")[-1] for file in tmp_path.iterdir() for name in load_file(file)}
+    assert "0.weight" not in names and "1.1.running_mean" in names
+    auto.restore()
+    train(model.requires_grad_(True), optimizer, range(20, 60))
+    raw = snapshot(model)
+    best = min(row.score for row in auto.select(losses).table.values())
+    assert losses(model.eval()).mean().item() == pytest.approx(best, rel=1e-5)
+    auto.restore()
+    assert_same(snapshot(model), raw)
+
+
+def test_statistics_that_the_score_recomputes_are_delivered(tmp_path):
+    def recomputing(model):
+        torch.optim.swa_utils.update_bn(map(batch, range(5)), model)
+        return losses(model)
+
+    model, optimizer, auto = start(tmp_path)
+    train(model, optimizer, range(30))
+    result = auto.select(recomputing, test=losses)
+    assert losses(model.eval()).mean().item() == pytest.approx(result.table[result.name].score)
+
+
+def test_schedule_free_is_judged_at_its_evaluation_weights(tmp_path):
+    model, optimizer, auto = start(tmp_path, nn.Linear(4, 2), schedulefree.AdamWScheduleFree)
+    optimizer.train()
+    train(model, optimizer, range(20))
+    twin, its_optimizer = copy.deepcopy((model, optimizer))
+    its_optimizer.eval()
+    assert auto.select(losses).table["raw"].score == pytest.approx(losses(twin).mean().item())
+
+
+def test_faults_in_the_score_leave_the_raw_weights(tmp_path):
+    model, optimizer, auto = start(tmp_path)
+    with pytest.raises(RuntimeError, match="no optimizer step"):
+        auto.select(losses)
+    train(model, optimizer, range(10))
+    raw, scores = snapshot(model), iter([1, 2, 3, 4, {"loss": 5}])
+    with pytest.raises(ValueError, match="the score is a dict"):
+        auto.select(lambda _: next(scores))
+    with pytest.raises(ValueError, match="NaN for all weights"):
+        auto.select(lambda _: torch.nan)
+    with pytest.raises(ValueError, match="use 'min' or 'max'"):
+        auto.select(losses, direction="minimize")
+    assert_same(snapshot(model), raw)
+
+
+@pytest.mark.slow
+def test_under_ddp_and_fsdp(tmp_path):
+    process = cli.start(str(tmp_path), 2, module="tests.ema.posthoc.on_two_ranks")
+    assert cli.finish(process).count("all checks ran") == 2
