@@ -22,6 +22,7 @@ from ema.integrations.auto import AutoCallback
 from ema.integrations.lightning_validation import unseen
 from ema.posthoc.scoring import Part
 from ema.posthoc.selection import Judge
+from ema.sharding import reshard
 
 
 class AutoEMACallback(AutoCallback, Callback):
@@ -129,7 +130,9 @@ def _validate(trainer: Any, batches: "_Batches | None" = None) -> dict[str, Any]
         trainer.validating = True
         loop.setup_data()
         undo.enter_context(unseen(trainer, loop, names=[]))
+        reshard(module)  # FSDP2 keeps gathered weights among the modules' attributes
         undo.callback(Attributes(module.modules()).put_back)
+        undo.callback(reshard, module)
         if batches:
             trainer.callbacks.append(batches)
             undo.enter_context(batches.listening(module))

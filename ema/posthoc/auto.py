@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -62,10 +63,13 @@ class Auto:
         device: torch.device | str | None = None,
     ) -> None:
         self._model, self._optimizer = model, innermost(optimizer)
-        self._recorder = _InOptimizer(
-            model, folder, snapshot_every, limit, dtype=dtype, device=device, optimizer=optimizer
-        )
-        self._stop_recording = after_real_step(optimizer, self._recorder.update)
+        options: dict[str, Any] = {"dtype": dtype, "device": device, "optimizer": optimizer}
+        with ExitStack() as hooks:  # they run in this order, with the averages' update in between
+            hooks.callback(after_real_step(optimizer, self._begin))
+            self._recorder = _InOptimizer(model, folder, snapshot_every, limit, **options)
+            hooks.callback(self._recorder.detach)
+            hooks.callback(after_real_step(optimizer, self._recorder.update))
+            self._hooks = hooks.pop_all()
 
     @property
     def step(self) -> int:
@@ -111,8 +115,10 @@ class Auto:
 
     def detach(self) -> None:
         """Stop recording. The model keeps the weights that it holds, and may be trained on."""
-        self._stop_recording()
-        self._recorder.detach()
+        self._hooks.close()
+
+    def _begin(self) -> None:
+        self._recorder.begin()
 
     def _to_evaluation_weights(self) -> None:
         """Schedule-Free trains at other weights than its result, which would flatter an average."""
@@ -152,7 +158,6 @@ class _Recorded(OptimizerEMA):
                 "call restore() first, or detach() to train on from those weights"
             )
         super()._before_step(*arguments)
-        self._recorder.begin()
 
     def _prepare_load(self, state_dict: Mapping[str, Any]) -> state.Commit:
         if list(state_dict.get("averages", ())) != self.names:

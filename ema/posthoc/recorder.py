@@ -294,6 +294,8 @@ class _SameTensors(Average):
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor` in the snapshots' type, unless it is complex or would overflow."""
+    if tensor.dtype == dtype:
+        return tensor
     if tensor.is_complex() or (tensor.numel() and tensor.abs().max() > torch.finfo(dtype).max):
         return tensor
     return tensor.to(dtype)

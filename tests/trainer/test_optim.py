@@ -81,7 +81,7 @@ def test_schedule_free_is_scored_and_exported_at_its_evaluation_weights(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", [FREE, "optimizer=muon +model.hidden=7 +ema=warmup"])
+@pytest.mark.parametrize("optimizer", [FREE, "optimizer=muon model.hidden=7 +ema=warmup"])
 def test_on_two_ranks(cli, optimizer):
     line = f"{SHORT} {optimizer}"
     finish(start(f"-m {line} train.parallel=ddp,fsdp hydra.sweep.dir=many", ranks=2))

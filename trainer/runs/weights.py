@@ -50,8 +50,8 @@ class Weights:
             name = self.run.read_json("posthoc.json").get("selected", name)
             if name == RAW:
                 return RAW, *self.newest_raw()
-            if not name.startswith("posthoc"):
-                return self._evaluated(name)
+        if candidates.split(name)[1] and not name.startswith("posthoc"):
+            return self._evaluated(name)
         if name in ("last", "selected") and name not in curves(self.run.rows(), "ema", "decay"):
             name = self._selected()
         if name == AUTO and self.config.ema.search:
@@ -223,11 +223,11 @@ class Weights:
         return best["weights"], best["step"], state
 
     def _evaluated(self, searched: str) -> tuple[str, int, State]:
-        """Weights of the run that won a search, under a name such as raw@400."""
+        """Best weights under the name that a search gives them, such as raw@400."""
         name, step = candidates.split(searched)
         if (best := self._best(name))[1] != step:
-            problem = f"the run has gone on since {searched} won"
-            raise UserError(f"{problem}; run {self.run.command('posthoc')} again")
+            problem = f"{searched} is not kept, as {name} was best at step {best[1]}"
+            raise UserError(f"{problem}; use best:{name}, or search again with posthoc")
         return best
 
     def _has_evaluation_weights(self) -> bool:

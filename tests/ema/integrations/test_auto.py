@@ -28,7 +28,7 @@ class Module(Steady):
 def fit(folder, *more, epochs=4, start=None, options=(), module=None, **settings):
     callback = for_lightning.EMACallback(decay="auto", snapshot_every=2, **dict(options))
     trainer = lightning_trainer(folder, callback, *more, max_epochs=epochs, **settings)
-    trainer.fit(module := module or Module(), loader(), loader(48), ckpt_path=start)
+    trainer.fit(module := module or Module(), loader(56), loader(48), ckpt_path=start)
     return trainer, module, callback
 
 
@@ -44,7 +44,9 @@ def test_lightning_delivers_the_winner_with_a_verdict(tmp_path, capsys):
     ours = by_batch()
     assert np.mean(ours) == pytest.approx(min(row.score for row in result.table.values()))
     callback.restore()
-    (plain := lightning_trainer(tmp_path, max_epochs=4)).fit(raw := Module(), loader(), loader(48))
+    (plain := lightning_trainer(tmp_path, max_epochs=4)).fit(
+        raw := Module(), loader(56), loader(48)
+    )
     assert_same(snapshot(module), snapshot(raw))
     assert trainer.callback_metrics == plain.callback_metrics
     expected = stats.ttest_rel(ours, by_batch()).confidence_interval()

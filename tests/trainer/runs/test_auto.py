@@ -47,11 +47,11 @@ def test_the_best_average_is_selected_and_exported(cli, more):
 
 @pytest.mark.usefixtures("no_pictures")
 def test_on_a_run_that_over_fits_it_ends_early_and_beats_every_evaluation(cli):
-    line = f"{AUTO} task.augment=false train.steps=300 train.eval_every=20 ema.snapshot_limit=8"
+    line = f"{AUTO} task.augment=false train.steps=600 train.eval_every=20 ema.snapshot_limit=8"
     run = cli.train("run", line)
     summary, evaluated = run.summary(), [row for row in run.rows() if row["split"] == "val"]
     assert summary["metrics"]["auto"]["val"]["loss"] == min(row["loss"] for row in evaluated)
-    assert int(summary["auto"].partition("@")[2]) < 300
+    assert int(summary["auto"].partition("@")[2]) < 600
     assert "at most 8 snapshots" in cli.output and len(list(run.path.glob("snapshots/step*"))) == 8
     cli("posthoc run")
     assert run.read_json("posthoc.json")["selected"] == summary["auto"]

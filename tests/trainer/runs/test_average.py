@@ -60,7 +60,7 @@ def score(text, best):
 def test_each_way_to_average(cli, line, options, expected):
     output = cli(f"average {options} -o out.safetensors")
     torch.testing.assert_close(load_file("out.safetensors"), weight(expected), rtol=0, atol=0.02)
-    assert "coefficient" in output and "run/step-400.safetensors" in output
+    assert "coefficient" in output and ("run/step-400." in output) != ("--until" in options)
     assert ("Predicted error: " in output) == bool(re.search("--(decay|half|sigma)", options))
     assert "The model has not been run" in output
 

@@ -52,7 +52,7 @@ def test_when_raw_wins_the_verdict_says_so(cli):
 @pytest.mark.parametrize(
     ("line", "metric", "sizes"),
     [
-        ("task=ppo task.episodes=3 task.horizon=16 train.steps=4", "return", [3]),
+        ("task=ppo task.episodes=3 train.steps=4", "return", [3]),
         (
             "task=diffusion task.samples=70 task.sampling_steps=2 model.width=8",
             "frechet",
