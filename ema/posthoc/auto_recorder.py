@@ -64,7 +64,7 @@ class AutoRecorder(Recorder):
         return any(entry.buffer for entry in self._average._entries().values())
 
     def begin(self) -> None:
-        """Call it before each update. The first time, it takes the folder and says what it needs."""
+        """Before the first update, this takes the folder and says how much disk it needs."""
         if self._claimed:
             return
         if self.step and not self._ask_first((self.folder / INITIAL).exists, otherwise=True):

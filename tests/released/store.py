@@ -54,6 +54,7 @@ RUNS = {
         "task.components=4 train.batch_size=8 phases.discriminator.steps=2"
     ),
     "auto": "+ema=auto model.width=1",
+    "schedule_free": "+ema=warmup model.width=1 optimizer=schedule_free ema.recompute_batches=2",
     "photos": "+ema=warmup task=image_folder task.root=pictures task.image_size=6 model.width=1",
     "points": "+ema=warmup task=regression task.data._target_=own_data.points model.width=2",
     "published": (

@@ -18,6 +18,7 @@ NEWEST = {path.name: path for path in RUNS}
 
 # One of each release. `make test-slow` runs the others.
 QUICK = {"0.1.0-diffusion", "0.2.0-classification", "0.3.0-auto", "0.4.0-photos", "0.5.0-lora_auto"}
+QUICK |= {"0.8.0-auto"}
 
 
 def cases(paths):

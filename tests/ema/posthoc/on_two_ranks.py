@@ -35,17 +35,19 @@ def weights(model):
     return {name: whole(t).clone() for name, t in ema.unwrapped_state_dict(model).items()}
 
 
+def state(model, optimizer):
+    own, slots = get_state_dict(model, optimizer)
+    return {"model_state_dict": own, "optim_state_dict": slots}
+
+
 def check(folder, kind, expected):
     model, optimizer, auto = start(folder / kind, kind)
     train(model, optimizer, range(21))
-    dcp.save({"state": get_state_dict(model, optimizer)}, checkpoint_id=folder / f"{kind}-saved")
+    dcp.save(state(model, optimizer), checkpoint_id=folder / f"{kind}-saved")
     train(model, optimizer, range(500, 510))
     model, optimizer, auto = start(folder / kind, kind)
-    own, slots = get_state_dict(model, optimizer)
-    dcp.load(saved := {"state": [own, slots]}, checkpoint_id=folder / f"{kind}-saved")
-    set_state_dict(
-        model, optimizer, model_state_dict=saved["state"][0], optim_state_dict=saved["state"][1]
-    )
+    dcp.load(saved := state(model, optimizer), checkpoint_id=folder / f"{kind}-saved")
+    set_state_dict(model, optimizer, **saved)
     train(model, optimizer, range(21, 100))
     raw = weights(model)
 
