@@ -52,11 +52,6 @@ class EMACallback(Callback):
         trainer.test(ckpt_path="best")
     """
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        if cls is EMACallback and is_auto(options):
-            return AutoEMACallback(*arguments, **options)
-        return super().__new__(cls)
-
     def __init__(
         self,
         strategy: str = "state_dict",
@@ -79,6 +74,12 @@ class EMACallback(Callback):
         self._selected_by: str | None = None  # the metric that selected the module's weights
         self._earlier_metrics: dict[str, Any] = {}  # from before this validation
         self._full_names: dict[str, str] = {}  # of an average's metrics that have plain names
+
+    @functools.wraps(__init__, assigned=())  # the class keeps its signature
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is EMACallback and is_auto(options):
+            return AutoEMACallback(*arguments, **options)
+        return super().__new__(cls)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         EMACallback.__init__(self)

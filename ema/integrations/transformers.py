@@ -1,5 +1,6 @@
 """A callback for Hugging Face's Trainer: `trainer.add_callback(EMACallback(trainer))`."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -53,11 +54,6 @@ class EMACallback(TrainerCallback):
     _resumed_from: object = None  # what `train` was given
     _displaced: DisplacedWeights | None = None  # while the model holds the best average
 
-    def __new__(cls, *arguments: Any, **options: Any) -> Any:
-        if cls is EMACallback and is_auto(options):
-            return AutoEMACallback(*arguments, **options)
-        return super().__new__(cls)
-
     def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
         self._trainer: Any = trainer
         self._strategy, self._options = strategy, options
@@ -66,6 +62,12 @@ class EMACallback(TrainerCallback):
         self._saved_step: int | None = None
         # No hook comes before a checkpoint's weights are loaded, or is told which one that is.
         wrap(trainer, "train", self._train)
+
+    @functools.wraps(__init__, assigned=())  # the class keeps its signature
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is EMACallback and is_auto(options):
+            return AutoEMACallback(*arguments, **options)
+        return super().__new__(cls)
 
     @property
     def average(self) -> Average:

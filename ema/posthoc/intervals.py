@@ -106,8 +106,20 @@ def sentence(
 
 
 def _margin(differences: NDArray[np.float64]) -> float:
-    """Half the width of Student's interval."""
-    return _t(len(differences) - 1) * float(differences.std(ddof=1)) / math.sqrt(len(differences))
+    """Half the width of Student's interval, and more if the differences are skewed.
+
+    A few samples often hold most of a gain in loss. The widening is the next term of the Edgeworth
+    expansion of |t|, which a symmetric bootstrap would estimate (Hall, JRSS B 50, 1988).
+    """
+    count, spread = len(differences), float(differences.std())
+    if not spread > 0:
+        return spread
+    standard = (differences - differences.mean()) / spread
+    skew, kurtosis = float((standard**3).mean()), float((standard**4).mean()) - 3
+    if count > 2:  # a small sample understates it
+        skew *= math.sqrt(count * (count - 1)) / (count - 2)
+    term = _Z * (skew**2 * (_Z**4 + 2 * _Z**2 - 3) / 18 - kurtosis * (_Z**2 - 3) / 12)
+    return (_t(count - 1) + max(term, 0.0) / count) * spread / math.sqrt(count - 1)
 
 
 def _t(degrees_of_freedom: int) -> float:

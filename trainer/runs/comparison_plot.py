@@ -81,10 +81,8 @@ def _overlay(panel: Axes, shown: Shown, results: list[Result]) -> None:
         style = "o" if len(steps) == 1 else "--" if result.weights == "raw" else "-"
         panel.plot(steps, means[-1], style, color=colour, label=_label(result, results))
         panel.fill_between(steps, seeds.min(1), seeds.max(1), color=colour, alpha=0.13, lw=0)
-    panel.set(
-        title=f"{results[0].task.split()[0]}, val {results[0].metric}: mean and range over seeds",
-        xlabel="step",
-    )
+    title = f"{results[0].task.partition(' ')[0]} val {results[0].metric}".strip()
+    panel.set(title=f"{title}: mean and range over seeds", xlabel="step")
     plots.frame(panel, means)
 
 

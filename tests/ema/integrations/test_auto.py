@@ -8,13 +8,13 @@ import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from safetensors.torch import load_file
-from scipy import stats
 
 from ema.integrations import lightning as for_lightning
 from ema.integrations import transformers as for_transformers
 from tests.ema.integrations.test_lightning import Module as Steady
 from tests.ema.integrations.test_lightning import lightning_trainer, loader
 from tests.ema.integrations.test_transformers import gpt
+from tests.ema.posthoc.test_intervals import paired
 from tests.helpers import assert_same, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,8 +49,7 @@ def test_lightning_delivers_the_winner_with_a_verdict(tmp_path, capsys):
     )
     assert_same(snapshot(module), snapshot(raw))
     assert trainer.callback_metrics == plain.callback_metrics
-    expected = stats.ttest_rel(ours, by_batch()).confidence_interval()
-    assert result.minus_raw[1:] == pytest.approx(tuple(expected), rel=1e-3)
+    assert result.minus_raw == paired(ours, by_batch())
     trainer.validate(module, loader(48), ckpt_path="best", verbose=False)
     assert_same(snapshot(module), winner)
 

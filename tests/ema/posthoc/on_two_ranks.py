@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from scipy import stats
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import ema
 from ema.sharding import whole
 from tests.ema.posthoc.test_auto import losses, train
+from tests.ema.posthoc.test_intervals import paired
 from tests.helpers import assert_same, net
 
 
@@ -61,8 +61,7 @@ def check(folder, kind, expected):
     ours = losses(model.eval()).detach()
     auto.restore()
     assert_same(weights(model), raw)
-    found = stats.ttest_rel(ours, losses(model).detach()).confidence_interval()
-    assert result.minus_raw[1:] == pytest.approx(tuple(found), rel=1e-3)
+    assert result.minus_raw == paired(ours.tolist(), losses(model).tolist())
 
 
 if __name__ == "__main__":

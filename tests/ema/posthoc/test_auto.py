@@ -8,12 +8,12 @@ import pytest
 import schedulefree
 import torch
 from safetensors.torch import load_file
-from scipy import stats
 from torch import nn
 
 import ema
 from ema.posthoc import snapshots
 from tests import cli
+from tests.ema.posthoc.test_intervals import paired
 from tests.helpers import assert_same, net, snapshot
 
 
@@ -64,8 +64,7 @@ def test_the_winner_is_in_the_model_and_the_raw_weights_come_back(tmp_path, caps
         optimizer.step()
     auto.restore()
     assert_same(snapshot(model), raw)
-    test = stats.ttest_rel(ours.double(), losses(model, -2).detach().double())
-    assert result.minus_raw[1:] == pytest.approx(tuple(test.confidence_interval()))
+    assert result.minus_raw == paired(ours.tolist(), losses(model, -2).tolist())
     assert "is better than raw: test score" in result.verdict.splitlines()[-1]
     train(model.train(), optimizer, range(100, 110))
     assert auto.step == 110 and auto.select(losses).table["raw"].step == 110

@@ -1,6 +1,7 @@
 """The intervals against their closed forms, and how often they cover the truth in simulations."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,8 +20,14 @@ def of_means(ours, theirs):
     return intervals.paired(ours.mean() - theirs.mean(), [ours], [theirs])
 
 
-def test_a_mean_gets_students_interval():
-    ours, theirs = np.random.default_rng(0).normal(size=(2, 12))
+def paired(ours, theirs):
+    """What other tests expect, from scores that they have computed themselves."""
+    return pytest.approx(of_means(np.array(ours, float), np.array(theirs, float)), rel=1e-3)
+
+
+def test_a_mean_without_skew_gets_students_interval():
+    theirs = np.random.default_rng(0).normal(size=10)
+    ours = theirs + np.array([-5, 5, *[0.1, -0.1] * 4]) + 0.3
     expected = stats.ttest_rel(ours, theirs).confidence_interval()
     assert of_means(ours, theirs)[1:] == pytest.approx(tuple(expected))
 
@@ -32,13 +39,15 @@ def test_accuracies_that_never_differ_still_have_an_interval(unit):
     assert of_means(right, right) == pytest.approx((0, -bound, bound))
 
 
-@pytest.mark.parametrize("count", [20, 52, 1000])
-@pytest.mark.parametrize("noise", ["normal", "heavy tails"])
-def test_losses_are_covered(count, noise):
+@pytest.mark.parametrize(
+    ("count", "kind"),
+    [*product([3, 6, 20], ["even"]), *product([30, 52, 1000], ["even", "skewed"])],
+)
+def test_losses_are_covered(count, kind):
     def draw(random):
-        hardness = random.exponential(size=count)
-        change = random.normal(size=count) * (hardness if noise == "heavy tails" else 1)
-        return of_means(hardness + 0.3 * change - 0.1, hardness)
+        hardness, noise = random.exponential(size=count), random.normal(size=count)
+        scale = hardness if kind == "skewed" else 1  # as in a classifier, whose hard samples gain
+        return of_means(hardness + scale * (0.15 * noise - 0.1), hardness)
 
     assert 0.93 <= coverage(draw, -0.1) <= 0.97
 

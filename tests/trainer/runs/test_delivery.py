@@ -58,7 +58,7 @@ def test_the_best_weights_are_the_default(cli):
 def test_a_run_whose_best_weights_were_deleted_still_finishes(cli):
     run = cli.train("run", f"{NOISY} +optimizer.maximize=true optimizer.lr=0.01")
     (run.path / "checkpoints" / run.summary()["best"]["file"]).unlink()
-    assert "only the last step's weights are scored" in cli("resume run train.steps=32")
+    assert "of step 2 is not scored on test" in cli("resume run train.steps=32")
     assert run.summary()["delivered"]["step"] == 32
     assert "such as last" in cli.fails("export run -o out.pt")
 

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 import torch
-from scipy import stats
 
+from tests.ema.posthoc.test_intervals import paired
 from trainer.runs.weights import Weights
 from trainer.store import sample_scores
+from trainer.train import gains
 
 OVERFITS = "model=mlp task.augment=false optimizer.lr=0.05 train.steps=200 checkpoint.every=200"
 
@@ -18,26 +19,25 @@ def losses(run, name):
     model, task = weights.evaluator.model, weights.evaluator.task
     model.load_state_dict(weights.read(name)[2])
     batch = task.prepare(torch.utils.data.default_collate(list(task.splits["test"])), None)
-    return task.measure(model.eval(), batch)["loss"].detach().double()
-
-
-def paired(ours, theirs):
-    low, high = stats.ttest_rel(ours, theirs).confidence_interval()
-    return pytest.approx({"mean": (low + high) / 2, "low": low, "high": high}, rel=1e-3)
+    return task.measure(model.eval(), batch)["loss"].tolist()
 
 
 def test_an_average_is_compared_with_the_last_and_the_best_raw_weights(cli):
     cli.draws_report = True
     run = cli.train("run", f"+ema=warmup {OVERFITS}")
     summary, raw = run.summary(), losses(run, "raw")
-    assert summary["minus_raw"]["ema-0.999"]["loss"] == paired(losses(run, "ema-0.999"), raw)
+    assert gains.from_json(summary["minus_raw"]["ema-0.999"]["loss"]) == paired(
+        losses(run, "ema-0.999"), raw
+    )
     assert summary["minus_raw"]["ema-0.999"]["accuracy"]["low"] < 0.1
-    assert sample_scores.load(run, "raw", "loss")[0] == pytest.approx(raw.numpy(), abs=1e-4)
+    assert sample_scores.load(run, "raw", "loss")[0] == pytest.approx(raw, abs=1e-4)
     best, verdict = summary["best_raw"], summary["verdict"]
     assert best["step"] == summary["best_of"]["raw"]["step"] < 200
     delivered = losses(run, "best")
-    assert verdict["minus_raw"]["loss"] == paired(delivered, raw)
-    assert verdict["minus_best_raw"]["loss"] == paired(delivered, losses(run, "best:raw"))
+    assert gains.from_json(verdict["minus_raw"]["loss"]) == paired(delivered, raw)
+    assert gains.from_json(verdict["minus_best_raw"]["loss"]) == paired(
+        delivered, losses(run, "best:raw")
+    )
     assert f"raw's best step ({best['step']})" in cli.output.splitlines()[-1]
     assert "minus raw (95%)" in cli.output and (run.path / "report.png").exists()
 
