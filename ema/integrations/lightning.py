@@ -75,11 +75,12 @@ class EMACallback(Callback):
         self._earlier_metrics: dict[str, Any] = {}  # from before this validation
         self._full_names: dict[str, str] = {}  # of an average's metrics that have plain names
 
-    @functools.wraps(__init__, assigned=())  # the class keeps its signature
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if cls is EMACallback and is_auto(options):
             return AutoEMACallback(*arguments, **options)
         return super().__new__(cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # the class keeps its signature
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         EMACallback.__init__(self)

@@ -63,11 +63,12 @@ class EMACallback(TrainerCallback):
         # No hook comes before a checkpoint's weights are loaded, or is told which one that is.
         wrap(trainer, "train", self._train)
 
-    @functools.wraps(__init__, assigned=())  # the class keeps its signature
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if cls is EMACallback and is_auto(options):
             return AutoEMACallback(*arguments, **options)
         return super().__new__(cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # the class keeps its signature
 
     @property
     def average(self) -> Average:

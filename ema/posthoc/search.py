@@ -69,7 +69,8 @@ def _around(grid: Grid, end: int, length: int) -> Iterator[str]:
     moves = [(0, -2), (0, 2), (-far, 0), (far, 0), (0, -1), (0, 1), (-1, 0), (1, 0)]
     for later, longer in [*moves, *product((-1, 1), repeat=2)]:
         row = grid[min(max(end + later, 0), len(grid) - 1)]
-        yield row[min(max(length + longer, 0), len(row) - 1)]
+        alike = round(length * (len(row) - 1) / max(len(grid[end]) - 1, 1))  # rows differ in size
+        yield row[min(max(alike + longer, 0), len(row) - 1)]
 
 
 def winner(table: Mapping[str, Trial], direction: str) -> str:

@@ -44,3 +44,15 @@ def test_the_grids_for_checkpoints_stay_small():
     assert candidates.decays_for_checkpoints(range(0, 401, 25)) == [0.96, 0.98, 0.99, 0.995]
     assert candidates.counts_for_checkpoints(12) == [2, 4, 8]
     assert len(candidates.counts_for_checkpoints(1000)) == 6
+
+
+def test_the_last_row_is_searched_at_the_same_lengths_as_the_others():
+    rows = candidates.of_recording(range(600, 12001, 600))
+    lengths = list(rows[-1])
+
+    def score(name):
+        kind, step = candidates.split(name)
+        return Trial(abs(lengths.index(kind) - 8.6) + 3 * (kind == "mean") - (step or 12000) / 9000)
+
+    table = search.explore(list(map(list, rows)), score, "min", {})
+    assert search.winner(table, "min") == "power-0.25"
