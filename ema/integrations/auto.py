@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import shutil
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from ema.engine.steps import after_real_step, innermost
 from ema.posthoc import scoring, selection
 from ema.posthoc.auto_recorder import AutoRecorder
 from ema.posthoc.selection import Judge, Selection
+from ema.posthoc.snapshots import Snapshot
 
 _OPTIONS = ("snapshot_every", "limit", "dtype", "device")
 
@@ -31,6 +34,7 @@ class AutoCallback:
         self._folder = folder
         self._recorder: AutoRecorder | None = None
         self._result: Selection | None = None
+        self._optimizers: list[Any] = []
         self._removers: list[Callable[[], None]] = []
         self._stepped = False
 
@@ -58,14 +62,14 @@ class AutoCallback:
     ) -> AutoRecorder:
         """`saved` is what `_state` gave for the checkpoint that is resumed."""
         self._stop()
-        folder = self._folder or (saved and saved["folder"])
-        folder = folder or ranks.on_first(lambda: _unused(default_folder))
+        folder = ranks.on_first(lambda: _folder_for(self._folder, default_folder, saved))
+        self._optimizers = list(map(innermost, optimizers))
         self._recorder = recorder = AutoRecorder(model, folder, **self._options)
         self._result = None
         if saved:
             recorder.load_state_dict(saved)
         recorder.begin()
-        self._removers = [after_real_step(innermost(each), self._note_step) for each in optimizers]
+        self._removers = [after_real_step(each, self._note_step) for each in self._optimizers]
         return recorder
 
     def _note_step(self) -> None:
@@ -92,7 +96,9 @@ class AutoCallback:
     def _select(self, judge: Judge) -> None:
         self._stop()
         if self._recorder and self._recorder.step:
-            self._result = selection.select(self._recorder, judge)
+            self._result = selection.select(
+                self._recorder, replace(judge, optimizers=self._optimizers)
+            )
             if ranks.is_first():
                 print(f"\n{self._result}", flush=True)
 
@@ -100,6 +106,32 @@ class AutoCallback:
         for remove in self._removers:
             remove()
         self._removers, self._stepped = [], False
+
+
+def _folder_for(given: Any, default: Path, saved: Mapping[str, Any] | None) -> Path:
+    """A run that is resumed into another place leaves the original's snapshots as they are."""
+    if not saved:
+        return Path(given) if given else _unused(default)
+    source = Path(saved["folder"])
+    here = Path(given).expanduser() if given else default.with_name(source.name)
+    if not source.is_dir() or here.resolve() == source.resolve():
+        return here
+    if not given:
+        here = _unused(default)
+    if not any(here.glob("*.safetensors")):
+        here.mkdir(parents=True, exist_ok=True)
+        for file in source.glob("*.safetensors"):
+            if Snapshot(file).step <= saved["averages"]["step"]:
+                _link_or_copy(file, here / file.name)
+    return here
+
+
+def _link_or_copy(file: Path, to: Path) -> None:
+    """A recording replaces its files and never writes into one, so two may share them."""
+    try:
+        to.hardlink_to(file)
+    except OSError:
+        shutil.copyfile(file, to)
 
 
 def _unused(folder: Path) -> Path:

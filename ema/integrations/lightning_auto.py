@@ -1,5 +1,6 @@
 """`EMACallback(decay="auto")` for Lightning."""
 
+import itertools
 import os
 import warnings
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.data import extract_batch_size
@@ -92,12 +94,15 @@ class AutoEMACallback(AutoCallback, Callback):
             rows = np.array(batches.logged[metric])
             return Part(value, *rows.T) if len(rows) else Part(value)
 
-        self._select(Judge(score, direction, metric, itemised=itemised))
+        self._select(Judge(score, direction, metric.removeprefix("val_"), itemised=itemised))
         if self._result and isinstance(saver := trainer.checkpoint_callback, ModelCheckpoint):
             # So that ckpt_path="best" and best_model_path give the winner too.
-            path = f"{saver.dirpath}/auto-step={trainer.global_step}.ckpt"
-            trainer.save_checkpoint(path, weights_only=True)
+            paths = (f"{saver.dirpath}/auto{f'-v{n}' if n else ''}.ckpt" for n in itertools.count())
+            path = next(path for path in paths if not saver.file_exists(path, trainer))
+            trainer.save_checkpoint(path, weights_only=saver.save_weights_only)
             saver.best_model_path = path
+            if saver.monitor == metric:
+                saver.best_model_score = torch.tensor(self._result.table[self._result.name].score)
 
     def _goal(self, trainer: Trainer, metrics: Mapping[str, Any]) -> tuple[str, str]:
         """The metric to select by, among those that validation logs, and its direction."""

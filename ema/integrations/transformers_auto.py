@@ -15,6 +15,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from ema.files import atomic_write
 from ema.integrations.auto import AutoCallback
 from ema.integrations.transformers_evaluation import unseen
+from ema.posthoc import scoring
 from ema.posthoc.scoring import Part
 from ema.posthoc.selection import Judge
 from ema.torch_private import pytree
@@ -56,7 +57,7 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
             raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if trainer.eval_dataset is None:
             raise ValueError('decay="auto" selects by evaluation; give the Trainer an eval_dataset')
-        if isinstance(trainer.eval_dataset, dict) and self._metric == "eval_loss":
+        if isinstance(trainer.eval_dataset, dict) and not self._dataset_name:
             example = f"eval_{next(iter(trainer.eval_dataset))}_loss"
             raise ValueError(
                 f'decay="auto" needs one metric; set metric_for_best_model="{example}"'
@@ -71,7 +72,8 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
     def on_epoch_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         # No hook comes between the last step and the loading of the best checkpoint.
         if self._recorder and args.load_best_model_at_end:
-            self._recorder.snapshot()
+            with scoring.evaluation_weights(self._optimizers):
+                self._recorder.snapshot()
 
     def on_evaluate(self, *_: Any, **hooks: Any) -> None:
         if self._metric in hooks["metrics"]:
@@ -95,6 +97,18 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
         return "eval_" + (self._trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
 
     @property
+    def _dataset_name(self) -> str | None:
+        """Of several datasets, the one that the metric is of."""
+        names = self._trainer.eval_dataset if isinstance(self._trainer.eval_dataset, dict) else ()
+        return max(
+            (n for n in names if self._metric.startswith(f"eval_{n}_")), key=len, default=None
+        )
+
+    @property
+    def _prefix(self) -> str:
+        return f"eval_{self._dataset_name}" if self._dataset_name else "eval"
+
+    @property
     def _direction(self) -> str:
         return "max" if self._trainer.args.greater_is_better else "min"
 
@@ -113,13 +127,14 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
     def _score(self, dataset: Any = None, **stand_ins: Any) -> Part:
         """One more evaluation, which leaves no trace. It has `stand_ins` for trainer attributes."""
         trainer = self._trainer
+        chosen = self._dataset_name if dataset is None else dataset
         persistent = trainer.args.dataloader_persistent_workers
         with unseen(trainer):
             vars(trainer).update(stand_ins)
             # With persistent workers the Trainer would reuse the validation set's loader.
             trainer.args.dataloader_persistent_workers = persistent and dataset is None
             try:
-                metrics = trainer.evaluate() if dataset is None else trainer.evaluate(dataset)
+                metrics = trainer.evaluate(chosen, metric_key_prefix=self._prefix)
             finally:
                 trainer.args.dataloader_persistent_workers = persistent
         if self._metric not in metrics:
@@ -144,10 +159,11 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
 
         stand_ins = {"prediction_step": noted_step, "compute_metrics": compute and noted_compute}
         value = self._score(dataset, **stand_ins).value
-        if self._metric == "eval_loss" and batches:
+        name = self._metric.removeprefix(f"{self._prefix}_")
+        if name == "loss" and batches:
             return Part(value, *np.array(batches).T)
         if len(predictions) == 1:
-            return Part(value, _jackknife(compute, predictions[0], self._metric))
+            return Part(value, _jackknife(compute, predictions[0], name))
         return Part(value)
 
 
@@ -162,7 +178,7 @@ def _jackknife(compute: Callable[..., Any], whole: EvalPrediction, metric: str) 
         found = compute(
             EvalPrediction(**pytree.tree_map_only(np.ndarray, lambda a: a[kept], parts))
         )
-        return float(found[metric] if metric in found else found[metric.removeprefix("eval_")])
+        return float(found[metric] if metric in found else found[f"eval_{metric}"])
 
     try:
         return (1 - folds) * np.array([without(fold) for fold in range(folds)])

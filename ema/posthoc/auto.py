@@ -97,9 +97,13 @@ class Auto:
         Raises:
             RuntimeError: if the optimizer has not stepped, and the folder holds no snapshots.
         """
-        self._to_evaluation_weights()
-        on_test = partial(self._call, test) if test else None
-        judge = selection.Judge(partial(self._call, score), direction, test=on_test)
+
+        def call(function: Callable[[nn.Module], Any]) -> scoring.Part:
+            with scoring.evaluating(self._model):
+                return scoring.as_part(function(self._model), direction)
+
+        judge = selection.Judge(partial(call, score), direction, optimizers=[self._optimizer])
+        judge.test = partial(call, test) if test else None
         return selection.select(self._recorder, judge)
 
     def restore(self) -> None:
@@ -110,8 +114,8 @@ class Auto:
         """Record the last steps, in place of `select`, if the folder is to be searched later."""
         if not self._recorder.holds_raw:
             return  # `select` has done it
-        self._to_evaluation_weights()
-        self._recorder.snapshot()
+        with scoring.evaluation_weights([self._optimizer]):
+            self._recorder.snapshot()
 
     def detach(self) -> None:
         """Stop recording. The model keeps the weights that it holds, and may be trained on."""
@@ -119,15 +123,6 @@ class Auto:
 
     def _begin(self) -> None:
         self._recorder.begin()
-
-    def _to_evaluation_weights(self) -> None:
-        """Schedule-Free trains at other weights than its result, which would flatter an average."""
-        if all(callable(getattr(self._optimizer, mode, None)) for mode in ("train", "eval")):
-            self._optimizer.eval()  # type: ignore[attr-defined]
-
-    def _call(self, score: Callable[[nn.Module], Any]) -> scoring.Part:
-        with scoring.evaluating(self._model):
-            return scoring.as_part(score(self._model))
 
 
 class _InOptimizer(AutoRecorder):

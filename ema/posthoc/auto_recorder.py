@@ -5,8 +5,9 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,25 @@ from torch import Tensor, nn
 from ema import ranks, sharding
 from ema.average import Average
 from ema.engine.caches import changing_weights
-from ema.engine.entries import has_memory
+from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import plain_state
 from ema.engine.swap import write
-from ema.posthoc import search, snapshots
+from ema.posthoc import candidates, search, snapshots
 from ema.posthoc.recorder import Recorder
 from ema.posthoc.snapshots import BEST, FROZEN, INITIAL, RAW, RECORDED, Snapshot
 from ema.strategies import WithoutFrozen
 
 FIRST_SPACING = 8
 LIMIT = 30  # snapshots of two averages; with the first, newest and best weights, 63 copies
+HELD = "held"  # the model's weights, if they were not trained under this recorder
+
+
+class Raw(NamedTuple):
+    """Weights that are no average."""
+
+    step: int
+    file: str | None
+    """None for those that the model holds."""
 
 
 class AutoRecorder(Recorder):
@@ -39,7 +49,7 @@ class AutoRecorder(Recorder):
     ) -> None:
         folder = Path(folder).expanduser().absolute()  # a script may change its folder later
         super().__init__(model, folder, snapshot_every, limit=limit, **options)
-        self._raw: dict[str, Tensor] | None = None  # while the model holds other weights
+        self._held: dict[str, Tensor] | None = None  # while the model holds other weights
 
     def _new_average(self, model: nn.Module, **options: Any) -> Average:
         return WithoutFrozen(model, RECORDED, **options)
@@ -57,7 +67,7 @@ class AutoRecorder(Recorder):
 
     @property
     def holds_raw(self) -> bool:
-        return self._raw is None
+        return self._held is None
 
     @property
     def has_buffers(self) -> bool:
@@ -80,7 +90,7 @@ class AutoRecorder(Recorder):
         self._claim_folder()
         if ranks.is_first() and self._room:
             size = (self._room + 1.5) * self.snapshot_bytes
-            disk = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+            disk = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 0.1):.1f} MB"
             short = " (the disk is short)" if self._room != self.limit else ""
             kept = f"at most {self._room} snapshots{short} in {self.folder}"
             print(f"ema: keeps {kept}, which take up to {disk}", file=sys.stderr)
@@ -92,7 +102,7 @@ class AutoRecorder(Recorder):
 
     def rewind(self) -> None:
         """A state has been loaded, and the model is taken to hold its raw weights."""
-        self._claimed, self._raw = False, None
+        self._claimed, self._held = False, None
 
     def keep_if_best(self, score: float, direction: str) -> None:
         """Store the raw weights if no evaluation has found better ones. Every rank must call it."""
@@ -105,72 +115,79 @@ class AutoRecorder(Recorder):
         if self._claimed and self.step and self._ask_first(is_best):
             self._write_state(BEST, plain_state(self._model), score=score)
 
-    def finish(self) -> list[int]:
-        """Take the last snapshot, and return all their steps. Every rank must call it."""
+    def finish(self) -> tuple[list[int], dict[str, Raw]]:
+        """Take the last snapshot. Returns all their steps, and the raw weights that there are.
+
+        Every rank must call it.
+        """
         self.restore()
-        stored = ranks.on_first(lambda: snapshots.steps_in(self.folder))
-        if not self._claimed and stored and stored[-1] >= self.step:
-            # Nothing was trained here, so the folder knows more than the model does.
-            self._load_file(RAW)
-            self._raw = None
-            return stored
-        if not self.step:
-            raise RuntimeError(
-                "no optimizer step has been recorded; create Auto before the loop, "
-                "with the optimizer that the loop steps"
-            )
-        self.begin()
-        self.snapshot()
-        return ranks.on_first(lambda: snapshots.steps_in(self.folder))
-
-    def best_raw_step(self) -> int | None:
-        path = self.folder / BEST
-        return ranks.on_first(lambda: Snapshot(path).step if path.exists() else None)
-
-    def load_best_raw(self) -> None:
-        self._load_file(BEST)
+        steps, step = ranks.on_first(lambda: (snapshots.steps_in(self.folder), self.step))
+        if steps and steps[-1] >= step and not self._claimed:
+            # Nothing was trained here, so the model's weights may be better than the folder's last
+            # ones, or be untrained.
+            raws = {candidates.RAW: self._raw_in(RAW) or Raw(step, None), HELD: Raw(step, None)}
+        else:
+            if step:
+                self.begin()
+            if not (step := ranks.on_first(lambda: self.step)):
+                raise RuntimeError(
+                    "no optimizer step has been recorded; create Auto before the loop, "
+                    "with the optimizer that the loop steps"
+                )
+            self.snapshot()
+            steps = ranks.on_first(lambda: snapshots.steps_in(self.folder))
+            raws = {candidates.RAW: Raw(step, None)}
+        if (best := self._raw_in(BEST)) and best.step != steps[-1]:
+            raws[candidates.at(candidates.RAW, best.step)] = best
+        return steps, raws
 
     def load_last_raw(self) -> None:
         """For a model into which its framework has loaded another checkpoint."""
-        self._load_file(RAW)
-        self._raw = None
+        self.load_file(RAW)
+        self._held = None
+
+    def load_file(self, file: str | None) -> None:
+        """With None, the model gets what it held at first."""
+        weights: dict[str, Tensor] = {}
+
+        def read(file: str) -> None:
+            weights.update({n: t.load() for n, t in Snapshot(self.folder / file).weights.items()})
+
+        if file:
+            ranks.on_first(partial(read, file))
+        self.load(weights)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Put the first rank's whole tensors into the model, and keep its own for `restore`."""
-        entries = self._changing()
-        if self._raw is None:
-            self._raw = {n: sharding.local(t).to("cpu", copy=True) for n, t in entries.items()}
-        raw = self._raw
-        given = ranks.on_first(lambda: set(weights))
+        entries, given = self._live(), ranks.on_first(lambda: set(weights))
+        if given and given.isdisjoint(entries):
+            raise ValueError(f"{self.folder} holds the snapshots of another model")
+        held = self._held = self._held or {}
         with changing_weights(self._model), torch.no_grad():
-            for name, live in entries.items():
-                value = ranks.from_first(weights.get(name), live) if name in given else raw[name]
-                write(sharding.local(live), value)
+            for name, entry in entries.items():
+                live = sharding.local(entry.tensor)
+                if name not in held and (name in given or entry.buffer):  # a score may change those
+                    held[name] = live.to("cpu", copy=True)
+                if name in given:
+                    write(live, ranks.from_first(weights.get(name), entry.tensor))
+                elif name in held:
+                    write(live, held[name])
 
     def restore(self) -> None:
         """Give the model back what it held before `load`."""
-        raw, self._raw = self._raw, None
-        if raw is not None:
-            entries = self._changing()
+        held, self._held = self._held, None
+        if held:
+            entries = self._live()
             with changing_weights(self._model):
-                for name, value in raw.items():
-                    write(sharding.local(entries[name]), value)
+                for name, value in held.items():
+                    write(sharding.local(entries[name].tensor), value)
 
-    def _load_file(self, file: str) -> None:
-        weights: dict[str, Tensor] = {}
+    def _raw_in(self, file: str) -> Raw | None:
+        path = self.folder / file
+        return ranks.on_first(lambda: Raw(Snapshot(path).step, file) if path.exists() else None)
 
-        def read() -> None:
-            weights.update({n: t.load() for n, t in Snapshot(self.folder / file).weights.items()})
-
-        ranks.on_first(read)
-        self.load(weights)
-
-    def _changing(self) -> dict[str, Tensor]:
-        """The live tensors that the recording has, in the same order on every rank."""
+    def _live(self) -> dict[str, Entry]:
+        """In the same order on every rank."""
         sharding.reshard(self._model)
-        entries, tracked = self._average._entries(), self._average._tracker.shadows.stacks
-        return {
-            name: entry.tensor
-            for name, entry in sorted(entries.items())
-            if name in tracked or (entry.buffer and has_memory(entry.tensor))
-        }
+        entries = sorted(self._average._entries().items())
+        return {name: entry for name, entry in entries if has_memory(entry.tensor)}

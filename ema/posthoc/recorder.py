@@ -40,8 +40,8 @@ class Recorder:
         model: the module to record.
         folder: where the snapshots go. It holds one recording.
         snapshot_every: the number of updates between snapshots.
-        limit: keep at most this many snapshots, or fewer if the disk is short. Whenever there would
-            be more, every other one is deleted and the spacing doubles.
+        limit: keep at most this many snapshots, or fewer if the disk is short. The spacing then
+            doubles as the run grows, and older ones are thinned to match.
         dtype: the snapshots' type on disk; float16 or bfloat16 halves them.
         trainable_only: record trainable parameters only, such as LoRA's adapters.
         like: an average of this model; record the very tensors that it tracks.
@@ -209,7 +209,7 @@ class Recorder:
         if self.step == 0 and self._ask_first(lambda: any(self.folder.glob(SNAPSHOTS))):
             raise RuntimeError(
                 f"{self.folder} holds another recording; delete it or use a new folder. To go on "
-                "with it, load the saved state first"
+                "with it, create this first and then load the saved state"
             )
         self._room = self.room()
         if self.step == 0:
@@ -234,11 +234,10 @@ class Recorder:
 
     def _thin(self) -> None:
         self._room = self.room()  # the run's other files may have taken some
-        if self.limit and ranks.is_first():
-            for path in self.folder.glob(SNAPSHOTS):
-                step = int(path.stem.removeprefix("step-"))
-                if step % self._spacing() and step != self.step:
-                    path.unlink()
+        if self._room and ranks.is_first():
+            paths = {int(p.stem.removeprefix("step-")): p for p in self.folder.glob(SNAPSHOTS)}
+            for step in thinning.surplus(sorted(paths), self._room):
+                paths[step].unlink()
 
     def _gathered(
         self, tensors: Mapping[str, Any], prefixed: bool

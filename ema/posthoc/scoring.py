@@ -1,9 +1,8 @@
 """Calling a user's score: alike for all weights, and with one result on all ranks."""
 
-import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,15 +27,20 @@ class Part(NamedTuple):
 Score = Sequence[Part]
 
 
-def as_part(result: Any) -> Part:
+def as_part(result: Any, direction: str) -> Part:
     """What a user's function returned."""
+    fix = "return one number, or a tensor with one for each sample"
+    unfit = ValueError(f"the score is a {type(result).__name__}; {fix}")
+    if isinstance(result, tuple):  # such as a loss and an accuracy
+        raise unfit
     try:
-        values = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
+        values = torch.as_tensor(result, dtype=None if hasattr(result, "dtype") else torch.float64)
     except (TypeError, ValueError, RuntimeError):
-        problem = f"the score is a {type(result).__name__}"
-        raise ValueError(
-            f"{problem}; return a number, or a tensor with one for each sample"
-        ) from None
+        raise unfit from None
+    if values.dtype == torch.bool and direction == "min":
+        fix = "pass direction='max' if true is a right answer, or else return it as floats"
+        raise ValueError(f"the score is true or false, and would be minimised; {fix}")
+    values = values.detach().cpu().double()
     if values.ndim == 0:
         return Part(float(values))
     samples = (values.flatten(1).mean(1) if values.ndim > 1 else values).numpy().copy()
@@ -60,24 +64,39 @@ def value(score: Score) -> float:
 
 def difference(ours: Score, theirs: Score) -> intervals.Difference:
     """Ranks that all scored the same samples count once, and others count as shards."""
-    if all(np.array_equal(p.samples, s[0].samples) for s in (ours, theirs) for p in s):  # type: ignore[arg-type]
-        ours, theirs = ours[:1], theirs[:1]
-    return intervals.paired(value(ours) - value(theirs), _samples(ours), _samples(theirs))
+    mean = value(ours) - value(theirs)
+    if any(part.samples is None for part in (*ours, *theirs)):
+        return intervals.Difference(mean)
+    own, other = ([np.asarray(part.samples) for part in score] for score in (ours, theirs))
+    alike = all(np.array_equal(each, side[0]) for side in (own, other) for each in side)
+    counted = 1 if alike else len(ours)
+    a, b = np.concatenate(own[:counted]), np.concatenate(other[:counted])
+    if ours[0].sizes is None or len(a) != len(b):
+        return intervals.paired(mean, [a], [b])
+    sizes = np.concatenate([np.asarray(part.sizes) for part in ours[:counted]])
+    of_batches = float(np.average(a - b, weights=sizes))
+    if np.ptp(sizes):  # each batch's influence on that mean
+        a, b = sizes / sizes.mean() * (a - b - of_batches), np.zeros_like(b)
+    found = intervals.paired(mean, [a], [b])
+    # The batches tell nothing of a metric that is not their mean, such as an AUC.
+    adds_up = abs(of_batches - mean) <= 0.1 * (found.high - found.low) + 1e-6
+    return found if adds_up else intervals.Difference(mean)
 
 
-def _samples(score: Score) -> intervals.Samples:
-    """Nothing unless their mean is the score, as it is not for an AUC that is logged by batch."""
-    known = [part.samples for part in score if part.samples is not None]
-    if len(known) < len(score):
-        return []
-    samples = np.concatenate(known)
-    if not (sizes := [part.sizes for part in score if part.sizes is not None]):
-        return [samples]
-    shares = np.concatenate(sizes) / np.concatenate(sizes).mean()
-    mean = float((shares * samples).mean())
-    if not math.isclose(mean, value(score), rel_tol=0.01, abs_tol=1e-6):
-        return []
-    return [samples if (shares == 1).all() else shares * (samples - mean)]
+@contextmanager
+def evaluation_weights(optimizers: Iterable[Any]) -> Iterator[None]:
+    """Schedule-Free trains at other weights than its result, which would flatter an average.
+
+    Such an optimizer stays in eval mode. Inside, a score's own calls cannot move the weights.
+    """
+    with ExitStack() as undo:
+        for optimizer in optimizers:
+            if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval")):
+                optimizer.eval()
+                for mode in ("train", "eval"):
+                    vars(optimizer)[mode] = lambda: None
+                    undo.callback(vars(optimizer).pop, mode)
+        yield
 
 
 @contextmanager

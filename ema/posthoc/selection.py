@@ -2,15 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ema import ranks
 from ema.posthoc import candidates, intervals, scoring, search
-from ema.posthoc.auto_recorder import AutoRecorder
+from ema.posthoc.auto_recorder import HELD, AutoRecorder, Raw
 from ema.posthoc.candidates import RAW
 from ema.posthoc.intervals import Difference
 from ema.posthoc.rebuild import Rebuilt, reconstruct
@@ -66,43 +66,43 @@ class Judge:
     test: Callable[[], Part] | None = None
     itemised: Callable[[], Part] | None = None
     """For the verdict, the validation score with its samples, if `score` saves itself that work."""
+    optimizers: Sequence[Any] = ()
 
 
 def select(recorder: AutoRecorder, judge: Judge) -> Selection:
     """The model holds the raw weights before, and again after an error. Every rank must call it."""
     if judge.direction not in ("min", "max"):
         raise ValueError(f"direction is {judge.direction!r}; use 'min' or 'max'")
-    steps = recorder.finish()
-    try:
-        return _Search(recorder, judge, steps).run()
-    except BaseException:
-        recorder.restore()
-        raise
+    with scoring.evaluation_weights(judge.optimizers):
+        steps, raws = recorder.finish()
+        try:
+            return _Search(recorder, judge, steps, raws).run()
+        except BaseException:
+            recorder.restore()
+            raise
 
 
 class _Search:
-    def __init__(self, recorder: AutoRecorder, judge: Judge, steps: list[int]) -> None:
-        self._recorder, self._judge, self._last = recorder, judge, steps[-1]
+    def __init__(
+        self, recorder: AutoRecorder, judge: Judge, steps: list[int], raws: dict[str, Raw]
+    ) -> None:
+        self._recorder, self._judge, self._raws = recorder, judge, raws
         self._grid = candidates.of_recording(steps)
         self._averages = {name: each for row in self._grid for name, each in row.items()}
-        self._best_raw = recorder.best_raw_step()
 
     def run(self) -> Selection:
-        judge, raws = self._judge, [RAW]
-        if self._best_raw not in (None, self._last):
-            raws.append(candidates.at(RAW, self._best_raw or 0))
-        table = {name: self._trial(name) for name in raws}
-        best_raw = search.winner(table, judge.direction)
+        direction = self._judge.direction
+        table = {name: self._trial(name) for name in self._raws}
+        rivals = dict.fromkeys([RAW, search.winner(table, direction)])
         # Before the search, so that a fault in `test` costs no time.
-        measured = {name: self._measure(name) for name in dict.fromkeys([RAW, best_raw])}
-        table = search.explore(list(map(list, self._grid)), self._trial, judge.direction, table)
+        measured = {name: self._measure(name) for name in rivals}
+        table = search.explore(list(map(list, self._grid)), self._trial, direction, table)
         if all(math.isnan(trial.score) for trial in table.values()):
             raise ValueError("the score is NaN for all weights; check it on the raw model")
-        winner = search.winner(table, judge.direction)
-        measured[winner] = self._measure(winner)
-        minus = {name: scoring.difference(measured[winner], measured[name]) for name in measured}
+        ours = self._measure(winner := search.winner(table, direction))
+        minus = {name: scoring.difference(ours, theirs) for name, theirs in measured.items()}
         rows = {name: trial.details for name, trial in table.items()}
-        verdict = self._verdict(winner, rows, minus, best_raw)
+        verdict = "\n".join(self._verdict(winner, rows, minus))
         return Selection(winner, rows[winner].step, minus[RAW], rows, verdict)
 
     def _trial(self, name: str) -> search.Trial:
@@ -121,12 +121,9 @@ class _Search:
     def _load(self, name: str) -> tuple[int, float]:
         """Returns their step and their averaging length."""
         recorder, weights = self._recorder, dict[str, Tensor]()
-        if name == RAW:
-            recorder.restore()
-            return self._last, 0.0
-        if name not in self._averages:
-            recorder.load_best_raw()
-            return self._best_raw or 0, 0.0
+        if raw := self._raws.get(name):
+            recorder.load_file(raw.file)
+            return raw.step, 0.0
 
         def rebuild() -> Rebuilt:
             with warnings.catch_warnings(action="ignore"):  # a candidate is scored as it is
@@ -139,25 +136,31 @@ class _Search:
         return rebuilt.step, rebuilt.mean_age
 
     def _verdict(
-        self, winner: str, rows: dict[str, Row], minus: dict[str, Difference], best_raw: str
-    ) -> str:
-        judge, step = self._judge, rows[winner].step
-        if len(rows) > 1 and len({row.score for row in rows.values()}) == 1:
-            same = f"All weights have the same score, {rows[RAW].score:.6g}"
-            return f"{same}, so the raw ones stay; check that it scores the model that was trained."
-        if winner == best_raw:
-            kept = f"the model holds the raw weights of step {step:,}"
-            return f"No average is better on validation, so {kept}."
-        lines = [f"The model holds {winner}."]
-        if step < self._last and self._best_raw is None:
-            early = f"It ends at step {step:,} of {self._last:,}"
-            lines.append(f"{early}, so stopping early may be a part of its gain.")
-        if not judge.test:
-            lines.append("It was chosen on the data that judges it, which overstates its gain.")
-        data = "test" if judge.test else "validation"
-        for name in dict.fromkeys([RAW, best_raw]):
-            theirs = RAW if name == RAW else f"raw's best step ({rows[name].step:,})"
-            lines.append(
-                intervals.sentence(winner, theirs, judge.metric, minus[name], judge.direction, data)
+        self, winner: str, rows: dict[str, Row], minus: dict[str, Difference]
+    ) -> Iterator[str]:
+        judge, step, last = self._judge, rows[winner].step, rows[RAW].step
+        if HELD in rows:
+            yield (
+                f"No step was recorded here, so this searched the run in {self._recorder.folder}. "
+                f"raw is its step {last:,}, and {HELD} is what the model held."
             )
-        return "\n".join(lines)
+        if len({row.score for row in rows.values()}) == 1:
+            same = f"All weights have the same score, {rows[RAW].score:.6g}"
+            yield f"{same}, so the raw ones stay; check that it scores the model that was trained."
+            return
+        if winner in self._raws:
+            kept = "what it held" if winner == HELD else f"the raw weights of step {step:,}"
+            yield f"No average is better on validation, so the model has {kept}."
+            return
+        yield f"The model holds {winner}."
+        if step < last and len(minus) == 1:
+            early = f"It ends at step {step:,} of {last:,}"
+            yield f"{early}, so stopping early may be a part of its gain."
+        if not judge.test:
+            yield "It was chosen on the data that judges it, which overstates its gain."
+        data = "test" if judge.test else "validation"
+        for name, difference in minus.items():
+            theirs = name if name in (RAW, HELD) else f"raw's best step ({rows[name].step:,})"
+            yield intervals.sentence(
+                winner, theirs, judge.metric, difference, judge.direction, data
+            )

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 _SHARE_OF_THE_DISK = 0.5  # the run's checkpoints need room too
@@ -16,6 +17,19 @@ def spacing(step: int, every: int, limit: int) -> int:
     while step > limit * every:
         every *= 2
     return every
+
+
+def surplus(steps: Sequence[int], limit: int) -> list[int]:
+    """Those to delete: each time the one that leaves the smallest gap, and never the newest.
+
+    >>> surplus([10, 20, 30, 40, 60, 80], limit=4)
+    [30, 10]
+    """
+    kept, deleted = [0, *steps], []
+    while len(kept) - 1 > limit:
+        place = min(reversed(range(1, len(kept) - 1)), key=lambda n: kept[n + 1] - kept[n - 1])
+        deleted.append(kept.pop(place))
+    return deleted
 
 
 def fitting(limit: int, folder: Path, snapshot_bytes: int) -> int:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,7 +19,7 @@ from trainer.config.secrets import is_secret_key
 from trainer.errors import UserError
 from trainer.store import sample_scores
 from trainer.store.claim import FREE_KEYS
-from trainer.store.metrics import Curves, cost, curves, figures, select
+from trainer.store.metrics import Curves, cost, curves, end_of, figures, select
 from trainer.store.run import Run
 
 _IGNORED = {"seed", *FREE_KEYS, "train.log_every", "train.eval_every"} - {"task.root"}
@@ -55,6 +56,10 @@ class Result:
     """The ends of that interval, which for one seed's accuracy is not symmetric."""
     samples: int | None = None
     """The number of test samples, if the interval counts their noise."""
+    best_raw_difference: float | None = None
+    best_raw_low: float | None = None
+    best_raw_high: float | None = None
+    """The same against each seed's raw weights at their best step, if that was not the last."""
     task: str = ""
     folder: str = ""
     """That of the seed with the best validation score."""
@@ -216,19 +221,26 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         if name != "raw":
             paired = scores(name, finished) - scores("raw", finished)
             _add_difference(result, paired.tolist(), _samples(group, name) if finished else [])
+            if finished and any("best_raw" in record.summary for record in group):
+                _add_against_best_raw(result, group, scores(name, True))
+        result.step = max(end_of(name, end, r.summary) for r, end in zip(group, ends, strict=True))
         results.append(result)
     return results
 
 
-def _samples(group: list[_Record], name: str) -> list[tuple[Samples, Samples]]:
+def _samples(
+    group: list[_Record], name: str, at_best: bool = False
+) -> list[tuple[Samples, Samples]]:
     """Each seed's scores for these weights and for raw. Empty unless all are of one test set."""
-    load = sample_scores.load
-    pairs = [
-        (load(r.run, name, r.summary["metric"]), load(r.run, "raw", r.summary["metric"]))
-        for r in group
-    ]
+
+    def pair(record: _Record) -> tuple[Samples, Samples]:
+        raw = sample_scores.BEST_RAW if at_best and "best_raw" in record.summary else "raw"
+        load = partial(sample_scores.load, record.run, metric=record.summary["metric"])
+        return load(name), load(raw)
+
+    pairs = list(map(pair, group))
     sizes = {tuple(map(len, side)) for pair in pairs for side in pair}
-    return [*pairs] if len(sizes) == 1 and sizes != {()} else []
+    return pairs if len(sizes) == 1 and sizes != {()} else []
 
 
 def _add_difference(
@@ -240,6 +252,17 @@ def _add_difference(
         result.low, result.high, result.margin = found.low, found.high, (found.high - found.low) / 2
         result.within_noise = found.low <= 0 <= found.high
         result.samples = len(pairs[0][0][0]) if pairs else None
+
+
+def _add_against_best_raw(result: Result, group: list[_Record], scores: Any) -> None:
+    """So that the gain of stopping early is not credited to averaging."""
+    raws = (r.summary.get("best_raw", r.summary["metrics"]["raw"]) for r in group)
+    theirs = np.array([raw["test"][result.metric] for raw in raws], dtype=float)
+    pairs = _samples(group, result.weights, at_best=True)
+    found = intervals.over_seeds((scores - theirs).tolist(), pairs)
+    result.best_raw_difference = found.mean
+    if not math.isnan(found.low):
+        result.best_raw_low, result.best_raw_high = found.low, found.high
 
 
 def _task_name(record: _Record) -> str:

@@ -1,7 +1,9 @@
 """A comparison as a table and a verdict."""
 
+import math
 from itertools import compress
 
+from ema.posthoc import intervals
 from trainer import console
 from trainer.runs.comparison import Result
 from trainer.store.metrics import cost
@@ -42,7 +44,13 @@ def _spread(mean: float | None, deviation: float | None) -> str:
 
 def verdict(results: list[Result]) -> str:
     best = next(result for result in results if result.selected)
-    lines = [_winner(best), f"Its run on {best.task}: {best.folder}"]
+    lines = [_winner(best)]
+    if best.best_raw_difference is not None:
+        ends = (math.nan if end is None else end for end in (best.best_raw_low, best.best_raw_high))
+        gain = intervals.Difference(best.best_raw_difference, *ends)
+        words = intervals.sentence("It", "raw's best step", best.metric, gain, best.direction)
+        lines.append(f"The raw weights were better before the last step. {words}")
+    lines.append(f"Its run on {best.task}: {best.folder}")
     if any(result.active for result in results):
         lines.append(
             "Training read the averages marked active: another decay for one needs a new run, "

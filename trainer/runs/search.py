@@ -58,6 +58,8 @@ def posthoc(run: Run, config: Config, decays: list[float], widths: list[float]) 
     if best != RAW:
         difference = gains.from_json(minus_raw[task.metric])
         console.say(intervals.sentence(best, RAW, task.metric, difference, task.direction))
+    else:
+        console.say("No average beat the raw weights on validation.")
     if active := run.active_average():
         console.say(
             f"Training read {active}. These are other averages of the weights that it led to, and "

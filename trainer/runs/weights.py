@@ -21,7 +21,7 @@ from trainer.errors import UserError, as_config_error
 from trainer.parallel.runtime import Runtime
 from trainer.runs import adapters, snapshots
 from trainer.store import checkpoints, pickles
-from trainer.store.metrics import curves, select
+from trainer.store.metrics import curves, end_of, select
 from trainer.store.run import Run
 from trainer.train import build, data_history
 from trainer.train.evaluation import Evaluator
@@ -220,7 +220,7 @@ class Weights:
             raise UserError(f"{error}; use other --weights, such as last") from None
         pickles.refuse_objects(state, path)
         state = self._without_nan(best["weights"], filled_in(state, self.new_model))
-        return best["weights"], best["step"], state
+        return best["weights"], end_of(best["weights"], best["step"], summary), state
 
     def _evaluated(self, searched: str) -> tuple[str, int, State]:
         """Best weights under the name that a search gives them, such as raw@400."""

@@ -34,6 +34,11 @@ def curves(rows: Iterable[Mapping[str, Any]], split: str, metric: str) -> Curves
     return dict(found)
 
 
+def end_of(weights: str, step: int, summary: Mapping[str, Any]) -> int:
+    """The last step that weights hold. A search's winner is logged at the run's last step."""
+    return summary.get("auto_step", step) if weights == "auto" else step
+
+
 def cost(value: Any, direction: str) -> float:
     """Lower is better, and a diverged score is worst."""
     if value is None or math.isnan(value):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from trainer.errors import as_config_error
-from trainer.store.metrics import curves, figures
+from trainer.store.metrics import curves, end_of, figures
 from trainer.store.run import Run
 
 MARK = "Drawn by ema-trainer"
@@ -34,7 +34,8 @@ def draw_run(
     for panel, ((split, name), lines) in zip(axes, found.items(), strict=False):
         for weights, line in lines.items():
             style = styles.get(weights, RAW_STYLE) | {"marker": "o" if len(line) == 1 else ""}
-            panel.plot(list(line), list(line.values()), label=weights, **style)
+            steps = [end_of(weights, step, results) for step in line]
+            panel.plot(steps, list(line.values()), label=weights, **style)
         if split == "val":
             point = selected["step"], selected["val"].get(name)
             panel.plot(*point, "ko", markersize=9, fillstyle="none", label="selected")

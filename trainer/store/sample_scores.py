@@ -10,6 +10,8 @@ import numpy as np
 from trainer import console
 from trainer.store.run import SCORES_FILE, Run
 
+BEST_RAW = "best:raw"
+
 
 def save(run: Run, samples: Mapping[str, Mapping[str, Sequence[Any]]]) -> None:
     """`samples` has each group of values, by weights and metric."""

@@ -21,17 +21,19 @@ def results(monitor: Monitor, auto: str | None) -> dict[str, Any]:
     last: dict[str, Any] = {
         name: {"weights": name, "step": step, **m} for name, m in monitor.metrics.items()
     }
+    searched = {}
+    if auto:  # it is found at the last step, but may end before it
+        last[AUTO]["step"] = candidates.split(auto)[1] or step
+        searched = {AUTO: auto, "auto_step": last[AUTO]["step"]}
     best, best_raw = state.progress.best, state.progress.best_of.get(RAW)
-    delivered, on_test = _scored(monitor, best) or (last[leader], tested[leader])
+    delivered, on_test = _scored(monitor, best, last) or (last[leader], tested[leader])
     found: dict[str, Any] = {"delivered": delivered, "selected": leader, "metrics": monitor.metrics}
     if not (averages := [name for name in last if name != RAW]):
         return found
 
-    samples = {n: {m: gains.samples_of(s) for m, s in each.items()} for n, each in tested.items()}
-    ranks.on_main(lambda: sample_scores.save(monitor.checkpoints.run, samples))
     minus_raw = {name: gains.differences(tested[name], tested[RAW], task) for name in averages}
     raw_won = delivered["weights"] == RAW
-    earlier_raw = (delivered, on_test) if raw_won else _scored(monitor, best_raw)
+    earlier_raw = (delivered, on_test) if raw_won else _scored(monitor, best_raw, last)
     judged = delivered
     if raw_won:  # then the verdict is on the runner-up
         if auto and candidates.split(auto)[0] == RAW:
@@ -43,18 +45,21 @@ def results(monitor: Monitor, auto: str | None) -> dict[str, Any]:
     if earlier_raw and earlier_raw[0]["step"] < step:
         found["best_raw"] = earlier_raw[0]
         verdict["minus_best_raw"] = gains.differences(on_test, earlier_raw[1], task)
-    return found | {"minus_raw": minus_raw, "verdict": verdict} | ({AUTO: auto} if auto else {})
+        tested = tested | {sample_scores.BEST_RAW: dict(earlier_raw[1])}
+    samples = {n: {m: gains.samples_of(s) for m, s in each.items()} for n, each in tested.items()}
+    ranks.on_main(lambda: sample_scores.save(monitor.checkpoints.run, samples))
+    return found | searched | {"minus_raw": minus_raw, "verdict": verdict}
 
 
 def _scored(
-    monitor: Monitor, best: dict[str, Any] | None
+    monitor: Monitor, best: dict[str, Any] | None, last: dict[str, Any]
 ) -> tuple[dict[str, Any], gains.Scores] | None:
     """The row and the test scores of best weights, if they can be had."""
     if best is None:
         return None
     name, row = best["weights"], {"weights": best["weights"], "step": best["step"]}
     if best["step"] == monitor.state.progress.step:
-        return row | monitor.metrics[name], monitor.tested[name]
+        return last[name], monitor.tested[name]
     try:
         monitor.load_best(best)
     except UserError as error:

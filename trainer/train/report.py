@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ema.posthoc import candidates, intervals
+from ema.posthoc import intervals
 from trainer import console
 from trainer.config.schema import Train
+from trainer.store.metrics import end_of
 from trainer.store.run import Run
 from trainer.store.tensorboard import VALIDATION_CURVES
 from trainer.train import gains
@@ -30,7 +31,7 @@ def show(
         console.say(f"{_differences(summary['minus_raw'])}\n")
     if (best := summary["best"]) and (run.path / "checkpoints" / best["file"]).exists():
         score = f"val {summary['metric']} {console.number(best['value'])}"
-        step = _end_of(best, summary)
+        step = end_of(best["weights"], best["step"], summary)
         console.say(f"export gives {best['weights']} at step {step}, the best, with {score}")
     if winner := summary.get(AUTO):
         console.say(f"auto is {winner}, the best of the candidates in {run}/posthoc.png")
@@ -82,18 +83,11 @@ def _verdict(summary: dict[str, Any]) -> Iterator[str]:
 def _table(summary: dict[str, Any]) -> str:
     """The last step's weights, and the best ones if they are earlier."""
     metrics, step = summary["metrics"], summary["step"]
-    rows = [{"weights": name, "step": step, **scores} for name, scores in metrics.items()]
+    rows = [{"weights": n, "step": end_of(n, step, summary), **m} for n, m in metrics.items()]
     best = summary.get("delivered") or summary["best"] or {}  # older runs did not score it on test
-    same = (row for row in rows if best.get("step") == step and row["weights"] == best["weights"])
+    same = (r for r in rows if (r["weights"], r["step"]) == (best.get("weights"), best.get("step")))
     if not (selected := next(same, None)) and "test" in best:
         rows.append(selected := best)
     if (raw := summary.get("best_raw")) and raw != selected:
         rows.append(raw)
-    shown = [row | {"step": _end_of(row, summary)} for row in rows]
-    return console.metrics_table(shown, shown[rows.index(selected)] if selected else None)
-
-
-def _end_of(row: dict[str, Any], summary: dict[str, Any]) -> int:
-    """`auto` is found at the last step, but may end before it."""
-    found = summary.get(AUTO) if row["weights"] == AUTO else None
-    return candidates.split(found or "")[1] or row["step"]
+    return console.metrics_table(rows, selected)

@@ -1,8 +1,11 @@
 """Both callbacks with `decay="auto"`."""
 
+from pathlib import Path
+
 import numpy as np
 import peft
 import pytest
+import schedulefree
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -66,6 +69,55 @@ def test_lightning_resumes_and_selects_by_the_monitored_metric(tmp_path):
     assert resumed.result.table == straight.result.table
     assert_same(snapshot(twin), snapshot(module))
     assert [path.name for path in tmp_path.glob("snapshots*")] == ["snapshots"]
+
+
+def test_lightning_keeps_other_runs_snapshots_and_winners(tmp_path):
+    def saver():
+        return ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+
+    def files(folder):
+        return {
+            file.name: file.read_bytes() for file in (tmp_path / folder / "snapshots").iterdir()
+        }
+
+    fit(tmp_path / "first", first := saver(), epochs=3)
+    before = files("first")
+    result = fit(tmp_path / "branch", second := saver(), epochs=2, start=tmp_path / "epoch=0.ckpt")
+    assert files("first") == before and min(r.step for r in result[2].result.table.values()) == 2
+    assert [Path(s.best_model_path).name for s in (first, second)] == ["auto.ckpt", "auto-v1.ckpt"]
+
+
+class ScheduleFree(Steady):
+    def configure_optimizers(self):
+        return schedulefree.AdamWScheduleFree(self.parameters(), 2.0)
+
+    def on_train_start(self):
+        self.trainer.optimizers[0].train()
+
+    def on_validation_start(self):
+        self.trainer.optimizers[0].eval()
+
+    on_validation_end = on_train_start
+
+
+def test_schedule_free_is_judged_at_its_evaluation_weights(tmp_path):
+    trainer, module, callback = fit(tmp_path, module=ScheduleFree(), epochs=2)
+    table = callback.result.table
+    assert table["raw"].score == pytest.approx(trainer.callback_metrics["loss"].item(), rel=1e-4)
+    delivered = np.mean([module.eval().training_step(batch).item() for batch in loader(48)])
+    assert delivered == pytest.approx(table[callback.result.name].score)
+
+    trainer = make(
+        tmp_path,
+        optim="schedule_free_adamw",
+        load_best_model_at_end=True,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+    )
+    raw = trained(trainer).result.table["raw"].score
+    assert raw == pytest.approx(
+        [r["eval_loss"] for r in trainer.state.log_history if "eval_loss" in r][-1]
+    )
 
 
 class Spoilt(Module):
@@ -155,8 +207,9 @@ def test_the_trainer_delivers_the_winner_and_resumes(tmp_path, load_best):
 
 def test_the_trainer_with_lora_and_a_metric_of_its_own(tmp_path):
     model = peft.get_peft_model(gpt(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
-    trainer = make(tmp_path, model, accuracy, metric_for_best_model="accuracy")
-    result = trained(trainer).result
-    assert trainer.evaluate()["eval_accuracy"] == max(row.score for row in result.table.values())
+    trainer = make(tmp_path, model, accuracy, metric_for_best_model="b_accuracy")
+    trainer.eval_dataset = {"a": texts(8, 3), "b": texts(24, 1)}
+    result = trained(trainer, test=texts(16, 2)).result
+    assert trainer.evaluate()["eval_b_accuracy"] == max(row.score for row in result.table.values())
     assert not np.isnan(result.minus_raw.low)
     assert all("lora_" in name for f in tmp_path.glob("_snapshots/*") for name in load_file(f))

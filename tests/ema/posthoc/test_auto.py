@@ -4,6 +4,7 @@ import copy
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import schedulefree
 import torch
@@ -11,7 +12,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ema
-from ema.posthoc import snapshots
+from ema.posthoc import scoring, snapshots
+from ema.posthoc.scoring import Part
 from tests import cli
 from tests.ema.posthoc.test_intervals import paired
 from tests.helpers import assert_same, net, snapshot
@@ -102,7 +104,7 @@ def test_an_average_from_before_the_run_diverged_wins(tmp_path):
 def test_snapshots_stay_few_and_evenly_spread(tmp_path):
     _, auto = walk(tmp_path, range(1001), limit=10)
     auto.snapshot()
-    assert snapshots.steps_in(tmp_path) == [*range(128, 1000, 128), 1001]
+    assert snapshots.steps_in(tmp_path) == [64, 128, 192, *range(256, 1000, 128), 1001]
     mean = ema.average_checkpoints(tmp_path).weights["weight"]
     assert mean.item() == pytest.approx(500, rel=0.01)
 
@@ -115,7 +117,7 @@ def test_a_short_disk_gets_fewer_snapshots(tmp_path, monkeypatch, capsys):
     size, wide = 12 * 8 * 40_000, nn.Linear(4, 8000)
     train(*start(tmp_path / "short", wide)[:2], range(100))
     assert "at most 4 snapshots (the disk is short)" in capsys.readouterr().err
-    assert snapshots.steps_in(tmp_path / "short") == [32, 64, 96]
+    assert snapshots.steps_in(tmp_path / "short") == [16, 32, 64, 96]
     size = 0
     with pytest.raises(OSError, match=r"snapshots need 1\.3 MB"):
         train(*start(tmp_path / "none", wide)[:2], range(1))
@@ -151,8 +153,49 @@ def test_another_process_can_search_the_folder_and_another_run_cannot_spoil_it(t
     with pytest.raises(RuntimeError, match="holds another recording"):
         train(*start(tmp_path)[:2], range(1))
     fresh, _, later = start(tmp_path)
-    assert later.select(losses) == expected
+    held, found = snapshot(fresh), later.select(losses)
+    assert (found.name, found.minus_raw) == (expected.name, expected.minus_raw)
     assert_same(snapshot(fresh), snapshot(model))
+    later.restore()
+    assert_same(snapshot(fresh), held)
+
+
+def test_weights_that_were_not_recorded_are_a_candidate(tmp_path):
+    walk(tmp_path, range(20))
+    model, _, auto = start(tmp_path, nn.Linear(1, 1, bias=False))
+    nn.init.constant_(model.weight, 99)
+    result = auto.select(lambda model: abs(model.weight.item() - 99))
+    assert (result.name, model.weight.item()) == ("held", 99)
+    assert "No step was recorded here" in result.verdict
+    with pytest.raises(ValueError, match="snapshots of another model"):
+        start(tmp_path)[2].select(losses)
+
+
+def test_a_layer_that_was_frozen_later_is_loaded_in_another_process(tmp_path):
+    model, optimizer, auto = start(tmp_path)
+    train(model, optimizer, range(30))
+    auto.select(losses)
+    (fresh := net())[0].requires_grad_(False)
+    start(tmp_path, fresh)[2].select(losses)
+    assert_same(snapshot(fresh), snapshot(model))
+
+
+def test_another_spacing_on_a_resume_deletes_nothing(tmp_path):
+    model, optimizer, _ = start(tmp_path)
+    train(model, optimizer, range(40))
+    model, again, _ = start(tmp_path, snapshot_every=50)
+    again.load_state_dict(optimizer.state_dict())
+    train(model, again, range(10))
+    assert snapshots.steps_in(tmp_path) == [8, 16, 24, 32, 40, 50]
+
+
+def test_numbers_from_shards_and_batches_that_do_not_add_up():
+    assert scoring.difference([Part(1), Part(0)], [Part(0.9), Part(1)]).mean == pytest.approx(-0.45)
+    batches, sizes = np.array([0.5, 0.6, 0.8]), np.array([8, 8, 4])
+    theirs = [Part(0.6, batches, sizes)]
+    lower = batches - [0.01, 0.02, 0.04]
+    assert scoring.difference([Part(0.58, lower, sizes)], theirs).high > -0.02
+    assert np.isnan(scoring.difference([Part(0.6, lower, sizes)], theirs).high)
 
 
 def test_a_frozen_base_stays_out_of_the_files_until_it_is_trained(tmp_path):
@@ -180,8 +223,10 @@ def test_statistics_that_the_score_recomputes_are_delivered(tmp_path):
 
     model, optimizer, auto = start(tmp_path)
     train(model, optimizer, range(30))
-    result = auto.select(recomputing, test=losses)
+    raw, result = snapshot(model), auto.select(recomputing, test=losses)
     assert losses(model.eval()).mean().item() == pytest.approx(result.table[result.name].score)
+    auto.restore()
+    assert_same(snapshot(model), raw)
 
 
 def test_schedule_free_is_judged_at_its_evaluation_weights(tmp_path):
@@ -201,6 +246,10 @@ def test_faults_in_the_score_leave_the_raw_weights(tmp_path):
     raw, scores = snapshot(model), iter([1, 2, 3, 4, {"loss": 5}])
     with pytest.raises(ValueError, match="the score is a dict"):
         auto.select(lambda _: next(scores))
+    with pytest.raises(ValueError, match="the score is a tuple"):
+        auto.select(lambda _: (0.3, 0.9))
+    with pytest.raises(ValueError, match="pass direction='max'"):
+        auto.select(lambda model: losses(model) < 1)
     with pytest.raises(ValueError, match="NaN for all weights"):
         auto.select(lambda _: torch.nan)
     with pytest.raises(ValueError, match="use 'min' or 'max'"):

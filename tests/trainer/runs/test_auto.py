@@ -1,5 +1,6 @@
 """`+ema=auto` searches a run's snapshots when it ends."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,12 @@ def test_on_a_run_that_over_fits_it_ends_early_and_beats_every_evaluation(cli):
     run = cli.train("run", line)
     summary, evaluated = run.summary(), [row for row in run.rows() if row["split"] == "val"]
     assert summary["metrics"]["auto"]["val"]["loss"] == min(row["loss"] for row in evaluated)
-    assert int(summary["auto"].partition("@")[2]) < 600
+    assert int(summary["auto"].partition("@")[2]) == summary["auto_step"] < 600
+    assert cli.json("evaluate run --weights auto")["step"] == summary["auto_step"]
+    ((*_, found),) = comparison.compare([run])
+    assert found.step == summary["auto_step"]
+    assert found.best_raw_low == pytest.approx(summary["verdict"]["minus_best_raw"]["loss"]["low"])
+    assert "raw's best step" in comparison_text.verdict([replace(found, selected=True)])
     assert "at most 8 snapshots" in cli.output and len(list(run.path.glob("snapshots/step*"))) == 8
     cli("posthoc run")
     assert run.read_json("posthoc.json")["selected"] == summary["auto"]
