@@ -1,5 +1,6 @@
 """Optimizers that need more than a `_target_`."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from tasks.extras import require
 
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_MUON_KEYS = list(inspect.signature(torch.optim.Muon).parameters)[1:]
 
 
 class Muon(Optimizer):
@@ -41,7 +43,6 @@ class Muon(Optimizer):
         **options: Any,
     ) -> None:
         checked = torch.optim.Muon([torch.zeros(1, 1)], lr, weight_decay, **options).defaults
-        self._muon_keys = list(checked)
         listed, hidden = list(params), _hidden_weights(model)
         groups = [
             group | {"params": chosen, "muon": muon}
@@ -70,7 +71,7 @@ class Muon(Optimizer):
 
     def _muon_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         matrices = [parameter.detach().flatten(1) for parameter in parameters]
-        muon = torch.optim.Muon(matrices, **{key: group[key] for key in self._muon_keys})
+        muon = torch.optim.Muon(matrices, **{key: group[key] for key in _MUON_KEYS})
         for parameter, matrix in zip(parameters, matrices, strict=True):
             # The momentum has the parameter's shape, so that it is saved and sharded like it.
             if not (state := self.state[parameter]):
