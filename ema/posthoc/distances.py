@@ -67,7 +67,8 @@ def _measure(recording: Recording) -> tuple[Tensor, float]:
     # Two means with the gains a and b differ by b A(t) - (a + b - 1) A(s) + (a - 1) A(r), so their
     # distance has the rounding of three snapshots in it.
     noise = [rounding * (b**2 + (a + b - 1) ** 2 + (a - 1) ** 2) for a, b in pairwise(gains)]
-    if recording.raw.step >= recording.last.step:
+    # The mean of a single step is the raw weights, and the same point twice tells nothing.
+    if recording.raw.step >= recording.last.step and recording.raw.step > start + 1:
         points.append(movement.Point(recording.raw.step))
         moved.append(to_raw(recording, means, recording.raw.step) or 0.0)
         noise.append(rounding * (gain**2 + (gain - 1) ** 2))

@@ -88,6 +88,13 @@ def test_a_run_that_overshoots_gets_an_average_that_ends_early(tmp_path):
     assert "cannot be told from noise" in result.verdict
 
 
+@pytest.mark.parametrize("steps", [1, 2, 8, 9, 17, 25, 33, 241])
+def test_a_run_of_any_length_is_searched(tmp_path, steps):
+    model, auto = walk(tmp_path, range(1, steps + 1))
+    auto.select(lambda model: abs(model.weight.item() - (steps + 1) / 2))
+    assert model.weight.item() == pytest.approx((steps + 1) / 2, rel=0.1)
+
+
 def test_raw_wins_if_nothing_is_better(tmp_path):
     model, auto = walk(tmp_path, [*[0] * 49, 7])
     result = auto.select(lambda model: (model.weight - 7).abs().flatten().repeat(5))
