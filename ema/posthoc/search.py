@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, product
+from itertools import chain, product, takewhile
 from typing import Any
 
 BUDGET = 30
-"""The evaluations that a search takes, with those that it was given."""
+"""The most evaluations that a search takes, with those that it was given."""
 
 _COARSE_ENDS = (1, 1 / 2, 1 / 4, 3 / 4, 1 / 8)  # as shares of the run
 
@@ -31,22 +31,24 @@ def explore(
 ) -> dict[str, Trial]:
     """Search where an average ends and how long it is, and return the trials by name.
 
-    A coarse grid comes first. Then each candidate is a neighbour of the best one that has any
-    left: first the far ones, and then the next. The `known` trials stand first, and so win a tie.
+    A coarse grid comes first, and then the neighbours of the best, far and near, until it has none
+    left. The `known` trials stand first, and so win a tie.
 
     >>> grid = [[f"{end} {length}" for length in range(10)] for end in range(30)]
     >>> def score(name):
     ...     end, length = map(int, name.split())
     ...     return Trial(abs(end - 11) + abs(length - 7))
     >>> table = explore(grid, score, "min", known={})
-    >>> winner(table, "min"), len(table)
-    ('11 7', 30)
+    >>> winner(table, "min")
+    '11 7'
     """
     places = {name: (end, n) for end, row in enumerate(grid) for n, name in enumerate(row)}
     table = dict(known)
     while len(table) < BUDGET:
-        tried = (places[name] for name in ranked(table, direction) if name in places)
-        near = (name for place in tried for name in _around(grid, *place))
+        order = [name for name in ranked(table, direction) if name in places]
+        # A known one may be a lone peak, so the best of the others is looked at too.
+        leaders = [*takewhile(known.__contains__, order), *[n for n in order if n not in known][:1]]
+        near = (name for leader in leaders for name in _around(grid, *places[leader]))
         if (name := next((n for n in chain(_coarse(grid), near) if n not in table), None)) is None:
             break
         table[name] = score(name)
@@ -54,7 +56,7 @@ def explore(
 
 
 def size(grid: Grid, known: Mapping[str, Trial]) -> int:
-    """The number of trials that `explore` ends with."""
+    """The most trials that `explore` can end with."""
     return min(BUDGET, len({*known, *chain(*grid)}))
 
 

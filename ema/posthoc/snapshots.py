@@ -20,6 +20,7 @@ RECORDED = {"power-0.05": Power(0.05), "power-0.1": Power(0.10)}
 INITIAL, RAW, SNAPSHOTS = "initial.safetensors", "raw.safetensors", "step-*.safetensors"
 BEST = "best.safetensors"  # the raw weights that a framework's evaluations found best
 FROZEN = "frozen"  # the reference to a parameter that stays in the user's model
+_NEGLIGIBLE = 1e-7  # a basis with a smaller coefficient is not read
 
 Resolve = Callable[[str], Tensor]
 
@@ -89,17 +90,20 @@ class Recording:
         nearest = min(self.snapshots, key=lambda snapshot: abs(snapshot.step - step))
         unaveraged = self.raw.weights | nearest.group("live")
         weights = {name: t.load() for name, t in unaveraged.items() if name not in self.start}
+        terms = zip(self.bases.values(), coefficients, strict=True)
+        needed = [(basis, value) for basis, value in terms if abs(value) > _NEGLIGIBLE]
         for name in self.start:
-            weights[name] = self._sum(name, [1 - sum(coefficients), *coefficients])
+            weights[name] = self._sum(name, needed)
         aliases = self.last.aliases.items()
         return weights | {alias: weights[name] for alias, name in aliases if name in weights}
 
-    def _sum(self, name: str, coefficients: list[float]) -> Tensor:
+    def _sum(self, name: str, terms: list[tuple[dict[str, LazyTensor], float]]) -> Tensor:
         start = self.start[name]
         initial = start.load()
         result = initial.to(torch.promote_types(initial.dtype, torch.float32), copy=True)
         # A parameter that an early snapshot lacks was frozen then, at its initial value.
-        tensors = [start, *(basis.get(name, start) for basis in self.bases.values())]
+        tensors = [start, *(basis.get(name, start) for basis, _ in terms)]
+        coefficients = [1 - sum(value for _, value in terms), *(value for _, value in terms)]
         if all(is_unchanged(tensor.load(), initial) for tensor in tensors[1:]):
             return result  # the snapshots may have rounded it
         wide = torch.promote_types(initial.dtype, torch.float64)

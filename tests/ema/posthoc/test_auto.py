@@ -58,7 +58,7 @@ def test_the_winner_is_in_the_model_and_the_raw_weights_come_back(tmp_path, caps
     raw, random = snapshot(model), torch.get_rng_state()
     result = auto.select(losses, test=lambda model: losses(model, -2))
     assert model.training and torch.get_rng_state().equal(random)
-    assert len(result.table) == 30 and result.name != "raw" and "<- selected" in str(result)
+    assert 20 <= len(result.table) <= 30 and result.name != "raw" and "<- selected" in str(result)
     best = min(row.score for row in result.table.values())
     assert losses(model.eval()).mean().item() == pytest.approx(best, rel=1e-5)
     ours = losses(model, -2).detach()

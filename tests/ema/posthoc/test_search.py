@@ -27,7 +27,7 @@ def test_thirty_evaluations_come_near_the_best_of_three_hundred():
             return Trial(late**2 + long**2 - late * long)  # a later end wants a longer average
 
         table = search.explore(grid, score, "min", {})
-        assert len(table) == search.BUDGET == search.size(grid, {})
+        assert len(table) <= search.BUDGET == search.size(grid, {})
         found = table[search.winner(table, "min")].score
         ranks.append(sum(score(name).score < found for row in grid for name in row))
     assert ranks.count(0) >= 85 and max(ranks) <= 5

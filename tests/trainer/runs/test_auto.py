@@ -33,7 +33,7 @@ def test_the_best_average_is_selected_and_exported(cli, more):
     run = cli.train("run", f"{AUTO} {more}")
     summary, search = run.summary(), run.read_json("posthoc.json")
     losses = {row["weights"]: row["val"]["loss"] for row in search["results"]}
-    assert len(losses) == 30 and summary["auto"] == min(losses, key=losses.get)
+    assert 20 <= len(losses) <= 30 and summary["auto"] == min(losses, key=losses.get)
     assert summary["selected"] == "auto" and f"auto is {summary['auto']}" in cli.output
     assert summary["metrics"]["auto"] == scores(cli, run)
     assert (run.path / "posthoc.png").exists()

@@ -125,7 +125,7 @@ def test_the_folder_of_a_users_loop_is_searched_as_in_python(cli, line):
     model, auto = walk(Path("snapshots"), range(1, 101))
     result = auto.select(lambda model: abs(model.weight.item() - 30))
     output = cli(f"average snapshots {score('loss {0}', 30)} -o out.safetensors")
-    assert f"Wrote {result.name} to" in output and "30/30" in output
+    assert f"Wrote {result.name} to" in output and "20/30" in output
     assert_same(load_file("out.safetensors"), model.state_dict())
 
 
