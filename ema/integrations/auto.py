@@ -59,7 +59,7 @@ class AutoCallback:
         optimizers: Iterable[Any],
         default_folder: Path,
         saved: Mapping[str, Any] | None,
-    ) -> AutoRecorder:
+    ) -> None:
         """`saved` is what `_state` gave for the checkpoint that is resumed."""
         self._stop()
         folder = ranks.on_first(lambda: _folder_for(self._folder, default_folder, saved))
@@ -70,7 +70,6 @@ class AutoCallback:
             recorder.load_state_dict(saved)
         recorder.begin()
         self._removers = [after_real_step(each, self._note_step) for each in self._optimizers]
-        return recorder
 
     def _note_step(self) -> None:
         self._stepped = True
@@ -90,7 +89,7 @@ class AutoCallback:
     def _note_evaluation(self, score: float, direction: str) -> None:
         """The framework has scored the raw weights, during training."""
         if self._recorder and self._removers:
-            agreed = scoring.value(scoring.gathered(scoring.Part(score)))
+            agreed = scoring.value(ranks.gather(scoring.Part(score)))
             self._recorder.keep_if_best(agreed, direction)
 
     def _select(self, judge: Judge) -> None:

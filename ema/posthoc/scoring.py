@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ema import ranks
 from ema.posthoc import intervals
 
 
@@ -25,6 +24,7 @@ class Part(NamedTuple):
 
 
 Score = Sequence[Part]
+"""Every rank's part."""
 
 
 def as_part(result: Any, direction: str) -> Part:
@@ -45,11 +45,6 @@ def as_part(result: Any, direction: str) -> Part:
         return Part(float(values))
     samples = (values.flatten(1).mean(1) if values.ndim > 1 else values).numpy().copy()
     return Part(float(values.mean()), samples)
-
-
-def gathered(part: Part) -> Score:
-    """Every rank must call this."""
-    return ranks.gather(part)
 
 
 def value(score: Score) -> float:

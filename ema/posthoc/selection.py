@@ -107,7 +107,7 @@ class _Search:
 
     def _trial(self, name: str) -> search.Trial:
         step, length = self._load(name)
-        score = scoring.value(scoring.gathered(self._judge.score()))
+        score = scoring.value(ranks.gather(self._judge.score()))
         return search.Trial(score, details=Row(step, length, score))
 
     def _measure(self, name: str) -> scoring.Score:
@@ -116,7 +116,7 @@ class _Search:
         self._load(name)
         if judge.test and self._recorder.has_buffers:
             judge.score()  # it may recompute BatchNorm's statistics
-        return scoring.gathered((judge.test or judge.itemised or judge.score)())
+        return ranks.gather((judge.test or judge.itemised or judge.score)())
 
     def _load(self, name: str) -> tuple[int, float]:
         """Returns their step and their averaging length."""
