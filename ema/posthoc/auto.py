@@ -114,6 +114,7 @@ class Auto:
         """Record the last steps, in place of `select`, if the folder is to be searched later."""
         if not self._recorder.holds_raw:
             return  # `select` has done it
+        self._recorder.begin()
         with scoring.evaluation_weights([self._optimizer]):
             self._recorder.snapshot()
 
@@ -159,8 +160,16 @@ class _Recorded(OptimizerEMA):
             raise ValueError(
                 "the optimizer's state has other averages; load it before Auto is made"
             )
-        return super()._prepare_load(state_dict)
+        commit = super()._prepare_load(state_dict)
 
-    def _commit_load(self, commit: state.Commit) -> None:
-        super()._commit_load(commit)
-        self._recorder.rewind()
+        def rewinding() -> state.Progress:
+            self._recorder.rewind(state_dict.get("run_id"))
+            return commit()
+
+        return rewinding
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"run_id": self._recorder.run_id}
+
+    def _state_in_place(self) -> dict[str, Any]:
+        return super()._state_in_place() | {"run_id": self._recorder.run_id}

@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import sys
 import warnings
 from collections.abc import Mapping
@@ -50,6 +51,8 @@ class AutoRecorder(Recorder):
         folder = Path(folder).expanduser().absolute()  # a script may change its folder later
         super().__init__(model, folder, snapshot_every, limit=limit, **options)
         self._held: dict[str, Tensor] | None = None  # while the model holds other weights
+        self.run_id: str | None = None
+        """In the files and in the state, so that no other run goes on in the folder."""
 
     def _new_average(self, model: nn.Module, **options: Any) -> Average:
         return WithoutFrozen(model, RECORDED, **options)
@@ -87,6 +90,9 @@ class AutoRecorder(Recorder):
         if self.step == 0:  # weights may have been loaded since the averages were made
             for name in RECORDED:
                 self._average.sync(name)
+            self.run_id = self._ask_first(partial(secrets.token_hex, 8), otherwise=None)
+        else:
+            self._refuse_another_run()
         self._claim_folder()
         if ranks.is_first() and self._room:
             size = (self._room + 1.5) * self.snapshot_bytes
@@ -95,14 +101,30 @@ class AutoRecorder(Recorder):
             kept = f"at most {self._room} snapshots{short} in {self.folder}"
             print(f"ema: keeps {kept}, which take up to {disk}", file=sys.stderr)
 
+    def _refuse_another_run(self) -> None:
+        """A state may lack the id, as one that a DDP rank other than the first has saved does."""
+        owner = self._ask_first(lambda: Snapshot(self.folder / INITIAL).run_id, otherwise=None)
+        if owner and self.run_id and owner != self.run_id:
+            raise RuntimeError(
+                f"{self.folder} holds the snapshots of another run than the one that is resumed; "
+                "give that run's own folder, or a new one"
+            )
+        self.run_id = owner
+
+    def _write(self, file: str, tensors: dict[str, Tensor], **header: Any) -> None:
+        super()._write(file, tensors, run_id=self.run_id, **header)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"run_id": self.run_id}
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Unlike a `Recorder`, it goes on without its folder."""
         self._average.load_state_dict(state_dict["averages"])
-        self.rewind()
+        self.rewind(state_dict.get("run_id"))
 
-    def rewind(self) -> None:
+    def rewind(self, run_id: str | None) -> None:
         """A state has been loaded, and the model is taken to hold its raw weights."""
-        self._claimed, self._held = False, None
+        self._claimed, self._held, self.run_id = False, None, run_id
 
     def keep_if_best(self, score: float, direction: str) -> None:
         """Store the raw weights if no evaluation has found better ones. Every rank must call it."""

@@ -42,6 +42,7 @@ class Snapshot(SafetensorsFile):
         self.step = header["step"]
         self.aliases: dict[str, str] = header.get("aliases", {})
         self.references: dict[str, str] = header.get("references", {})  # version 1 has none
+        self.run_id: str | None = header.get("run_id")
         self.score: float = header.get("score", math.nan)
 
     def group(self, label: str) -> dict[str, LazyTensor]:

@@ -187,6 +187,18 @@ def test_a_layer_that_was_frozen_later_is_loaded_in_another_process(tmp_path):
     assert_same(snapshot(fresh), snapshot(model))
 
 
+def test_another_runs_state_is_refused_and_deletes_nothing(tmp_path):
+    model, other, _ = start(tmp_path / "other")
+    train(model, other, range(9))
+    train(*start(tmp_path / "own")[:2], range(24))
+    model, optimizer, auto = start(tmp_path / "own")
+    optimizer.load_state_dict(other.state_dict())
+    for action in (lambda: train(model, optimizer, range(1)), auto.snapshot):
+        with pytest.raises(RuntimeError, match="snapshots of another run"):
+            action()
+    assert snapshots.steps_in(tmp_path / "own") == [8, 16, 24]
+
+
 def test_another_spacing_on_a_resume_deletes_nothing(tmp_path):
     model, optimizer, _ = start(tmp_path)
     train(model, optimizer, range(40))
