@@ -217,13 +217,13 @@ def _results(label: str, group: list[_Record]) -> list[Result]:
         result.curve = {
             s: [record.val[name][s] for record in group] for s in steps if name in tracked
         }
-        result.curve[step] = scores(name, False).tolist()
+        result.step = max(end_of(name, end, r.summary) for r, end in zip(group, ends, strict=True))
+        result.curve[result.step] = scores(name, False).tolist()
         if name != "raw":
             paired = scores(name, finished) - scores("raw", finished)
             _add_difference(result, paired.tolist(), _samples(group, name) if finished else [])
             if finished and any("best_raw" in record.summary for record in group):
                 _add_against_best_raw(result, group, scores(name, True))
-        result.step = max(end_of(name, end, r.summary) for r, end in zip(group, ends, strict=True))
         results.append(result)
     return results
 

@@ -55,7 +55,7 @@ def test_on_a_run_that_over_fits_it_ends_early_and_beats_every_evaluation(cli):
     assert int(summary["auto"].partition("@")[2]) == summary["auto_step"] < 600
     assert cli.json("evaluate run --weights auto")["step"] == summary["auto_step"]
     ((*_, found),) = comparison.compare([run])
-    assert found.step == summary["auto_step"]
+    assert found.step == summary["auto_step"] and "Plot:" in cli("compare run")
     assert found.best_raw_low == pytest.approx(summary["verdict"]["minus_best_raw"]["loss"]["low"])
     assert "raw's best step" in comparison_text.verdict([replace(found, selected=True)])
     assert "at most 8 snapshots" in cli.output and len(list(run.path.glob("snapshots/step*"))) == 8
