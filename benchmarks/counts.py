@@ -2,12 +2,14 @@
 
 The code runs on the meta device, whose tensors have shapes but no values, and takes the paths that
 it takes on a GPU. A call is one of torch's operators. Bytes are those of its arguments, and twice
-those that it reads and writes. A wait is a read of a value, or a copy that blocks.
+those that it reads and writes. A wait is a read of a value, or a copy that blocks. The kernel is
+not run: its launches are counted, and its bytes follow from what it loads and stores.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,7 +21,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import TYPE_PAIRS, print_header, print_row
+from ema.engine import fused
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows
 from trainer.config.paths import BUILT_IN
@@ -28,7 +31,7 @@ from trainer.store.run import Run
 from trainer.train import build
 from trainer.train.step import BufferGuard, take_step
 
-META, F32, BF16 = torch.device("meta"), torch.float32, torch.bfloat16
+META = torch.device("meta")
 aten = torch.ops.aten
 
 
@@ -94,14 +97,29 @@ def llama_7b(dtype: torch.dtype) -> dict[str, Tensor]:
     return {str(n): torch.empty(s, dtype=dtype, device=META) for n, s in enumerate(shapes)}
 
 
-def update(weights: torch.dtype, averages: torch.dtype, count: int) -> tuple[Counts, int, int]:
-    """An update's counts, the fewest bytes that any update must move, and its scratch space."""
+def update(
+    weights: torch.dtype, averages: torch.dtype, count: int, kernel: bool
+) -> tuple[Counts, int, int]:
+    """An update's counts, the fewest bytes that any update must move, and the extra bytes kept."""
     live, shadows = llama_7b(weights), Shadows(count)
     elements = sum(map(torch.numel, live.values()))
-    with counting() as planning:
-        shadows.bind(live, dict.fromkeys(live, Place(META, averages)))
-    with counting() as counts:
-        shadows.update([0.001] * count, seed=0)
+
+    def launch(types: fused.Types, table: Tensor, rows: Tensor, *_: Any) -> None:
+        """Each block reads its row of the table, and then its weights and each average once."""
+        each = types.weights.itemsize + 2 * types.count * types.averages.itemsize
+        counts.calls += 1
+        counts.bytes += elements * each + rows.nbytes + len(rows) * table[0].nbytes
+        planning.allocated += table.nbytes + rows.nbytes
+
+    with (
+        mock.patch.object(fused, "has_kernel", return_value=kernel),
+        mock.patch.object(fused, "obstacle", return_value=None),
+        mock.patch.object(fused, "_launch", launch),
+    ):
+        with counting() as planning:
+            shadows.bind(live, dict.fromkeys(live, Place(META, averages)))
+        with counting() as counts:
+            shadows.update([0.001] * count, seed=0)
     least = elements * (weights.itemsize + 2 * count * averages.itemsize)
     return counts, least, planning.allocated - count * elements * averages.itemsize
 
@@ -143,15 +161,15 @@ STEPS = {
 
 
 def main() -> None:
-    columns = ("calls", "GB moved", "over the least", "waits", "GB of scratch")
-    print_header("an update of 6.7B parameters: weights", "averages", *columns)
-    for weights, averages in ((F32, F32), (BF16, F32), (F32, BF16), (BF16, BF16)):
-        for count in (1, 4):
-            counts, least, scratch = update(weights, averages, count)
-            moved = f"{counts.bytes / 1e9:.0f}", f"{counts.bytes / least:.2f}"
+    columns = ("calls", "GB moved", "over the least", "waits", "GB kept")
+    for path in ("kernel", "plain path"):
+        print_header(f"6.7B parameters, {path}: weights", "averages", *columns)
+        for (weights, averages), count in product(TYPE_PAIRS, (1, 4)):
+            counts, least, kept = update(weights, averages, count, kernel=path == "kernel")
+            moved = f"{counts.bytes / 1e9:.0f}", f"{counts.bytes / least:.3f}"
             kinds = (str(dtype).removeprefix("torch.") for dtype in (weights, averages))
             row = next(kinds), f"{count} in {next(kinds)}", counts.calls, *moved, counts.waits
-            print_row(*row, f"{scratch / 1e9:.2f}")
+            print_row(*row, f"{kept / 1e9:.3f}")
     print_header("a step", "waits")
     for name, settings in STEPS.items():
         print_row(name, step(settings).waits)

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+_F32, _BF16 = torch.float32, torch.bfloat16
+TYPE_PAIRS = (_F32, _F32), (_BF16, _F32), (_F32, _BF16), (_BF16, _BF16)  # of weights and averages
+
 
 def devices() -> list[str]:
     if not torch.cuda.is_available():

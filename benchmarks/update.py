@@ -4,8 +4,9 @@ All average the parameters and the floating-point buffers. Each peer runs with a
 foreach kernels, and counts with the faster. torch_ema and diffusers get a list made beforehand.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import ema_pytorch
@@ -18,7 +19,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import ema
-from benchmarks.timing import devices, medians, print_header, print_row
+from benchmarks.timing import TYPE_PAIRS, devices, medians, print_header, print_row
 
 Update = Callable[[], Any]
 DECAYS = [0.99, 0.999, 0.9995, 0.9999]
@@ -73,8 +74,12 @@ def ema_pytorch_(model: nn.Module, decay: float, foreach: bool) -> Update:
     return peer.float().update
 
 
-def peers(model: nn.Module, decays: list[float]) -> Iterator[tuple[str, Update]]:
-    for make in (averaged_model, timm, diffusers, torch_ema_, ema_pytorch_):
+def peers(
+    model: nn.Module,
+    decays: list[float],
+    makers: Sequence[Any] = (averaged_model, timm, diffusers, torch_ema_, ema_pytorch_),
+) -> Iterator[tuple[str, Update]]:
+    for make in makers:
         for foreach in (True, False):
             try:
                 update = partial(_call_all, [make(model, decay, foreach) for decay in decays])
@@ -89,8 +94,37 @@ def _call_all(updates: list[Update]) -> None:
         update()
 
 
+def by_type(device: str) -> None:
+    """The limit is the time that a plain copy takes for the least bytes that an update moves."""
+    size, layers = 1 << 22, 16 if device == "cpu" else 128  # well beyond any cache
+    source, target = torch.ones(2, size * layers, device=device)
+    columns = ("averages", "over the limit (target on a GPU: 1.15)", "timm over ours")
+    print_header(f"on {device}: weights", *columns, "diffusers over ours")
+    for (weights, averages), count in product(TYPE_PAIRS, (1, 4)):
+        model = nn.ParameterList(torch.ones(layers, size, device=device, dtype=weights).unbind())
+        contenders: dict[str, Update] = {
+            "ours": ema.StateDictEMA(model, DECAYS[:count], dtype=averages).update,
+            "copy": partial(target.copy_, source),
+        }
+        if averages == torch.float32:  # the peers' bfloat16 averages would stall
+            contenders |= peers(model, DECAYS[:count], (timm, diffusers))
+        times = _by_library(medians(contenders, rounds=10))
+        limit = times["copy"] * (weights.itemsize + 2 * count * averages.itemsize) / 8
+        kinds = [str(dtype).removeprefix("torch.") for dtype in (weights, averages)]
+        others = (times.get(name) for name in ("timm", "diffusers"))
+        ratios = (f"{time / times['ours']:.2f}" if time else "" for time in others)
+        print_row(kinds[0], f"{count} in {kinds[1]}", f"{times['ours'] / limit:.2f}", *ratios)
+
+
+def _by_library(times: dict[str, float]) -> dict[str, float]:
+    """Each library counts with its faster variant."""
+    slowest_first = sorted(times, key=times.__getitem__, reverse=True)
+    return {variant.split()[0]: times[variant] for variant in slowest_first}
+
+
 def main() -> None:
     for device in devices():
+        by_type(device)
         names = ["averaged_model", "timm", "diffusers", "torch_ema", "ema_pytorch"]
         print_header(f"ms on {device}", "ours", *names, "speed-up (target)", "ours / flat lerp")
         for name, dtype, count, target in CASES:
@@ -104,9 +138,7 @@ def main() -> None:
                 "flat": limit,
                 **dict(peers(model, decays)),
             }
-            times = medians(contenders, rounds=200 if size < 10**7 else 30)
-            for variant in sorted(times, key=times.__getitem__):
-                times.setdefault(variant.split()[0], times[variant])
+            times = _by_library(medians(contenders, rounds=200 if size < 10**7 else 30))
             fastest = min(times[peer] for peer in names if peer in times)
             print_row(
                 name + f", {count} decays" * (count > 1) + ", bf16" * (dtype == torch.bfloat16),

@@ -26,8 +26,10 @@ from ema.engine.live import Live
 from ema.engine.naming import plain_state
 from ema.engine.shadows import non_finite
 from ema.engine.status import Holding, Status
-from ema.engine.swap import Swap, memory_of, write
+from ema.engine.steps import refuse_graph_capture
+from ema.engine.swap import Swap, memory_of
 from ema.engine.tracking import Tracker
+from ema.engine.transfer import converted, write
 from ema.settings import Settings
 from ema.view import View, overlay
 from ema.view.memory import Memory
@@ -167,10 +169,11 @@ class Average(ABC):
 
         Raises:
             RuntimeError: inside `applied()`, or while the model holds an average that
-                `restore()` has yet to take out.
+                `restore()` has yet to take out, or while a CUDA graph is captured.
             FloatingPointError: with `check_finite`, if a weight is not finite. No average changes.
         """
         self._require_raw("update()")
+        refuse_graph_capture()
         tracker, progress = self._tracker, self._progress
         settings, step = tracker.settings, progress.step + 1
         decays = self._decays_at(step)
@@ -345,9 +348,9 @@ class Average(ABC):
         gap = size = 0.0
         for key, value in self._values(name).items():
             if not (entry := entries[key]).buffer:
-                live = sharding.local(entry.tensor)
-                live = live.to(torch.promote_types(value.dtype, torch.float32))
-                gap += _square_sum(entry.tensor, value.to(live.device) - live)
+                wide = torch.promote_types(value.dtype, torch.float32)
+                live = converted(sharding.local(entry.tensor), value.device, wide)
+                gap += _square_sum(entry.tensor, value - live)
                 size += _square_sum(entry.tensor, live)
         return math.sqrt(gap / size) if size else math.sqrt(gap)
 

@@ -20,7 +20,7 @@ from ema.engine import pooling
 from ema.engine.interrupts import Protected, uninterrupted
 from ema.engine.plan import Place
 from ema.engine.shadows import Shadows
-from ema.engine.swap import write
+from ema.engine.transfer import write
 from ema.sharding import as_shard_of, is_sharded, local, refuse_unsupported
 
 __all__ = ["ExponentialMovingAverage"]

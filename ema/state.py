@@ -14,6 +14,7 @@ from ema.checks import check_count, some
 from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
+from ema.engine.transfer import converted
 from ema.schedules import Schedule
 from ema.settings import Settings
 
@@ -138,7 +139,8 @@ def prepare(
         with torch.inference_mode(False):
             for name in averages[0]:
                 stack = torch.stack([average[name] for average in averages])
-                tracker.shadows.stacks[name] = stack.to(*tracker.place(entries[name], stack))
+                place = tracker.place(entries[name], stack)
+                tracker.shadows.stacks[name] = converted(stack, *place)
         restored.loaded = {name: value.clone() for name, value in copied.items()}
         return restored
 

@@ -17,6 +17,7 @@ from hydra import compose, initialize_config_dir
 from torch import Tensor, nn
 
 import ema
+from ema.engine import fused
 from trainer.config.paths import BUILT_IN
 from trainer.config.schema import from_hydra
 from trainer.parallel.runtime import REPEATABLE_CUBLAS
@@ -42,7 +43,8 @@ def checks(device: torch.device) -> dict[str, Callable[[], str]]:
     """By name. Each returns what it measured, or raises."""
     os.environ.setdefault(*REPEATABLE_CUBLAS)  # for `resume`, but read at the first matrix product
     bf16 = torch.bfloat16
-    found: dict[str, Any] = {name: partial(closed_form, device, name) for name in _STRATEGIES}
+    found: dict[str, Any] = {"update path": partial(update_path, device)}
+    found |= {name: partial(closed_form, device, name) for name in _STRATEGIES}
     found |= {
         "swap": partial(swap, device, in_place=False),
         "swap in place": partial(swap, device, in_place=True),
@@ -50,6 +52,7 @@ def checks(device: torch.device) -> dict[str, Callable[[], str]]:
         "bf16 weights": partial(closed_form, device, weights=bf16),
         "fp16 weights": partial(closed_form, device, weights=torch.float16),
         "bf16 averages": partial(bfloat16_averages, device),
+        "offload, float64 averages": partial(float64_on_host, device),
         "offload": partial(offload, device, torch.float32),
         "offload, bf16 weights": partial(offload, device, bf16),
         "training in bf16": partial(training, device, "bf16"),
@@ -59,6 +62,14 @@ def checks(device: torch.device) -> dict[str, Callable[[], str]]:
         "update speed, bf16 weights": partial(speed, device, bf16),
     }
     return found | ({"no wait in an update": partial(no_wait, device)} if _is_gpu(device) else {})
+
+
+def update_path(device: torch.device) -> str:
+    if not _is_gpu(device):
+        return "plain foreach calls; the Triton kernel is for CUDA"
+    if obstacle := fused.obstacle_on(device):
+        raise Slow(f"plain foreach calls, because the Triton kernel cannot run: {obstacle}")
+    return "the Triton kernel"
 
 
 def closed_form(
@@ -122,6 +133,17 @@ def offload(device: torch.device, weights: torch.dtype) -> str:
     if device.type == "cpu":
         return "bit for bit; on a CPU there is nothing to offload"
     return "bit for bit"
+
+
+def float64_on_host(device: torch.device) -> str:
+    """MPS has no float64, so each copy between it and such an average casts on the host."""
+    found, expected = (
+        _moved(_model(place), device="cpu", dtype=torch.float64)
+        for place in (device, torch.device("cpu"))
+    )
+    _same(_flat(found.weights()), _flat(expected.weights()), "it differs from the host's")
+    _same(_flat(found.module()), _flat(expected.module()), "its copy differs from the host's")
+    return _within(abs(found.distance() - expected.distance()), 1e-9, "off in distance()")
 
 
 def no_wait(device: torch.device) -> str:

@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 CHUNK = 1 << 20  # elements that stay in a CPU's cache
-DEVICE_CHUNKS = (1 << 22, 1 << 28)  # the smallest and the largest on an accelerator
-_DEVICE_PASSES = 64
+DEVICE_CHUNK = 1 << 24  # an accelerator pays for each call
 
 
 def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def chunk_size(device: torch.device, elements: int = 0) -> int:
-    """An accelerator pays for each call, so its chunks grow with the `elements` to be covered."""
-    least, most = DEVICE_CHUNKS
-    return CHUNK if is_host(device) else min(max(elements // _DEVICE_PASSES, least), most)
+def chunk_size(device: torch.device) -> int:
+    return CHUNK if is_host(device) else DEVICE_CHUNK
+
+
+def rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def in_memory_order(*tensors: Tensor) -> list[Tensor]:

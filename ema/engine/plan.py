@@ -1,8 +1,7 @@
-"""An update's arithmetic, planned once as a list of passes that own their scratch space.
+"""The plain update: torch's own operators, planned once as passes that share their scratch space.
 
-On a CPU a pass is one chunk, which is read from memory once and then from cache by every average.
-On an accelerator a pass is a list of tensors for one `foreach` call: all of them where the types
-match, and else as many as fit the scratch space.
+A pass is one chunk, which a CPU reads from memory once and then from cache for every average.
+Tensors that need neither a cast nor that cache are a single pass, for one `foreach` call.
 """
 
 import random
@@ -10,18 +9,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ema.engine import chunks
+from ema.engine.transfer import copy_
 from ema.torch_private import foreach_copy_, foreach_lerp_
 
 _QUICK_CAT = 1 << 15  # below this many elements, torch.cat on the CPU is a plain memcpy
 _DROPPED = 1 << 16  # bfloat16 is float32 without its low 16 bits
-_ALIGNMENT = 8  # foreach kernels read several elements at once only from aligned addresses
+_LARGEST_NAN = 0x7FFF0000  # noise would carry a larger one, as CUDA makes them, over into -0
 
 Piece = tuple[Tensor, Tensor]  # some live weights, and the stack of their averages
 
@@ -35,14 +34,17 @@ class Place(NamedTuple):
 
 @dataclass
 class _Pass:
-    """Some of the live weights, and the same elements of every average."""
+    """Some of the live weights, and the same elements of every average.
+
+    A pass with scratch space has one source.
+    """
 
     sources: list[Tensor]
     stacks: list[Tensor]
     gathers: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)  # into the source
-    staged: list[Tensor] | None = None  # scratch for the sources on another device or type
-    wide: list[Tensor] | None = None  # float32 scratch, if the averages are bfloat16
-    bits: Tensor | None = None  # all of `wide` as integers, in rows as long as the noise's period
+    staged: Tensor | None = None  # scratch for a source on another device or of another type
+    wide: Tensor | None = None  # float32 scratch, if the averages are bfloat16
+    bits: Tensor | None = None  # `wide` as integers, in rows as long as the noise's period
     broadcasts: bool = False  # whether one call is best for all the averages
 
     @cached_property
@@ -54,9 +56,7 @@ class _Pass:
         """The sources, in the device, type and layout in which the arithmetic is done."""
         for tensors, scratch in self.gathers:
             torch.cat(tensors, out=scratch)
-        if self.staged:
-            foreach_copy_(self.staged, self.sources)
-        return self.staged or self.sources
+        return self.sources if self.staged is None else [copy_(self.staged, self.sources[0])]
 
 
 class Plan:
@@ -68,7 +68,6 @@ class Plan:
         stacks: Mapping[str, Tensor],
         packs: Sequence[tuple[list[str], Tensor]],
     ) -> None:
-        self._elements = sum(stacks[name].numel() for name in live)
         self._scratch: dict[tuple[Place, str], Tensor] = {}
         self._noise: dict[torch.device, Tensor] = {}
         largest = max((flat.shape[1] for _, flat in packs), default=0)
@@ -76,7 +75,7 @@ class Plan:
             self._packed([live[name] for name in names], flat, largest) for names, flat in packs
         ]
         packed = {name for names, _ in packs for name in names}
-        self._passes += self._unpacked(
+        self._passes += _unpacked(
             (tensor, stacks[name])
             for name, tensor in live.items()
             if name not in packed and tensor.numel()
@@ -99,22 +98,21 @@ class Plan:
                     columns[stack.dtype] = stack.new_tensor(rates)[:, None]
                 stack.lerp_(sources[0], columns[stack.dtype])
                 continue
-            offset = draws.randrange(_DROPPED) if draws and part.wide else 0
+            offset = draws.randrange(_DROPPED) if draws and part.wide is not None else 0
             for targets, rate in zip(part.targets, rates, strict=True):
                 if rate == 1:  # unlike lerp, a copy also clears a NaN
                     foreach_copy_(targets, sources)
-                elif rate and part.wide and part.bits is not None:
-                    foreach_copy_(part.wide, targets)
-                    foreach_lerp_(part.wide, sources, rate)
+                elif rate and part.wide is not None and part.bits is not None:
+                    part.wide.copy_(targets[0]).lerp_(sources[0], rate)
                     self._round_at_random(part.bits, offset)
-                    foreach_copy_(targets, part.wide)
+                    targets[0].copy_(part.wide)
                 elif rate:
                     foreach_lerp_(targets, sources, rate)
 
     def _round_at_random(self, bits: Tensor, offset: int) -> None:
         """Round to bfloat16 without bias, so that steps below its resolution still add up."""
         noise = self._noise[bits.device][offset : offset + bits.shape[1]]
-        bits.add_(noise).bitwise_and_(-_DROPPED)
+        bits.clamp_(max=_LARGEST_NAN).add_(noise).bitwise_and_(-_DROPPED)
 
     def _packed(self, tensors: list[Tensor], stack: Tensor, largest: int) -> _Pass:
         place = Place(tensors[0].device, tensors[0].dtype)
@@ -125,38 +123,17 @@ class Plan:
         outputs = scratch.split([sum(map(len, part)) for part in parts])
         return _Pass([scratch], [stack], list(zip(parts, outputs, strict=True)))
 
-    def _unpacked(self, pairs: Iterable[Piece]) -> Iterator[_Pass]:
-        direct: dict[Place, list[Piece]] = defaultdict(list)
-        converted: dict[tuple[Place, Place], list[Piece]] = defaultdict(list)
-        for live, stack in pairs:
-            source, target = Place(live.device, live.dtype), Place(stack.device, stack.dtype)
-            on_host = chunks.is_host(live.device) and chunks.is_host(stack.device)
-            matches = source == target == _working_place(stack)
-            if matches and (len(stack) == 1 if on_host else chunks.is_dense(live)):
-                direct[source].append((live, stack))
-            elif on_host or not chunks.is_dense(live):  # that would slow its whole list down
-                pieces = _pieces(live, stack, chunks.chunk_size(live.device))
-                yield from (_Pass([part], [chunk]) for part, chunk in pieces)
-            else:
-                converted[source, target] += _pieces(live, stack, live.numel())
-        groups = list(direct.values())
-        for places, flat in converted.items():
-            size = max(chunks.chunk_size(place.device, self._elements) for place in places)
-            groups += _filling(flat, size)
-        for group in groups:
-            yield _Pass([source for source, _ in group], [stack for _, stack in group])
-
     def _share_scratch(self) -> None:
         """The largest pass goes first, so that the others find room in its scratch space."""
-        for part in sorted(self._passes, key=lambda part: -_offsets(part.sources)[-1]):
+        for part in sorted(self._passes, key=lambda part: -part.sources[0].numel()):
             source, stack = part.sources[0], part.stacks[0]
-            work, size = _working_place(stack), _offsets(part.sources)[-1]
+            work, size = _working_place(stack), source.numel()
             if (source.device, source.dtype) != work:
-                part.staged = _laid_out(self._room(work, "staged", size), part.sources)
+                part.staged = self._room(work, "staged", size).view(source.shape)
             if stack.dtype != work.dtype:
                 row = min(size, _DROPPED)
-                room = self._room(work, "wide", _rounded_up(size, row))
-                part.wide = _laid_out(room, part.sources)
+                room = self._room(work, "wide", chunks.rounded_up(size, row))
+                part.wide = room[:size].view(source.shape)
                 part.bits = room.view(torch.int32).view(-1, row)
                 if work.device not in self._noise:
                     self._noise[work.device] = _noise_table().to(work.device)
@@ -180,38 +157,24 @@ def spans(sizes: Sequence[int], most: int) -> Iterator[slice]:
     yield slice(start, None)
 
 
-def _pieces(live: Tensor, stack: Tensor, size: int) -> Iterator[Piece]:
-    for source, first in chunks.chunks(size, live, stack[0]):
+def _unpacked(pairs: Iterable[Piece]) -> Iterator[_Pass]:
+    direct: dict[Place, list[Piece]] = defaultdict(list)
+    for live, stack in pairs:
+        place = Place(live.device, live.dtype)
+        matches = place == (stack.device, stack.dtype) == _working_place(stack)
+        # On an accelerator, a tensor with gaps would slow its whole list down.
+        if matches and (len(stack) == 1 if chunks.is_host(live.device) else chunks.is_dense(live)):
+            direct[place].append((live, stack))
+        else:
+            yield from (_Pass([part], [chunk]) for part, chunk in _pieces(live, stack))
+    for group in direct.values():
+        yield _Pass([source for source, _ in group], [stack for _, stack in group])
+
+
+def _pieces(live: Tensor, stack: Tensor) -> Iterator[Piece]:
+    for source, first in chunks.chunks(chunks.chunk_size(live.device), live, stack[0]):
         shape, strides = (len(stack), *first.shape), (stack.stride(0), *first.stride())
         yield source, first.as_strided(shape, strides)
-
-
-def _filling(flat: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
-    """Flat pieces, cut and grouped so that each group fills `size` elements."""
-    group: list[Piece] = []
-    room = size = _rounded_up(size, _ALIGNMENT)
-    for source, stack in flat:
-        while len(source):
-            group.append((source[:room], stack[:, :room]))
-            source, stack = source[room:], stack[:, room:]
-            if not (room := room - _rounded_up(len(group[-1][0]), _ALIGNMENT)):
-                yield group
-                group, room = [], size
-    if group:
-        yield group
-
-
-def _offsets(tensors: Sequence[Tensor]) -> list[int]:
-    return [0, *accumulate(_rounded_up(tensor.numel(), _ALIGNMENT) for tensor in tensors)]
-
-
-def _laid_out(room: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    starts = _offsets(like)
-    return [room[at : at + t.numel()].view(t.shape) for at, t in zip(starts, like, strict=False)]
-
-
-def _rounded_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def _working_place(stack: Tensor) -> Place:

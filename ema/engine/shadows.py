@@ -1,7 +1,7 @@
 """The averaged tensors and where they are kept. Knows nothing of modules.
 
-An update is bound by memory on big tensors and by dispatch on small ones. So `bind` packs the small
-tensors together, and plans the update once.
+`bind` plans the update once. On CUDA it is `fused`. The plain `plan` is bound by dispatch on small
+tensors, so those are packed together for it.
 """
 
 import cmath
@@ -9,14 +9,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ema.engine import chunks, offload, pooling
+from ema.engine import chunks, fused, offload, pooling
 from ema.engine.plan import Place, Plan, spans
+from ema.engine.transfer import copy_
 
 SMALL = 1 << 13  # below this many elements, a copy into a pack costs less than a call
+_ALIGNMENT = 8  # in elements; kernels read 16 bytes at once only from aligned addresses
 
 
 class Shadows:
@@ -51,6 +54,8 @@ class Shadows:
         self._layout: object = None
         self._packs: list[tuple[list[str], Tensor]] = []
         self._plan = Plan({}, {}, [])
+        self._fused: dict[str, Tensor] = {}  # the live tensors that the kernel reads
+        self._launches = fused.Launches([])
         self._offload: offload.Offload | None = None
 
     def bind(self, live: Mapping[str, Tensor], places: Mapping[str, Place]) -> None:
@@ -68,27 +73,35 @@ class Shadows:
         self.live = dict(live)
         self.pools = any(pooling.needs_pooling(place.dtype) for place in places.values())
         with torch.inference_mode(False):
+            if any(offload.suits(tensor.device, places[n].device) for n, tensor in live.items()):
+                self._offload = offload.Offload(live)
+            plain = dict(self._offload.copies if self._offload else live)
+            names = [n for n, tensor in plain.items() if fused.suits(tensor, places[n], self.count)]
+            self._fused = {name: plain.pop(name) for name in names}
             if packs is None:
                 self._lay_out(places)
             else:
                 self._packs = packs
-            if any(offload.suits(tensor.device, places[n].device) for n, tensor in live.items()):
-                self._offload = offload.Offload(live)
-            sources = self._offload.copies if self._offload else live
-            self._plan = Plan(sources, self.stacks, self._packs)
+            self._plan = Plan(plain, self.stacks, self._packs)
+            self._launches = fused.Launches((t, self.stacks[n]) for n, t in self._fused.items())
         self._layout = layout
 
     def update(self, rates: Sequence[float], seed: int) -> None:
         """`average += rate * (live - average)`, with one rate for each average."""
         self.wait()
         if self._offload:
-            self._pending = self._offload.start(partial(self._plan.run, rates, seed))
+            self._pending = self._offload.start(partial(self._blend, rates, seed))
         else:
-            self._plan.run(rates, seed)
+            self._blend(rates, seed)
+
+    def _blend(self, rates: Sequence[float], seed: int) -> None:
+        self._launches.run(rates, seed)
+        self._plan.run(rates, seed)
 
     def non_finite(self) -> list[str]:
         """The names of live tensors that hold a NaN or an infinity."""
-        parts = map(_summable, self.live.values()) if self._offload else self._plan.read()
+        planned = chain(self._fused.values(), self._plan.read())
+        parts = map(_summable, self.live.values()) if self._offload else planned
         sums = [part.sum() for part in parts]
         if not sums or torch.stack([s.to(sums[0].device) for s in sums]).isfinite().all():
             return []
@@ -99,12 +112,13 @@ class Shadows:
         small = defaultdict(list)
         for name, live in self.live.items():
             place, stack = places[name], self.stacks.get(name)
-            if 0 < live.numel() < SMALL and chunks.is_dense(live):
+            if 0 < live.numel() < SMALL and chunks.is_dense(live) and name not in self._fused:
                 small[live.device, live.dtype, place].append(name)
             elif (
                 stack is None
                 or (stack.device, stack.dtype) != place
                 or stack.stride()[1:] != live.stride()
+                or (self.count > 1 and stack.stride(0) % _ALIGNMENT)
             ):
                 self._allocate([name], place)
         for (_, _, place), names in small.items():
@@ -115,12 +129,13 @@ class Shadows:
     def _allocate(self, names: list[str], place: Place) -> Tensor:
         """Move these stacks into one new buffer, each laid out like its live tensor."""
         sizes = [self.live[name].numel() for name in names]
-        flat = torch.empty(self.count, sum(sizes), device=place.device, dtype=place.dtype)
+        row = chunks.rounded_up(sum(sizes), _ALIGNMENT)
+        flat = torch.empty(self.count, row, device=place.device, dtype=place.dtype)[:, : sum(sizes)]
         for name, part in zip(names, flat.split(sizes, dim=1), strict=True):
             live = self.live[name]
             strides = torch.empty_like(live, device="meta").stride()
-            stack = part.as_strided((self.count, *live.shape), (sum(sizes), *strides))
-            self.stacks[name] = stack.copy_(self.stacks.get(name, live))
+            stack = part.as_strided((self.count, *live.shape), (row, *strides))
+            self.stacks[name] = copy_(stack, self.stacks.get(name, live))
         return flat
 
 

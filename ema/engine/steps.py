@@ -28,6 +28,15 @@ def _steps(value: Any) -> bool:
     return isinstance(value, Optimizer) or (hasattr(value, "step") and hasattr(value, "optimizer"))
 
 
+def refuse_graph_capture() -> None:
+    """A replay runs no Python, so the step and the decays would stay as they were at capture."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "an average cannot be updated inside a CUDA graph; "
+            "use StateDictEMA, and call its update() after each replay"
+        )
+
+
 def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], None]:
     """Run `action` once after each step that changes the weights, until the result is called."""
     inner, undo = innermost(optimizer), ExitStack()
@@ -36,6 +45,7 @@ def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], 
 
     @torch.compiler.disable
     def hook(stepped: Optimizer, *_: Any) -> None:
+        refuse_graph_capture()
         if torch_private.is_real_step(stepped, inner):
             action()
 

@@ -13,6 +13,7 @@ from ema.checks import some
 from ema.engine.caches import changing_weights
 from ema.engine.chunks import chunk_size, chunks
 from ema.engine.entries import Entry, has_memory
+from ema.engine.transfer import write
 from ema.sharding import local
 
 
@@ -149,17 +150,6 @@ class Swap:
 
 def memory_of(tensors: Iterable[Tensor]) -> set[int]:
     return {local(t).data_ptr() for t in tensors if has_memory(t)} - {0}
-
-
-def write(live: Tensor, value: Tensor) -> None:
-    """`live.copy_(value)`, also for an expanded tensor or one made in inference mode."""
-    if live.layout != torch.strided:
-        return
-    for dim in range(live.dim()):
-        if live.stride(dim) == 0 and live.size(dim) > 1:
-            live, value = live.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
-    with torch.inference_mode():
-        live.copy_(value)
 
 
 def _exchange(live: Tensor, value: Tensor) -> None:

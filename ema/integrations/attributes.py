@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ema.engine.entries import has_memory
-from ema.engine.swap import write
+from ema.engine.transfer import write
 from ema.sharding import is_sharded
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ema.average import Average
 from ema.engine.caches import changing_weights
-from ema.engine.swap import write
+from ema.engine.transfer import converted, write
 from ema.sharding import local
 
 
@@ -31,4 +31,4 @@ class DisplacedWeights:
 
 
 def _holds(live: Tensor, value: Tensor) -> bool:
-    return live.equal(value.to(live))
+    return live.equal(converted(value, live.device, live.dtype))

@@ -18,7 +18,7 @@ from ema.average import Average
 from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import plain_state
-from ema.engine.swap import write
+from ema.engine.transfer import write
 from ema.posthoc import candidates, search, snapshots
 from ema.posthoc.recorder import Recorder
 from ema.posthoc.snapshots import BEST, FROZEN, INITIAL, RAW, RECORDED, Snapshot

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ema import torch_private
 from ema.engine.entries import has_memory
-from ema.engine.swap import write
+from ema.engine.transfer import write
 
 _DATA: Any = vars(Tensor.__base__)["data"]
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")

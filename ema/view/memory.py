@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ema.engine.entries import Entry, has_memory, identity
 from ema.engine.live import ModelLive
+from ema.engine.transfer import converted, copy_
 from ema.torch_private import foreach_copy_, shift_versions
 from ema.view.guards import CopyOnWrite
 from ema.view.overlay import same_values
@@ -52,8 +53,8 @@ class Memory:
         if self._values is None or self._shares_base or not same_values(values, self._values):
             self._values, self._shares_base = values, False
             self.borrowed = {name: self._usable(name, values.get(name)) for name in self.raw}
-            converted = self._converted.keys() & values.keys()
-            self._conversions = _by_type((self._converted[n], values[n]) for n in converted)
+            names = self._converted.keys() & values.keys()
+            self._conversions = _by_type((self._converted[n], values[n]) for n in names)
             self._make_stand_ins(values)
         _copy(self._conversions)
         torch.autograd.graph.increment_version(list(self.parameters.values()))
@@ -91,7 +92,7 @@ class Memory:
             return value
         if name not in self._converted:
             # A half-precision base under LoRA has a float32 average, which equals it.
-            if self._entries[name].frozen and torch.equal(value.to(raw), raw):
+            if self._entries[name].frozen and raw.equal(converted(value, raw.device, raw.dtype)):
                 self._shares_base = True
                 return raw
             self._converted[name] = torch.empty_like(raw)
@@ -116,4 +117,8 @@ def _by_type(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Copies]:
 
 def _copy(groups: list[Copies]) -> None:
     for targets, sources in groups:
-        foreach_copy_(targets, sources)
+        if targets[0].device == sources[0].device:
+            foreach_copy_(targets, sources)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                copy_(target, source)

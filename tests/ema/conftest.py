@@ -68,5 +68,5 @@ def take_path(monkeypatch, path):
         monkeypatch.setattr(offload, "suits", lambda *_: True)
     monkeypatch.setattr(shadows, "SMALL", 6)
     monkeypatch.setattr(chunks, "CHUNK", 16)
-    monkeypatch.setattr(chunks, "DEVICE_CHUNKS", (24, 512))
+    monkeypatch.setattr(chunks, "DEVICE_CHUNK", 24)
     monkeypatch.setattr(plan, "_QUICK_CAT", 8)

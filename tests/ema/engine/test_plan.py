@@ -1,4 +1,4 @@
-"""The plan for an accelerator, with its arithmetic on the CPU and its counts on the meta device."""
+"""The plain path on an accelerator: its arithmetic on the CPU, its counts on the meta device."""
 
 import pytest
 import torch
@@ -12,24 +12,20 @@ from tests.helpers import assert_same
 F32, BF16 = torch.float32, torch.bfloat16
 
 
-@pytest.mark.parametrize("count", [1, 4])
-@pytest.mark.parametrize("averages", [F32, BF16])
-@pytest.mark.parametrize("weights", [F32, BF16])
-def test_seven_billion_parameters_take_few_calls_and_little_scratch(weights, averages, count):
-    found, least, scratch = counts.update(weights, averages, count)
-    assert found.calls < (10 if weights == averages == F32 else 600)
+@pytest.mark.parametrize(("weights", "averages"), [(BF16, F32), (BF16, BF16)])
+def test_seven_billion_parameters_take_no_wait_and_little_scratch(weights, averages):
+    found, _, scratch = counts.update(weights, averages, 1, kernel=False)
     assert found.waits == found.allocated == 0
-    assert scratch < 2**31 + 2**23
-    assert found.bytes >= least
+    assert scratch < 2**27 + 2**23
 
 
-def test_one_float32_average_moves_the_least_that_it_can():
-    found, least, _ = counts.update(F32, F32, 1)
-    assert found.bytes == pytest.approx(least, rel=1e-3)
+def test_one_float32_average_moves_the_least_that_it_can_in_a_few_calls():
+    found, least, _ = counts.update(F32, F32, 1, kernel=False)
+    assert found.calls < 10 and found.bytes == pytest.approx(least, rel=1e-3)
 
 
 def awkward(dtype):
-    """Beyond the accelerator's real block: cut between passes, unaligned, permuted and strided."""
+    """Cut into chunks on a CPU, unaligned, permuted and strided."""
     torch.manual_seed(0)
     tensors = [torch.randn(size) for size in (5_000_003, 9001, 17, 3_000_001, 400_000)]
     tensors.append(torch.randn(33, 31, 3, 3).to(memory_format=torch.channels_last))
@@ -63,3 +59,10 @@ def test_it_rounds_to_bfloat16_without_bias(monkeypatch, dtype):
             error = value.float() - expected[name]
             assert value.dtype == BF16 and error.abs().max() < 0.1
             assert error.mean().abs() < 0.02 / len(error.flatten()) ** 0.5 + 1e-5
+
+
+def test_cudas_nan_is_not_rounded_to_zero():
+    average = ema.StateDictEMA([weight := torch.ones(64)], 0.5, dtype=BF16)
+    weight.view(torch.int32).fill_(0x7FFFFFFF)
+    average.update()
+    assert average.weights()[0].isnan().all()
