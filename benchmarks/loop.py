@@ -138,7 +138,7 @@ def main() -> None:
     print_header(
         "default task", "steps per second", "over by hand", "over by hand with fused AdamW"
     )
-    for settings in ([], ["+optimizer.fused=true"]):
+    for settings in ([], ["+optimizer.fused=false"]):
         rounds = [in_turns(*settings) for _ in range(3)]
         speed = statistics.median(STEPS / own for own, _, _ in rounds)
         ratios = (statistics.median(each[n] / each[0] for each in rounds) for n in (1, 2))

@@ -20,7 +20,7 @@ from ema.files import atomic_write
 from trainer import console
 from trainer.errors import UserError
 from trainer.parallel import ranks
-from trainer.store import pickles
+from trainer.store import pickles, writer
 from trainer.store.metrics import figures
 from trainer.store.run import Run
 from trainer.torch_private import copy_module_versions, pytree
@@ -47,8 +47,7 @@ class Checkpoints:
             ranks.on_main(lambda: _begin(partial, skeleton))
             ranks.on_all(lambda: save_file(own, partial / f"rank-{ranks.RANK}.pt"))
             with _quiet_dcp():
-                planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-                dcp.save(tensors, checkpoint_id=partial, planner=planner, **_among_ranks())
+                writer.save(tensors, partial, **_among_ranks())
             names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))
             manifest["files"] = _checksums(partial, names, all_ranks=True)
             ranks.on_main(lambda: self._publish(partial, manifest, keep))

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ema.sharding import local
 from tasks import Task
 from trainer.config import schema
 from trainer.config.instantiate import instantiate, locate, parameter_names
@@ -35,6 +37,8 @@ class Phase:
     """Inside it, gradients stay on their rank."""
     optimizer: Any
     lr_schedule: Any
+    chooses_fused: bool = False
+    """Whether the optimizer's settings say if it is fused."""
     called: bool = False
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
@@ -65,10 +69,13 @@ class Phase:
         index = {name: index for index, name in enumerate(self._names(model))}
         slots = {index[name]: slots for name, slots in saved["optimizer"]["state"].items()}
         with_averages = {} if averages is None else {"ema": averages}
-        # Whether it is fused goes with the device, which may have changed.
+        # The device may have changed to one that cannot fuse. A run that was not fused stays so
+        # unless the settings ask for it, because the fused kernel rounds differently.
         fused = {n: group.get("fused") for n, group in enumerate(self.optimizer.param_groups)}
         groups = [
-            group | {"fused": fused.get(n)} if "fused" in group else group
+            group | {"fused": fused.get(n)}
+            if "fused" in group and (group["fused"] or self.chooses_fused)
+            else group
             for n, group in enumerate(saved["optimizer"]["param_groups"])
         ]
         self.optimizer.load_state_dict({"state": slots, "param_groups": groups} | with_averages)
@@ -118,10 +125,12 @@ def build_phases(
         optimizer = _build_optimizer(
             f"{prefix}optimizer", target, model, part, groups, may_take_model
         )
+        chooses_fused = "fused" in target
         target = _laid_over(shared.lr_schedule, own.lr_schedule)
         lr_schedule = _build_lr_schedule(f"{prefix}lr_schedule", target, optimizer, direction)
         clip = own.clip or shared.clip
-        phases.append(Phase(name, own.steps, clip, forward, without_sync, optimizer, lr_schedule))
+        built = forward, without_sync, optimizer, lr_schedule
+        phases.append(Phase(name, own.steps, clip, *built, chooses_fused))
         if phases[-1].has_evaluation_weights:
             optimizer.train()
     return phases
@@ -178,7 +187,7 @@ def _build_optimizer(
 
 
 def _can_fuse(key: str, settings: dict[str, Any], part: nn.Module) -> bool:
-    """torch's Adam and AdamW on a GPU, unless the settings choose how they are to be run."""
+    """torch's Adam and AdamW, unless the settings choose how they are to be run."""
     plain = locate(f"{key}._target_", settings["_target_"]) in (torch.optim.Adam, torch.optim.AdamW)
     chosen = settings.keys() & {"fused", "foreach", "differentiable", "capturable"}
     trained = (parameter for parameter in part.parameters() if parameter.requires_grad)
@@ -186,7 +195,13 @@ def _can_fuse(key: str, settings: dict[str, Any], part: nn.Module) -> bool:
 
 
 def _suits_fused(parameter: nn.Parameter) -> bool:
-    return parameter.device.type == "cuda" and parameter.is_floating_point()
+    usual = parameter.device.type in ("cpu", "cuda") and parameter.is_floating_point()
+    return usual and (is_lazy(parameter) or _is_dense(local(parameter)))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """The fused kernel walks straight through memory, so it takes no tensor with gaps."""
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 def _build_lr_schedule(key: str, settings: dict[str, Any], optimizer: Any, direction: str) -> Any:

@@ -60,9 +60,9 @@ def test_the_guard_follows_buffers_that_change():
 
 @pytest.mark.parametrize(
     ("device", "chosen", "fused"),
-    [("cuda", {}, True), ("cuda", {"foreach": True}, None), ("cpu", {}, None)],
+    [("cuda", {}, True), ("cuda", {"foreach": True}, None), ("cpu", {}, True), ("meta", {}, None)],
 )
-def test_adamw_is_fused_on_a_gpu(device, chosen, fused):
+def test_adamw_is_fused_where_it_can_be(device, chosen, fused):
     with FakeTensorMode():
         model = nn.ParameterList([nn.Parameter(torch.empty(2, device=device))])
     shared = Phase(
@@ -74,20 +74,42 @@ def test_adamw_is_fused_on_a_gpu(device, chosen, fused):
     assert phase.optimizer.defaults["fused"] is fused
 
 
-def test_a_run_that_was_fused_on_a_gpu_may_move_off_it(cli):
-    run = cli.train("run", "model=mlp train.steps=2 +optimizer.fused=true")
-    del (config := run.config()).optimizer["fused"]  # a GPU needs no such setting
-    run.save_config(config)
-    assert state(run)["optimizer"]["param_groups"][0]["fused"]
+def test_weights_with_gaps_are_not_fused():
+    assert not optimizers._suits_fused(nn.Parameter(torch.ones(4, 4)[:, ::2]))
+    assert optimizers._suits_fused(nn.Parameter(torch.ones(4, 4).t()))
+
+
+def is_fused(run):
+    return state(run)["optimizer"]["param_groups"][0]["fused"]
+
+
+def test_a_fused_run_may_move_to_a_device_that_cannot_fuse(cli, monkeypatch):
+    assert is_fused(run := cli.train("run", "model=mlp train.steps=2"))
+    monkeypatch.setattr(optimizers, "_suits_fused", lambda _: False)
     cli("resume run train.steps=4")
-    assert not state(run)["optimizer"]["param_groups"][0]["fused"]
+    assert not is_fused(run)
 
 
-def test_a_group_stays_fused_on_resume(cli):
-    groups = "model=mlp 'train.groups=[{match: \"*.bias\", fused: true}]'"
+def test_a_run_that_was_not_fused_resumes_exactly(cli, monkeypatch):
+    with monkeypatch.context() as before:
+        before.setattr(optimizers, "_suits_fused", lambda _: False)
+        whole, resumed = (
+            cli.train("whole", "model=mlp"),
+            cli.train("resumed", "model=mlp train.steps=10"),
+        )
+    cli("resume resumed train.steps=30")
+    assert not is_fused(resumed)
+    assert_same(state(resumed)["model"], state(whole)["model"])
+
+
+def test_a_group_keeps_its_choice_on_resume(cli):
+    groups = "model=mlp 'train.groups=[{match: \"*.bias\", fused: false}]'"
     whole, resumed = cli.train("whole", groups), cli.train("resumed", f"{groups} train.steps=10")
     cli("resume resumed train.steps=30")
-    assert {group["fused"] for group in state(resumed)["optimizer"]["param_groups"]} == {True, None}
+    assert {group["fused"] for group in state(resumed)["optimizer"]["param_groups"]} == {
+        True,
+        False,
+    }
     assert_same(state(resumed)["model"], state(whole)["model"])
 
 
