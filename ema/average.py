@@ -7,31 +7,30 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ema import pickles, schedules, sharding, state
+from ema import pickles, schedules, state
 from ema.checks import check_decay, some
 from ema.engine import pooling
-from ema.engine.caches import changing_weights
 from ema.engine.copying import frozen_copy
 from ema.engine.entries import Entry, identity
-from ema.engine.export import pair_up
+from ema.engine.export import pair_up, part_for
 from ema.engine.interrupts import Protected, uninterrupted
-from ema.engine.live import Live
+from ema.engine.live import Live, ModelLive
 from ema.engine.naming import plain_state
 from ema.engine.shadows import non_finite
 from ema.engine.status import Holding, Status
 from ema.engine.steps import refuse_graph_capture
 from ema.engine.swap import Swap, memory_of
 from ema.engine.tracking import Tracker
-from ema.engine.transfer import converted, write
+from ema.engine.transfer import converted
 from ema.settings import Settings
-from ema.view import View, overlay
+from ema.view import View, overlay, shards
 from ema.view.memory import Memory
 from ema.view.state import Request, ViewState
 
@@ -246,7 +245,7 @@ class Average(ABC):
     def _swapped(self, name: str | None, in_place: bool) -> Iterator[None]:
         # The lock is held at the start and at the end, so that a thread can save in between.
         with self._state_lock, ExitStack() as undo:
-            swap = Swap(self._tracker.live.model, self._entries(), self._values(name), in_place)
+            swap = Swap(self._tracker.live, self._entries(), self._values(name), in_place)
             if in_place:
                 self._tracker.revision += 1
             swap.start(undo)
@@ -283,7 +282,8 @@ class Average(ABC):
         """Return a copy of an average, in the averages' precision.
 
         What is not averaged comes from the live model. Frozen parameters that are not averaged,
-        such as the base of a LoRA model, are shared with it and not copied.
+        such as the base of a LoRA model, are shared with it and not copied. Under DeepSpeed every
+        rank must call this, and gets the whole weights on its host.
 
         Args:
             name: the average to copy.
@@ -297,7 +297,7 @@ class Average(ABC):
             alone = {key: value.clone() for key, value in self._values(name).items()}
             return alone if self._status.removed else live.assemble(alone)
         entries, values = self._entries(), self._values(name)
-        tensors = {key: self._copy(entry, values.get(key)) for key, entry in entries.items()}
+        tensors = {key: entry.exported(values.get(key)) for key, entry in entries.items()}
         aliases = self._tracker.aliases
         if live.model is None:
             return live.assemble({key: tensors[aliases.get(key, key)] for key in live.entries()})
@@ -349,9 +349,9 @@ class Average(ABC):
         for key, value in self._values(name).items():
             if not (entry := entries[key]).buffer:
                 wide = torch.promote_types(value.dtype, torch.float32)
-                live = converted(sharding.local(entry.tensor), value.device, wide)
-                gap += _square_sum(entry.tensor, value - live)
-                size += _square_sum(entry.tensor, live)
+                live = converted(entry.local, value.device, wide)
+                gap += entry.square_sum(value - live)
+                size += entry.square_sum(live)
         return math.sqrt(gap / size) if size else math.sqrt(gap)
 
     @_atomic
@@ -371,34 +371,37 @@ class Average(ABC):
         tracker = self._tracker
         entries = {} if self._without_model and target is not None else self._entries()
         values = self._values(name)
-        with changing_weights(tracker.live.model):  # what is not averaged is read from it
+        with tracker.live.changing():  # what is not averaged is read from it
             self._overwrite_with(target, entries, values)
 
     def _overwrite_with(
         self, target: Any, entries: dict[str, Entry], values: dict[str, Tensor]
     ) -> None:
-        tracker = self._tracker
-        if target is None:
-            pairs = [(sharding.local(entries[key].tensor), value) for key, value in values.items()]
+        tracker, live = self._tracker, self._tracker.live
+        # An engine's module alone does not lead to its master weights.
+        own = target is None or (live.engine is not None and target is live.model)
+        if own:
+            pairs = [(entries[key], value) for key, value in values.items()]
         else:
-            pairs = pair_up(target, entries, values, tracker.aliases, tracker.live.model)
+            pairs = pair_up(target, entries, values, tracker.aliases, live.model)
         destinations = [destination for destination, _ in pairs]
         if Swap.touching(destinations):
             raise RuntimeError("copy_to() while an average is applied; leave applied() first")
-        with changing_weights(target if isinstance(target, nn.Module) else None):
+        is_module = not own and isinstance(target, nn.Module)
+        with ModelLive(target).changing() if is_module else nullcontext():
             for destination, value in pairs:
-                write(destination, value)
-        live = memory_of(tracker.shadows.live.values())
-        self._status.copied |= not memory_of(destinations).isdisjoint(live)
+                destination.write(value if own else part_for(destination, value))
+        followed = memory_of(map(Entry, tracker.shadows.live.values()))
+        self._status.copied |= not memory_of(destinations).isdisjoint(followed)
 
     @_atomic
     def store(self) -> None:
         """Keep the live weights for `restore()`. `applied()` does the same more safely."""
         self._require_raw("store()")
         entries, tracker = self._entries(), self._tracker
-        with changing_weights(tracker.live.model):
+        with tracker.live.changing():
             self._status.stored = {
-                key: sharding.local(entry.tensor).to(tracker.place(entry).device, copy=True)
+                key: entry.local.to(tracker.place(entry).device, copy=True)
                 for key, entry in entries.items()
                 if entry.buffer or key in tracker.shadows.stacks
             }
@@ -415,9 +418,9 @@ class Average(ABC):
             raise RuntimeError("restore() has nothing to put back; call store() first")
         self._require_raw("restore()", restoring=True)
         entries = self._entries()
-        with changing_weights(self._tracker.live.model):
+        with self._tracker.live.changing():
             for key, value in self._status.stored.items():
-                write(sharding.local(entries[key].tensor), value)
+                entries[key].write(value)
         self._status.stored, self._status.copied = None, False
 
     def module(self, name: str | None = None) -> nn.Module:
@@ -432,7 +435,11 @@ class Average(ABC):
         Raises:
             RuntimeError: if the average was built without a module, or the module is sharded.
         """
-        model, _ = self._whole_model("module()")
+        model, _ = self._model_for("module()")
+        if self._tracker.live.sharded:
+            raise RuntimeError(
+                "module() cannot be used on a sharded model; use view(), applied() or weights()"
+            )
         copied = frozen_copy(model)
         self.copy_to(copied, name)
         return copied
@@ -442,6 +449,7 @@ class Average(ABC):
 
         It runs in eval mode and without gradients, and passes on the model's methods and
         submodules. It reads the average's own memory where it can, and never changes the model.
+        On a sharded model every rank must make the same calls.
 
         Args:
             name: the average to compute with.
@@ -450,7 +458,7 @@ class Average(ABC):
             A read-only module, such as a teacher or a target network.
 
         Raises:
-            RuntimeError: if the average was built without a module, or the module is sharded.
+            RuntimeError: if the average was built without a module.
 
         Example:
             >>> import torch, ema
@@ -464,8 +472,7 @@ class Average(ABC):
             tensor([0.2500])
         """
         self._index(name)
-        if not self._tracker.views:  # else this was checked, and may be called at every step
-            self._whole_model("view()")
+        self._viewed_model()
         return View(self, name)
 
     @contextmanager
@@ -476,8 +483,11 @@ class Average(ABC):
             live = tracker.live
             tracker.shadows.wait()
             with torch.inference_mode(False), torch.no_grad():
+                if live.sharded:
+                    shards.prepare(self._viewed_model())
                 if live.changed() or view.generation != live.generation:
-                    view.memory, view.revision = Memory(*self._whole_model("view()")), None
+                    model, entries = self._model_for("view()")
+                    view.memory, view.revision = Memory(model, live, entries), None
                     view.averages = self._averages(name)
                     # A cast inside applied() is undone without a new generation.
                     view.generation = None if live.changed() else live.generation
@@ -495,17 +505,12 @@ class Average(ABC):
 
     def _viewed_model(self) -> nn.Module:
         model = self._tracker.live.model
-        return self._whole_model("view()")[0] if model is None else model
+        return self._model_for("view()")[0] if model is None else model
 
-    def _whole_model(self, action: str) -> tuple[nn.Module, dict[str, Entry]]:
+    def _model_for(self, action: str) -> tuple[nn.Module, dict[str, Entry]]:
         if self._tracker.live.model is None and not self._tracker.live.freed:
             raise RuntimeError(f"{action} needs the model; create the average from it")
         entries = self._entries()
-        if any(sharding.is_sharded(entry.tensor) for entry in entries.values()):
-            raise RuntimeError(
-                f"{action} cannot be used on a sharded model (FSDP2 or tensor parallelism); "
-                "use applied() or weights()"
-            )
         return cast(nn.Module, self._tracker.live.model), entries
 
     @_atomic
@@ -602,12 +607,6 @@ class Average(ABC):
         for swap in self._status.swaps:
             swap.back_up_raw()
 
-    @staticmethod
-    def _copy(entry: Entry, value: Tensor | None) -> Tensor:
-        if value is not None:
-            return sharding.as_shard_of(entry.tensor, value.clone())
-        return entry.tensor.detach() if entry.frozen else entry.tensor.detach().clone()
-
     def _blend(self, rates: list[float], seed: int) -> None:
         shadows = self._tracker.shadows
         if self._tracker.settings.check_finite and (names := shadows.non_finite()):
@@ -644,8 +643,3 @@ class Average(ABC):
 
     def _default_decay(self) -> schedules.Schedule:
         return schedules.DEFAULT_DECAY
-
-
-def _square_sum(reference: Tensor, shard: Tensor) -> float:
-    norm = torch.linalg.vector_norm(sharding.as_shard_of(reference, shard))
-    return float(sharding.whole(norm)) ** 2

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ema import sharding
-
 T = TypeVar("T")
 
 
@@ -43,11 +41,10 @@ def on_first(action: Callable[[], T]) -> T:
     return outcome
 
 
-def from_first(value: Tensor | None, like: Any) -> Tensor:
-    """This rank's part of a whole tensor that only the first rank has."""
-    if count() > 1:
-        device = like.device_mesh.device_type if sharding.is_sharded(like) else like.device
-        sent = torch.empty(like.shape, dtype=like.dtype, device=device)
-        dist.broadcast(sent if value is None else sent.copy_(value), src=0)
-        value = sent
-    return sharding.shard_for(like, value)
+def from_first(value: Tensor | None, like: Tensor, device: Any) -> Any:
+    """A whole tensor that only the first rank has. It is sent through `device`."""
+    if count() == 1:
+        return value
+    sent = torch.empty(like.shape, dtype=like.dtype, device=device)
+    dist.broadcast(sent if value is None else sent.copy_(value), src=0)
+    return sent

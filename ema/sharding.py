@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema import torch_private
+from ema import deepspeed_private, fragments, torch_private
+from ema.fragments import Fragment
 
 
 def is_sharded(tensor: object) -> bool:
@@ -21,6 +22,8 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Any:
     """The full tensor. For a sharded one every rank must call this."""
+    if isinstance(tensor, Fragment):
+        return tensor.whole()
     if not is_sharded(tensor):
         return tensor
     if tensor.device.type != (kind := tensor.device_mesh.device_type):
@@ -44,6 +47,10 @@ def as_shard_of(reference: Any, shard: Tensor) -> Tensor:
 
 def shard_for(reference: Any, value: Any) -> Tensor:
     """The part of `value`, whole or sharded, that this rank holds of `reference`."""
+    if isinstance(value, Fragment):
+        if len(value.values) != value.shape.numel():
+            raise ValueError(fragments.ONE_RANKS)
+        value = value.values.view(value.shape)
     if not is_sharded(reference):
         return whole(value).detach()
     if is_sharded(value) and _position(value) != _position(reference):
@@ -65,31 +72,45 @@ def _position(tensor: Any) -> tuple[Any, ...]:
 
 
 def whole_on_host(state: Any, keep: bool) -> Any:
-    """Every rank must call this. Those that do not `keep` the tensors only help to gather them."""
+    """Every rank must call this. Those that do not `keep` the tensors only help to gather them.
 
-    def gathered(tensor: Tensor) -> Tensor | None:
-        tensor = whole(tensor)
-        return tensor.cpu() if keep else None
+    They are left with their own fragments, since under ZeRO-3 each rank saves and loads a file.
+    """
 
-    return torch_private.pytree.tree_map_only(is_sharded, gathered, state)
+    def gathered(value: Any) -> Any:
+        if not is_sharded(value) and not fragments.is_encoded(value):
+            return value
+        tensor = whole(fragments.decoded(value))
+        return tensor.cpu() if keep else None if is_sharded(value) else value
+
+    return torch_private.pytree.tree_map(gathered, state, is_leaf=fragments.is_encoded)
+
+
+def is_unit(module: nn.Module) -> bool:
+    """Whether FSDP2 gathers weights when this module is called."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def units(model: nn.Module) -> list[Any]:
+    """Outer ones come first."""
+    return list(filter(is_unit, model.modules())) if "torch.distributed.fsdp" in sys.modules else []
 
 
 def reshard(model: nn.Module) -> None:
     """FSDP2 keeps gathered weights after a forward pass, and would go on using them."""
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
+    for unit in units(model):
+        unit.reshard()
 
 
 def refuse_unsupported(name: str, tensor: Tensor) -> None:
-    if hasattr(tensor, "ds_id"):
-        scheme = "DeepSpeed ZeRO-3"
-    elif torch_private.is_fsdp1(tensor):
-        scheme = "FSDP1 (FullyShardedDataParallel)"
-    else:
-        return
-    raise ValueError(
-        f"{name} is sharded by {scheme}, which cannot be averaged; "
-        "shard with FSDP2 (torch.distributed.fsdp.fully_shard)"
-    )
+    if deepspeed_private.is_partitioned(tensor):
+        raise ValueError(
+            f"{name} is sharded by DeepSpeed ZeRO-3; create the average from the engine that "
+            "deepspeed.initialize returns, as in ema.OptimizerEMA(optimizer, engine)"
+        )
+    if torch_private.is_fsdp1(tensor):
+        raise ValueError(
+            f"{name} is sharded by FSDP1 (FullyShardedDataParallel), which cannot be averaged; "
+            "shard with FSDP2 (torch.distributed.fsdp.fully_shard)"
+        )

@@ -1,4 +1,4 @@
-"""An average's saved state, version 1. docs/formats.md describes it."""
+"""An average's saved state: version 1, or 2 under DeepSpeed. docs/formats.md describes it."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,13 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ema import schedules, sharding
+from ema import schedules
 from ema.checkpoints import fitting, layouts
 from ema.checks import check_count, some
 from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
 from ema.engine.transfer import converted
+from ema.engine.zero import ZeroEntry
+from ema.fragments import Fragment, decoded
 from ema.schedules import Schedule
 from ema.settings import Settings
 
@@ -50,19 +52,23 @@ def save(
 ) -> dict[str, Any]:
     """`raw` has, by `id`, the true values of buffers that are swapped out."""
 
-    def keep(name: str, value: Tensor) -> Tensor:
-        reference = entries[name].tensor if entries else None
-        return sharding.as_shard_of(reference, value).to("cpu", copy=True)
+    def keep(name: str, value: Tensor) -> Any:
+        on_host = value.to("cpu", copy=True)
+        shard = entries[name].as_shard(on_host) if entries else on_host
+        return shard.encode() if isinstance(shard, Fragment) else shard
 
     stacks = tracker.shadows.stacks
     copied = {
-        name: raw.get(id(entry.tensor), sharding.local(entry.tensor))
+        name: raw.get(id(entry.tensor), entry.local)
         for name, entry in entries.items()
         if tracker.settings.buffers
         and name not in stacks
         and (entry.buffer or not entry.averageable)
     }
-    return encode(tracker, progress, stacks, copied | progress.loaded, keep)
+    saved = encode(tracker, progress, stacks, copied | progress.loaded, keep)
+    if any(isinstance(entry, ZeroEntry) for entry in entries.values()):
+        saved["version"] = layouts.WITH_FRAGMENTS
+    return saved
 
 
 def encode(
@@ -70,7 +76,7 @@ def encode(
     progress: Progress,
     stacks: Mapping[str, Tensor],
     copied: Mapping[str, Tensor],
-    keep: Callable[[str, Tensor], Tensor],
+    keep: Callable[[str, Tensor], Any],
 ) -> dict[str, Any]:
     """The state's layout. `keep` makes the copy of each tensor that goes into it."""
     return {
@@ -116,9 +122,10 @@ def prepare(
 
     def fitted(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         named = {own_names.get(name, name): value for name, value in tensors.items()}
-        named = {tracker.aliases.get(name, name): value for name, value in named.items()}
-        fitting.check_fit(named, {name: entry.tensor for name, entry in entries.items()})
-        return {name: sharding.shard_for(entries[name].tensor, v) for name, v in named.items()}
+        named = {tracker.aliases.get(name, name): decoded(value) for name, value in named.items()}
+        wholes = {n: v.like if isinstance(v, Fragment) else v for n, v in named.items()}
+        fitting.check_fit(wholes, {name: entry.like for name, entry in entries.items()})
+        return {name: entries[name].part_of(value) for name, value in named.items()}
 
     averages, copied = (
         [fitted(saved["averages"][n]) for n in restored.schedules],
@@ -266,7 +273,8 @@ def _from_foreign(
             stacklevel=7,
         )
     stacks = tracker.shadows.stacks
-    average = {name: weights.get(name, entries[name].tensor) for name in stacks}
+    live = {name: entries[name].as_shard(entries[name].local) for name in stacks}
+    average = {name: weights.get(name, live[name]) for name in stacks}
     unaveraged = [name for name in entries if name in tracker.buffers and name not in stacks]
     copied = {name: weights.get(name, entries[name].tensor) for name in unaveraged}
     ours: dict[str, Any] = {

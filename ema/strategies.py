@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from ema.checkpoints import packed
 from ema.engine.entries import Entry
 from ema.engine.live import ListLive, Live, ModelLive, OptimizerLive, TreeLive
 from ema.engine.optimizer_state import StateHooks
-from ema.engine.steps import after_real_step, innermost
+from ema.engine.steps import after_real_step, around, innermost, stepper
 from ema.registry import register
 from ema.schedules import DEFAULT_DECAY, Constant, Decays, Schedule
 
@@ -160,6 +161,7 @@ class OptimizerEMA(Average):
     Args:
         optimizer: the optimizer to follow, or a wrapper of it such as Accelerate's.
         model: its module, which gives the parameters their names and is needed for `module()`.
+            Under DeepSpeed it is the engine.
         decay: a number, a schedule, any function of n, or a list or `{name: ...}` of these.
         **options: see `Average`.
 
@@ -189,8 +191,8 @@ class OptimizerEMA(Average):
         decay: Decays = DEFAULT_DECAY,
         **options: Any,
     ) -> None:
-        inner = innermost(optimizer)
-        self._wrapper = None if inner is optimizer else optimizer
+        inner = innermost(outer := stepper(optimizer, model))
+        self._wrapper = None if inner is outer else outer
         if model is not None and not isinstance(model, nn.Module):
             raise ValueError(f"model is {model!r}; pass a module, and the decay as decay=...")
         super().__init__(OptimizerLive(inner, model), decay, **options)
@@ -238,8 +240,20 @@ class OptimizerEMA(Average):
         self._hooks = [
             guard.remove,
             StateHooks(optimizer, self._add_state, self._take_state).remove,
-            after_real_step(self._wrapper or optimizer, super().update),
+            after_real_step(optimizer if self._wrapper is None else self._wrapper, super().update),
         ]
+        if self._live.engine is not None:
+            around(self._live.engine, "load_checkpoint", self._load_engine, undo := ExitStack())
+            self._hooks.append(undo.close)
+
+    def _load_engine(self, load: Callable[[], Any]) -> Any:
+        """An engine may load weights without its optimizer, and else loads them after that."""
+        self._require_raw("load_checkpoint()")
+        before = self._progress
+        path, _ = result = load()
+        if path is not None and self._progress is before:
+            self._go_on_without_averages()
+        return result
 
     def _before_step(self, *_: Any) -> None:
         self._require_raw("optimizer.step()")
@@ -281,7 +295,7 @@ class OptimizerEMA(Average):
         self._require_raw("optimizer.load_state_dict()")
         ours = _take_averages(saved)
         if ours is None:
-            return self._go_on_without_averages
+            return self._go_on_without_averages if self._live.engine is None else lambda: None
         return partial(self._commit_load, self._prepare_load(ours))
 
     def _go_on_without_averages(self) -> None:

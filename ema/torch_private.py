@@ -96,6 +96,19 @@ def is_fsdp1(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")
 
 
+def is_in_fsdp_forward(unit: Any) -> bool:
+    """FSDP2 would then not let go of the weights that it has gathered."""
+    return unit._get_fsdp_state()._training_state.name == "FORWARD"
+
+
+def start_fsdp(unit: Any) -> None:
+    """FSDP2 takes the first unit that is called for the root, and adds its hooks only then."""
+    if unit._get_fsdp_state()._is_root is None:
+        inside = (each for each in unit.modules() if hasattr(each, "_get_fsdp_state"))
+        if all(each._get_fsdp_state()._is_root is None for each in inside):
+            unit._get_fsdp_state()._lazy_init()
+
+
 def shift_versions(tensors: tuple[Tensor, ...]) -> None:
     """Gives the tensors counts that they have at no other time.
 

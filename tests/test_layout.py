@@ -38,7 +38,7 @@ def foreign_private_names(trees):
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
-        ("ema", {"torch_private.py"}),
+        ("ema", {"torch_private.py", "deepspeed_private.py"}),
         ("tasks", set()),
         ("trainer", {"torch_private.py", "hydra_private.py"}),
     ],

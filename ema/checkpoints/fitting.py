@@ -26,7 +26,7 @@ def fit(
     groups: dict[object, list[str]] = {}
     for name, entry in entries.items():
         groups.setdefault(identity(entry.tensor), []).append(name)
-    expected = dict(state or {name: entry.tensor for name, entry in entries.items()})
+    expected = dict(state or {name: entry.like for name, entry in entries.items()})
 
     def checked(named: dict[str, Any], needed: Collection[str]) -> dict[str, Any]:
         check_fit(named, expected)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ema import fragments
 from ema.checkpoints import names, packed, signs
 from ema.checkpoints.errors import UndecidedError, would_run_code
 from ema.checks import is_number, some
@@ -17,6 +18,7 @@ from ema.schedules import Constant, InversePower, Ramp, Schedule, Warmup
 from ema.unpickling import StandIn
 
 OWN_FORMAT, OWN_VERSION = "ema", 1
+WITH_FRAGMENTS = 2  # the version of a state that may have only a rank's part of each tensor
 OWN_KEYS = ("step", "settings", "schedules", "pending", "averages", "copied")
 PLAIN = "plain"
 RAW_ALONE = {PLAIN: "reads the raw weights alone"}
@@ -54,7 +56,7 @@ def unplaced(where: str) -> UndecidedError:
 def is_own(saved: Any) -> bool:
     if not isinstance(saved, Mapping) or str(saved.get("format")) != OWN_FORMAT:
         return False
-    if saved.get("version") != OWN_VERSION:
+    if saved.get("version") not in (OWN_VERSION, WITH_FRAGMENTS):
         raise ValueError(f"the state has version {saved.get('version')}; upgrade ema-trainer")
     return True
 
@@ -196,6 +198,8 @@ def _own(saved: Mapping[str, Any]) -> DetectedLayout | None:
     if not is_own(saved):
         return None
     name, average = next(iter(saved["averages"].items()))
+    if any(map(fragments.is_encoded, average.values())):
+        raise ValueError(fragments.ONE_RANKS)
     decay = (saved["schedules"][name] or {}).get("decay")
     return DetectedLayout(
         OWN_FORMAT, saved.get("copied", {}) | average, None, saved["step"], decay, partial=True

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema import sharding
 from ema.checks import some
 from ema.engine.entries import Entry, identity
 from ema.engine.live import ListLive, ModelLive, TreeLive
+from ema.fragments import Fragment
 
 
 def pair_up(
@@ -17,11 +17,15 @@ def pair_up(
     values: Mapping[str, Tensor],
     aliases: Mapping[str, str],
     model: nn.Module | None,
-) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor of `target` with what belongs in it: its value, or else its live entry."""
-    sources = {name: entry.tensor.detach() for name, entry in entries.items()}
+) -> list[tuple[Entry, Any]]:
+    """Each tensor of `target` with what belongs in it, whole or sharded: its value, or else its
+    live entry."""
+    sources = {
+        name: entry.as_shard(entry.local) if entry.sharded else entry.tensor.detach()
+        for name, entry in entries.items()
+    }
     for name, value in values.items():
-        sources[name] = sharding.as_shard_of(sources.get(name), value)
+        sources[name] = entries[name].as_shard(value) if name in entries else value
     destinations = _destinations(target)
     by_name = {
         name: sources[first] for name, first in aliases.items() if first in sources
@@ -32,7 +36,7 @@ def pair_up(
     nameless = not isinstance(target, nn.Module) or model is None
     if in_model <= destinations.keys() and (destinations.keys() <= by_name.keys() or not entries):
         pairs = {
-            name: (destination.tensor, by_name[name])
+            name: (destination, by_name[name])
             for name, destination in destinations.items()
             if name in by_name
         }
@@ -42,12 +46,17 @@ def pair_up(
         odd = (in_model - destinations.keys()) | (destinations.keys() - by_name.keys())
         raise ValueError(f"the target and the averaged model differ in {some(sorted(odd))}")
     for name, (destination, value) in pairs.items():
-        if destination.shape != value.shape:
+        if destination.like.shape != value.shape:
             raise ValueError(
-                f"{name} has shape {tuple(destination.shape)} in the target "
+                f"{name} has shape {tuple(destination.like.shape)} in the target "
                 f"and {tuple(value.shape)} in the average"
             )
-    return [(sharding.local(d), sharding.shard_for(d, value)) for d, value in pairs.values()]
+    return list(pairs.values())
+
+
+def part_for(destination: Entry, value: Any) -> Tensor:
+    """A fragment is gathered only now, so that no device holds a whole model."""
+    return destination.part_of(value.whole() if isinstance(value, Fragment) else value)
 
 
 def _destinations(target: Any) -> dict[str, Entry]:
@@ -66,18 +75,18 @@ def _by_position(
     destinations: Mapping[str, Entry],
     entries: Mapping[str, Entry],
     values: Mapping[str, Tensor],
-    sources: Mapping[str, Tensor],
-) -> dict[str, tuple[Tensor, Tensor]]:
+    sources: Mapping[str, Any],
+) -> dict[str, tuple[Entry, Any]]:
     """Match parameters in order: all of them, or else the averaged ones."""
     distinct = {
-        identity(destination.tensor): destination.tensor
+        identity(destination.tensor): destination
         for destination in destinations.values()
         if not destination.buffer
     }
     tensors = list(distinct.values())
     parameters = [name for name in sources if name not in entries or not entries[name].buffer]
     averaged = [name for name in parameters if name in values]
-    trained = [tensor for tensor in tensors if tensor.requires_grad]
+    trained = [entry for entry in tensors if entry.trainable]
     for names, found in ((parameters, tensors), (averaged, tensors), (averaged, trained)):
         if len(names) == len(found):
             return {

@@ -3,7 +3,8 @@
 import gc
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter, is_
 from typing import Any
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ema import averageable, sharding, torch_private
+from ema import averageable, deepspeed_private, sharding, torch_private
+from ema.engine import zero
+from ema.engine.caches import changing_weights
 from ema.engine.containers import WeakModule
 from ema.engine.entries import Entry, has_memory
 from ema.engine.naming import clean_name, unwrap, walk
@@ -26,12 +29,14 @@ class Live(ABC):
 
     _seen: list[Any]
     _watched: list[Tensor]
+    _shards: list[Entry]
     _frozen: list[Tensor]
     _tables: list[dict[str, Any]]
 
     def __init__(self) -> None:
         self.on_freed: Callable[[], None] | None = None
         self.generation = 0  # goes up at each scan that finds a change
+        self.sharded = False  # as of the last scan
         self.forget()
 
     @property
@@ -39,8 +44,30 @@ class Live(ABC):
         return None
 
     @property
+    def engine(self) -> Any:
+        """DeepSpeed's, if the model was given in one."""
+        return None
+
+    @property
     def freed(self) -> bool:
         return False
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a write to the weights, or a copy of them that will be written back."""
+        with changing_weights(self.model), self.regathering():
+            yield
+
+    @contextmanager
+    def regathering(self) -> Iterator[None]:
+        """Around a write to shards, so that the model's next call gathers what was written."""
+        if self.sharded and self.model is not None:
+            sharding.reshard(self.model)
+        with deepspeed_private.regathering(self.engine):
+            yield
+            # Shards are gathered on other streams, which do not always wait for this one.
+            if self.sharded and torch.cuda.is_initialized():
+                torch.cuda.current_stream().synchronize()
 
     @abstractmethod
     def entries(self) -> dict[str, Entry]:
@@ -63,13 +90,16 @@ class Live(ABC):
         entries = self.entries()
         self.generation += self.changed()
         for name, entry in entries.items():
-            sharding.refuse_unsupported(name, entry.tensor)
+            if not entry.sharded:
+                sharding.refuse_unsupported(name, entry.tensor)
         tensors = [entry.tensor for entry in entries.values()]
         self._seen = self._members()
         self._waiting = any(is_lazy(tensor) or tensor.is_meta for tensor in tensors)
-        self._sharded = any(map(sharding.is_sharded, tensors))
-        self._watched = [tensor for tensor in tensors if has_memory(tensor)]
-        self._addresses = self._locate(self._watched)
+        self.sharded = any(entry.sharded for entry in entries.values())
+        held = [entry for entry in entries.values() if has_memory(entry.tensor)]
+        self._watched = [entry.tensor for entry in held if not entry.sharded]
+        self._shards = [entry for entry in held if entry.sharded]
+        self._addresses = self._locate()
         self._frozen = [
             e.tensor for e in entries.values() if not (e.buffer or e.tensor.requires_grad)
         ]
@@ -81,20 +111,20 @@ class Live(ABC):
             self._waiting
             or len(members) != len(self._seen)
             or not all(map(is_, members, self._seen))
-            or self._locate(self._watched) != self._addresses
+            or self._locate() != self._addresses
             or any(map(_requires_grad, self._frozen))
         )
 
-    def _locate(self, tensors: list[Tensor]) -> list[int]:
+    def _locate(self) -> list[int]:
         # `model.to(...)` keeps the parameter objects and replaces their memory.
-        return list(
-            map(Tensor.data_ptr, map(sharding.local, tensors) if self._sharded else tensors)
-        )
+        shards = [entry.local for entry in self._shards]
+        return list(map(Tensor.data_ptr, self._watched + shards))
 
     def forget(self) -> None:
         """Let go of the tensors. Until the next scan, `changed` is true."""
         self._waiting = True
         self._seen, self._watched, self._frozen, self._tables = [], [], [], []
+        self._shards = []
 
     def _weak(self, target: Any) -> Callable[[], Any]:
         """A weak reference whose death drops everything else that holds the memory."""
@@ -115,10 +145,19 @@ class ModelLive(Live):
     def __init__(self, model: nn.Module, weak: bool = False) -> None:
         super().__init__()
         inner = unwrap(model)
+        self._engine = model if deepspeed_private.is_engine(model) else None
+        if self._engine is not None:
+            deepspeed_private.refuse_unsupported(model)
         self._model: Callable[[], Any] = WeakModule(inner, self._weak) if weak else _strong(inner)
 
     def source(self) -> dict[str, Any]:
+        if self._engine is not None:
+            raise TypeError("an average of a DeepSpeed engine cannot be pickled; use state_dict()")
         return {"model": self.model}
+
+    @property
+    def engine(self) -> Any:
+        return self._engine
 
     @property
     def model(self) -> nn.Module | None:
@@ -144,7 +183,7 @@ class ModelLive(Live):
         for name, entry in entries.items():
             if entry.buffer and averageable.is_derived(name, entries):
                 entries[name] = Entry(entry.tensor, buffer=True, derived=True)
-        return entries
+        return entries if self._engine is None else zero.partitioned(self._engine, entries)
 
     def scan(self) -> dict[str, Entry]:
         modules = [module for root in self._roots() for module in root.modules()]
@@ -232,17 +271,21 @@ class ListLive(Live):
 
     def scan(self) -> dict[str, Entry]:
         entries = super().scan()
-        self._watched = self._frozen = []  # they would keep the parameters alive
+        self._watched, self._frozen, self._shards = [], [], []  # they would keep parameters alive
         self._plain = [has_memory(ref()) for ref in self._refs.values()]
         self._trained = [ref().requires_grad for ref in self._refs.values()]
+        self._addresses = self._locate_listed()
         return entries
+
+    def _locate_listed(self) -> list[int]:
+        tensors = compress([ref() for ref in self._refs.values()], self._plain)
+        return list(map(Tensor.data_ptr, map(sharding.local, tensors) if self.sharded else tensors))
 
     def changed(self) -> bool:
         if self._waiting:
             return True
-        tensors = [ref() for ref in self._refs.values()]
-        moved = self._locate(list(compress(tensors, self._plain))) != self._addresses
-        return moved or list(map(_requires_grad, tensors)) != self._trained
+        trained = [ref().requires_grad for ref in self._refs.values()]
+        return self._locate_listed() != self._addresses or trained != self._trained
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Any:
         return dict(tensors) if self._named else list(tensors.values())
@@ -259,13 +302,21 @@ class OptimizerLive(Live):
         self.outside: set[int] = set()  # those of them that the model lacks
 
     def source(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "model": self.model}
+        return {"optimizer": self.optimizer, "model": None} | (
+            self._inner.source() if self._inner else {}
+        )
 
     @property
     def model(self) -> nn.Module | None:
         return self._inner.model if self._inner else None
 
+    @property
+    def engine(self) -> Any:
+        return self._inner.engine if self._inner else None
+
     def _parameters(self) -> list[Tensor]:
+        if self.engine is not None and (trained := deepspeed_private.with_masters(self.engine)):
+            return list(trained)  # the optimizer itself holds flat partitions
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def _given_names(self) -> list[str]:

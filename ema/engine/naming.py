@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ema import sharding, torch_private
+from ema import deepspeed_private, sharding, torch_private
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _wraps(module: nn.Module, key: str) -> bool:
-    return key in torch_private.WRAPPED_MODULE or (
-        key == "module" and isinstance(module, _REPLICATORS)
-    )
+    if key == "module":
+        return isinstance(module, _REPLICATORS) or deepspeed_private.is_engine(module)
+    return key in torch_private.WRAPPED_MODULE
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP, DataParallel and torch.compile wrappers."""
+    """The model inside DDP, DataParallel, DeepSpeed and torch.compile wrappers."""
     for key, child in model.named_children():
         if _wraps(model, key):
             return unwrap(child)

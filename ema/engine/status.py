@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from ema.engine.entries import Entry
 from ema.engine.live import ModelLive
 from ema.engine.swap import Swap
 
@@ -26,7 +27,7 @@ class Status:
 
     def holding(self, live: Iterable[Tensor]) -> Holding:
         """Another average's `applied()` on these tensors counts too."""
-        if self.swaps or Swap.touching(live):
+        if self.swaps or Swap.touching(map(Entry, live)):
             return Holding.APPLIED
         if not self.copied:
             return Holding.RAW

@@ -9,13 +9,30 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ema import torch_private
+from ema import deepspeed_private, torch_private
+
+
+def stepper(optimizer: Any, model: Any) -> Any:
+    """What takes the steps: the optimizer, or the model if that is DeepSpeed's engine."""
+    wrappers = deepspeed_private.wrappers(optimizer)
+    if deepspeed_private.is_engine(model) and model.basic_optimizer is not None:
+        if not any(each is model.basic_optimizer or each is model for each in wrappers):
+            raise ValueError("the optimizer is not the engine's; pass engine.optimizer")
+        return model
+    if any(map(deepspeed_private.holds_partitions, wrappers)):
+        raise ValueError(
+            "the optimizer is DeepSpeed's; as the model, pass the engine that "
+            "deepspeed.initialize returns"
+        )
+    return optimizer
 
 
 def innermost(optimizer: Any) -> Optimizer:
     """The optimizer that has hooks. Accelerate's and timm's wrappers have none of their own."""
     if torch_private.has_hooks(optimizer):
         return optimizer
+    if deepspeed_private.is_engine(optimizer):
+        return innermost(optimizer.basic_optimizer)
     inner = {id(v): v for v in getattr(optimizer, "__dict__", {}).values() if _steps(v)}
     if len(inner) != 1 or not _steps(optimizer):
         raise ValueError(
@@ -40,6 +57,9 @@ def refuse_graph_capture() -> None:
 def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], None]:
     """Run `action` once after each step that changes the weights, until the result is called."""
     inner, undo = innermost(optimizer), ExitStack()
+    if deepspeed_private.is_engine(optimizer):  # ZeRO steps its optimizer once for each group
+        around(optimizer, "step", functools.partial(_engine_step, optimizer, action), undo)
+        return undo.close
     if inner is not optimizer:
         action = _at_end_of_step(optimizer, action, undo)
 
@@ -58,18 +78,23 @@ def after_real_step(optimizer: Any, action: Callable[[], None]) -> Callable[[], 
     return undo.close
 
 
+def _engine_step(engine: Any, action: Callable[[], None], step: Callable[[], Any]) -> Any:
+    result = step()
+    if engine.was_step_applied():
+        action()
+    return result
+
+
 def _at_end_of_step(
     wrapper: Any, action: Callable[[], None], undo: ExitStack
 ) -> Callable[[], None]:
     """Makes `action` wait for the wrapper, which may move the weights again, as Lookahead does."""
-    before, running = wrapper.step, []
-    function = getattr(before, "__func__", lambda _, *given, **named: before(*given, **named))
+    running: list[bool] = []
 
-    @functools.wraps(before)
-    def step(self: Any, *arguments: Any, **options: Any) -> Any:
+    def whole_step(step: Callable[[], Any]) -> Any:
         running.append(False)
         try:
-            result = function(self, *arguments, **options)
+            result = step()
         finally:
             stepped = running.pop()
         if stepped:
@@ -82,10 +107,24 @@ def _at_end_of_step(
         else:
             action()
 
-    def put_back() -> None:
-        if wrapper.step is method:  # else a scheduler has wrapped ours, which then only passes on
-            wrapper.step = before
-
-    wrapper.step = method = MethodType(step, wrapper)
-    undo.callback(put_back)
+    around(wrapper, "step", whole_step, undo)
     return note
+
+
+def around(owner: Any, name: str, wrapper: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Until `undo` is closed, `wrapper` gets each call of a method, as a function to run."""
+    before, active = getattr(owner, name), [wrapper]
+    function = getattr(before, "__func__", lambda _, *given, **named: before(*given, **named))
+
+    @functools.wraps(before)
+    def wrapped(self: Any, *arguments: Any, **options: Any) -> Any:
+        call = functools.partial(function, self, *arguments, **options)
+        return active[0](call) if active else call()
+
+    def put_back() -> None:
+        active.clear()
+        if getattr(owner, name) is method:  # else ours is inside another wrapper, and passes on
+            setattr(owner, name, before)
+
+    setattr(owner, name, method := MethodType(wrapped, owner))
+    undo.callback(put_back)

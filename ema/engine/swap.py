@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ema import sharding, torch_private
 from ema.checks import some
-from ema.engine.caches import changing_weights
 from ema.engine.chunks import chunk_size, chunks
 from ema.engine.entries import Entry, has_memory
+from ema.engine.live import Live
 from ema.engine.transfer import write
-from ema.sharding import local
 
 
 class Swap:
@@ -28,17 +27,18 @@ class Swap:
 
     def __init__(
         self,
-        model: nn.Module | None,
+        live: Live,
         entries: Mapping[str, Entry],
         values: Mapping[str, Tensor],
         in_place: bool,
     ) -> None:
         self.entries = {n: e for n, e in entries.items() if n in values or e.buffer}
         self.everything = entries
-        self._model, self._values, self._in_place = model, values, in_place
-        self._memory = memory_of(entries[name].tensor for name in values)
+        self._source, self._values, self._in_place = live, values, in_place
+        self._model = live.model
+        self._memory = memory_of(entries[name] for name in values)
         self._exchanged: dict[str, Tensor] = {}
-        self._backups: dict[str, Tensor] = {}
+        self._backups: dict[str, list[Tensor]] = {}  # of each of an entry's memories
         self._versions: dict[str, int] = {}
         self._checksums: dict[str, Tensor] = {}
 
@@ -46,24 +46,24 @@ class Swap:
     def raw_buffers(cls) -> dict[int, Tensor]:
         """By their `id`, what buffers held before the swaps that are in force."""
         return {
-            id(entry.tensor): swap._backups[name]
+            id(entry.tensor): swap._backups[name][0]
             for swap in cls.active[::-1]
             for name, entry in swap.entries.items()
             if entry.buffer
         }
 
     @classmethod
-    def touching(cls, tensors: Iterable[Tensor]) -> list["Swap"]:
+    def touching(cls, entries: Iterable[Entry]) -> list["Swap"]:
         """The swaps in force on any of these tensors, whichever average made them."""
         if not cls.active:
             return []
-        memory = memory_of(tensors)
+        memory = memory_of(entries)
         return [swap for swap in cls.active if not memory.isdisjoint(swap._memory)]
 
     def start(self, undo: ExitStack) -> None:
         """Put the values in. Closing `undo` takes them out, also if this fails halfway."""
         tensors = {name: entry.tensor for name, entry in self.entries.items()}
-        for outer in self.touching(tensors.values()):
+        for outer in self.touching(self.entries.values()):
             outer.back_up_raw()
         counted = {name: t for name, t in tensors.items() if not t.is_inference()}
         # A graph built before the swap stays valid after it. Autograd refuses to run one across
@@ -71,7 +71,7 @@ class Swap:
         undo.enter_context(torch_private.unique_versions(counted.values()))
         undo.enter_context(torch_private.empty_parametrization_cache())
         undo.callback(self._take_out, _pin(self._model, self.everything.values()))
-        with changing_weights(self._model):
+        with self._source.changing():
             self._put_in()
         self._versions = {name: torch_private.version(tensor) for name, tensor in counted.items()}
         # Fused optimizers and writes through `.data` leave the versions alone. Frozen weights are
@@ -96,7 +96,7 @@ class Swap:
         changed = self._overwritten()
         for name in [name for name in self._exchanged if name not in changed]:
             value = self._exchanged.pop(name)
-            self._backups[name] = value.to("cpu", copy=True)
+            self._backups[name] = [value.to("cpu", copy=True)]
             value.copy_(self._live[name])
 
     def _overwritten(self) -> list[str]:
@@ -110,20 +110,20 @@ class Swap:
         return checksum is not None and not checksum.equal(_checksum(self._live[name]))
 
     def _put_in(self) -> None:
-        self._live = {name: local(entry.tensor) for name, entry in self.entries.items()}
+        self._live = {name: entry.local for name, entry in self.entries.items()}
         exchangeable = self._exchangeable() if self._in_place else set()
-        for name, live in self._live.items():
+        for name, entry in self.entries.items():
             if name not in exchangeable:
-                self._backups[name] = live.to("cpu", copy=True)
+                self._backups[name] = [memory.to("cpu", copy=True) for memory in entry.memories]
         for name, value in self._values.items():
             if name in exchangeable:
                 _exchange(self._live[name], value)
                 self._exchanged[name] = value
             else:
-                write(self._live[name], value)
+                self.entries[name].write(value)
 
     def _take_out(self, unpin: Callable[[], None]) -> None:
-        with changing_weights(self._model):
+        with self._source.changing():
             try:
                 unpin()
             finally:
@@ -132,9 +132,10 @@ class Swap:
     def _restore(self) -> None:
         # FSDP2 may have given a shard new memory during its first forward pass.
         for name, value in self._exchanged.items():
-            _exchange(local(self.entries[name].tensor), value)
-        for name, backup in self._backups.items():
-            write(local(self.entries[name].tensor), backup)
+            _exchange(self.entries[name].local, value)
+        for name, backups in self._backups.items():
+            for memory, backup in zip(self.entries[name].memories, backups, strict=True):
+                write(memory, backup)
 
     def _exchangeable(self) -> set[str]:
         tensors = {name: self._live[name] for name in self._values}
@@ -144,12 +145,14 @@ class Swap:
             if live.dtype == self._values[name].dtype
             and not (self.entries[name].buffer or self.entries[name].rewritten)
             and 0 not in live.stride()
+            and len(self.entries[name].memories) == 1
         }
         return names - _overlapping(self._live)
 
 
-def memory_of(tensors: Iterable[Tensor]) -> set[int]:
-    return {local(t).data_ptr() for t in tensors if has_memory(t)} - {0}
+def memory_of(entries: Iterable[Entry]) -> set[int]:
+    held = (entry for entry in entries if has_memory(entry.tensor))
+    return {memory.data_ptr() for entry in held for memory in entry.memories} - {0}
 
 
 def _exchange(live: Tensor, value: Tensor) -> None:
@@ -196,8 +199,8 @@ def _pin(model: nn.Module | None, entries: Iterable[Entry]) -> Callable[[], None
     modules = [] if model is None else list(model.modules())
     tables: list[dict] = [t for module in modules for t in torch_private.tables(module)[:2]]
     contents = [dict(table) for table in tables]
-    tensors = [entry.tensor for entry in entries]
-    plain = [t for t in tensors if t.is_leaf and has_memory(t) and not sharding.is_sharded(t)]
+    tensors = [entry.tensor for entry in entries if not entry.sharded]
+    plain = [t for t in tensors if t.is_leaf and has_memory(t)]
     memory = [(t, t.data) for t in plain + [t.grad for t in plain if t.grad is not None]]
 
     def put_back() -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ema import sharding
 from ema.checks import some
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
@@ -72,7 +71,7 @@ class Tracker:
             }
             self.shadows.stacks = stacks
             self.shadows.bind(
-                {name: sharding.local(entry.tensor) for name, entry in tracked.items()},
+                {name: entry.local for name, entry in tracked.items()},
                 {name: self.place(entry, stacks.get(name)) for name, entry in tracked.items()},
             )
         except Exception:  # a device that is out of memory, too
@@ -97,7 +96,7 @@ class Tracker:
     def _admits(self, entry: Entry, names: list[str]) -> bool:
         if not self.settings.admits(names) or names[0] in self.masks:
             return False
-        if not entry.tensor.requires_grad and not is_finite(sharding.local(entry.tensor)):
+        if not entry.tensor.requires_grad and not is_finite(entry.local):
             self.masks.add(names[0])  # a mask: any average of infinities is NaN
             return False
         return True
@@ -113,7 +112,7 @@ class Tracker:
             known.append(self._identities.get(identity(entry.tensor), ""))
             if (before := next((n for n in known if n in old), None)) is None:
                 continue
-            had, has = old[before].shape[1:], sharding.local(entry.tensor).shape
+            had, has = old[before].shape[1:], entry.local.shape
             if had == has:
                 untied = before in taken
                 stacks[name] = old[before].clone() if untied else old[before]
@@ -131,7 +130,7 @@ class Tracker:
         return stacks
 
     def place(self, entry: Entry, stack: Tensor | None = None) -> Place:
-        tensor, dtype = entry.tensor, self.settings.dtype
+        tensor, dtype = entry.local, self.settings.dtype
         # Rounding would spoil frozen weights and constants, so only trained tensors are narrowed.
         narrowed = stack is not None and stack.dtype == dtype
         narrowable = narrowed or not (entry.buffer or entry.frozen)
@@ -144,4 +143,4 @@ class Tracker:
             dtype = tensor.dtype if tensor.element_size() > 1 else torch.float32
             for kind in kinds:
                 dtype = torch.promote_types(dtype, kind)
-        return Place(self.device or sharding.local(tensor).device, dtype)
+        return Place(self.device or tensor.device, dtype)

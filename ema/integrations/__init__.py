@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ema.average import Average
+from ema.deepspeed_private import at_rest, is_engine
+from ema.engine.naming import unwrap
 from ema.engine.status import Holding
-from ema.engine.steps import after_real_step, innermost
+from ema.engine.steps import after_real_step, innermost, stepper
 from ema.registry import create
 from ema.sharding import local
 
@@ -33,13 +35,13 @@ class Follower:
         given = list(optimizers)
         if strategy == "optimizer_state" and len(given) > 1:
             raise ValueError("optimizer_state follows one optimizer; use strategy='state_dict'")
-        self._model: nn.Module | None = model
+        self._model: nn.Module | None = unwrap(model) if is_engine(model) else model
         self.average: Average = (
             create(strategy, model, given[0] if given else None, **options)
             if isinstance(strategy, str)
             else strategy(model, **options)
         )
-        self._removers = [after_real_step(innermost(each), self._note_step) for each in given]
+        self._removers = after_real_steps(given, model, self._note_step)
         self._stepped = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,8 +92,16 @@ class Follower:
         getattr(self.average, "detach", lambda: None)()
 
 
+def after_real_steps(
+    optimizers: Iterable[Any], model: nn.Module, action: Callable[[], None]
+) -> list[Callable[[], None]]:
+    """Each result removes one hook. The batch's end will wait for any wrapper of an optimizer."""
+    outer = (stepper(optimizer, model) for optimizer in optimizers)
+    return [after_real_step(each if each is model else innermost(each), action) for each in outer]
+
+
 def _sample(tensor: Tensor) -> Tensor:
-    values = local(tensor.detach()).reshape(-1)
+    values = local(at_rest(tensor).detach()).reshape(-1)
     return values[:: 1 + len(values) // _SAMPLE_SIZE].cpu()
 
 

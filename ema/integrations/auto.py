@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from ema import ranks, sharding
-from ema.engine.steps import after_real_step, innermost
+from ema.engine.steps import innermost, stepper
+from ema.integrations import after_real_steps
 from ema.posthoc import scoring, selection
 from ema.posthoc.auto_recorder import AutoRecorder
 from ema.posthoc.selection import Judge, Selection
@@ -63,13 +64,13 @@ class AutoCallback:
         """`saved` is what `_state` gave for the checkpoint that is resumed."""
         self._stop()
         folder = ranks.on_first(lambda: _folder_for(self._folder, default_folder, saved))
-        self._optimizers = list(map(innermost, optimizers))
+        self._optimizers = [innermost(stepper(each, model)) for each in optimizers]
         self._recorder = recorder = AutoRecorder(model, folder, **self._options)
         self._result = None
         if saved:
             recorder.load_state_dict(saved)
         recorder.begin()
-        self._removers = [after_real_step(each, self._note_step) for each in self._optimizers]
+        self._removers = after_real_steps(self._optimizers, model, self._note_step)
 
     def _note_step(self) -> None:
         self._stepped = True

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
+from ema import ranks
 from ema.average import Average
-from ema.engine.caches import changing_weights
-from ema.engine.transfer import converted, write
-from ema.sharding import local
+from ema.engine.transfer import converted
 
 
 class DisplacedWeights:
@@ -15,19 +14,20 @@ class DisplacedWeights:
     """
 
     def __init__(self, average: Average, name: str) -> None:
-        self._model = average._tracker.live.model
-        self._live, self._values = dict(average.named_tensors()), average._values(name)
-        with changing_weights(self._model):
-            self._raw = {key: local(live).to("cpu", copy=True) for key, live in self._live.items()}
+        self._live, self._values = average._tracker.live, average._values(name)
+        self._entries = {key: e for key, e in average._entries().items() if key in self._values}
+        with self._live.changing():
+            self._raw = {key: e.local.to("cpu", copy=True) for key, e in self._entries.items()}
         average.copy_to(name=name)
 
     def put_back(self) -> None:
         """A tensor that no longer holds the average has been given new values, and keeps them."""
-        with changing_weights(self._model):
-            for key, raw in self._raw.items():
-                live = local(self._live[key])
-                if key in self._values and _holds(live, self._values[key]):
-                    write(live, raw)
+        with self._live.changing():
+            held = {key for key, e in self._entries.items() if _holds(e.local, self._values[key])}
+            if self._live.sharded:  # the ranks must agree, and some have no part of a tensor
+                held = set.intersection(*ranks.gather(held))
+            for key in sorted(held):
+                self._entries[key].write(self._raw[key])
 
 
 def _holds(live: Tensor, value: Tensor) -> bool:

@@ -16,7 +16,7 @@ from ema.engine.naming import plain_state
 from ema.integrations import Follower, wrap
 from ema.integrations import lightning_selection as selection
 from ema.integrations.auto import is_auto
-from ema.integrations.lightning_auto import AutoEMACallback
+from ema.integrations.lightning_auto import AutoEMACallback, averaged_model
 from ema.integrations.lightning_validation import Validator
 from ema.schedules import DEFAULT_DECAY, by_name
 
@@ -118,7 +118,7 @@ class EMACallback(Callback):
             message = f"{trainer.ckpt_path} holds no averages; they start from its weights"
             warnings.warn(message, stacklevel=2)
         if self._follower is None:
-            self._follow(self._strategy, pl_module, trainer.optimizers)
+            self._follow(self._strategy, averaged_model(trainer), trainer.optimizers)
         self._selected_by = None
         if self._follower:
             self._follower.forget_weights()
@@ -254,10 +254,10 @@ class EMACallback(Callback):
                 names = next(iter(self._waiting["averages"].values()))
                 tensors = [t for name, t in plain_state(module).items() if name in names]
                 optimizers = [torch.optim.SGD(tensors or module.parameters())]
-            self._follow(self._strategy, module, optimizers)
+            self._follow(self._strategy, averaged_model(trainer), optimizers)
         return self.average if self._follower and self._follower.follows(module) else None
 
-    def _follow(self, strategy: str, module: LightningModule, optimizers: list[Any]) -> None:
+    def _follow(self, strategy: str, module: Any, optimizers: list[Any]) -> None:
         follower = Follower(strategy, module, optimizers, self._options)
         if self._waiting:
             follower.average.load_state_dict(self._waiting)
@@ -321,6 +321,6 @@ def _add_averages(
                 checkpoint.setdefault("callbacks", {})[callback.state_key] = state
     states = checkpoint.get("callbacks", {})
     for key in (each.state_key for each in _ours(trainer) if each.state_key in states):
-        # Rank 0 alone writes the callbacks' states, so under FSDP2 it needs all the shards.
+        # Rank 0 alone writes the callbacks' states, so it needs all the shards.
         states[key] = sharding.whole_on_host(states[key], keep=trainer.is_global_zero)
     save(checkpoint, filepath, *given, **named)

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
 
+from ema.deepspeed_private import is_engine
 from ema.integrations import lightning_selection
 from ema.integrations.attributes import Attributes
 from ema.integrations.auto import AutoCallback
@@ -68,7 +69,7 @@ class AutoEMACallback(AutoCallback, Callback):
             message = f"{trainer.ckpt_path} holds no averages; they start from its weights"
             warnings.warn(message, stacklevel=2)
         folder = Path(trainer.log_dir or trainer.default_root_dir, "snapshots")
-        self._start(pl_module, trainer.optimizers, folder, self._saved)
+        self._start(averaged_model(trainer), trainer.optimizers, folder, self._saved)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._end_batch()
@@ -120,6 +121,11 @@ class AutoEMACallback(AutoCallback, Callback):
             f'decay="auto" needs a validation metric to select by, and validation logs {logged}; '
             "name one, as in monitor='val_acc', mode='max'"
         )
+
+
+def averaged_model(trainer: Trainer) -> Any:
+    """The module, in DeepSpeed's engine if there is one."""
+    return trainer.model if is_engine(trainer.model) else trainer.lightning_module
 
 
 def _logged_since(before: Mapping[str, Any], trainer: Trainer) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import functools
 import json
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from ema.average import Average
 from ema.files import atomic_write
-from ema.integrations import Follower, wrap
+from ema.integrations import Follower, trl, wrap
 from ema.integrations.auto import is_auto
 from ema.integrations.displaced import DisplacedWeights
 from ema.integrations.transformers_auto import AutoEMACallback
 from ema.integrations.transformers_evaluation import scores
 from ema.posthoc.scoring import random_state
-from ema.sharding import is_sharded, whole_on_host
+from ema.sharding import whole_on_host
 from ema.strategies import WithoutFrozen
 
 __all__ = ["EMACallback"]
@@ -38,8 +38,9 @@ class EMACallback(TrainerCallback):
     With `decay="auto"` you get an `AutoEMACallback`, which finds the best average at the end.
 
     Args:
-        trainer: the Trainer that the callback is added to. DeepSpeed is refused.
+        trainer: the Trainer that the callback is added to.
         strategy: a name that `ema.create` knows. A PEFT model's frozen base is left out.
+        reference: for a trainer of TRL, whether the first average is the reference model.
         **options: the strategy's options, such as `decay`.
 
     Example::
@@ -53,9 +54,20 @@ class EMACallback(TrainerCallback):
     _training = False
     _resumed_from: object = None  # what `train` was given
     _displaced: DisplacedWeights | None = None  # while the model holds the best average
+    _reference = False
 
-    def __init__(self, trainer: Trainer, strategy: str = "state_dict", **options: Any) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        strategy: str = "state_dict",
+        *,
+        reference: bool = False,
+        **options: Any,
+    ) -> None:
+        if reference:
+            trl.check_reference(trainer)
         self._trainer: Any = trainer
+        self._reference = reference
         self._strategy, self._options = strategy, options
         self._follower: Follower | None = None
         self._scorer: _Scorer | None = None  # of the innermost evaluation that is running
@@ -91,8 +103,6 @@ class EMACallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         trainer, self._saved_step, self._training = self._trainer, None, True
-        if trainer.is_deepspeed_enabled:
-            raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if self._follower:
             self._follower.detach()
         # No hook gets an evaluation's arguments, or comes before old checkpoints are deleted.
@@ -101,9 +111,12 @@ class EMACallback(TrainerCallback):
         wrap(trainer, "save_model", self._save_model)
         adapters = self._strategy == "state_dict" and hasattr(trainer.model, "peft_config")
         strategy = WithoutFrozen if adapters else self._strategy
-        self._follower = Follower(strategy, trainer.model, [trainer.optimizer], self._options)
+        model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
+        self._follower = Follower(strategy, model, [trainer.optimizer], self._options)
         if state.global_step:
             self._load(self._resumed_folder(args, state))
+        if self._reference:
+            trainer.ref_model = self.average.view()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -141,7 +154,7 @@ class EMACallback(TrainerCallback):
 
     def _predict(self, predict: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """In place of `trainer.predict`, which a subclass may call to evaluate during training."""
-        with nullcontext() if self._training else self._selected_average():
+        with self._evaluated_weights():
             return predict(*arguments, **options)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -166,7 +179,7 @@ class EMACallback(TrainerCallback):
         self._scorer = scorer = _Scorer(score)
         handler.callbacks.insert(0, scorer)
         try:
-            with nullcontext() if self._training else self._selected_average():
+            with self._evaluated_weights():
                 return evaluate(*arguments, **options)
         finally:
             handler.callbacks.remove(scorer)
@@ -215,9 +228,7 @@ class EMACallback(TrainerCallback):
         return f"ema-{self._trainer.args.process_index}.pt" if self._is_sharded() else _FILE
 
     def _is_sharded(self) -> bool:
-        """By Accelerate, or already by `from_pretrained`."""
-        trainer = self._trainer
-        return trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))
+        return self._trainer.is_fsdp_enabled or self.average._tracker.live.sharded
 
     def _resumed_folder(self, args: TrainingArguments, state: TrainerState) -> Path:
         """It is checked, since a subclass's `train` may choose another than it was given."""
@@ -235,6 +246,13 @@ class EMACallback(TrainerCallback):
     def _is_active(self) -> bool:
         """The user may have removed the callback, and an average's evaluation hides it."""
         return self in self._trainer.callback_handler.callbacks
+
+    @contextmanager
+    def _evaluated_weights(self) -> Iterator[None]:
+        """The user too may have put an average into the model."""
+        weights = nullcontext() if self._training else self._selected_average()
+        with trl.other_weights(self._trainer), weights:
+            yield
 
     def _selected_average(self) -> AbstractContextManager[None]:
         """Applies it, if there is one, and unless the model holds an average already."""

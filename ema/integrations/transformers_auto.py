@@ -53,8 +53,6 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
         trainer = self._trainer
-        if trainer.is_deepspeed_enabled:
-            raise ValueError("DeepSpeed's optimizer hides its steps; train with DDP or FSDP2")
         if trainer.eval_dataset is None:
             raise ValueError('decay="auto" selects by evaluation; give the Trainer an eval_dataset')
         if isinstance(trainer.eval_dataset, dict) and not self._dataset_name:
@@ -63,7 +61,8 @@ class AutoEMACallback(AutoCallback, TrainerCallback):
                 f'decay="auto" needs one metric; set metric_for_best_model="{example}"'
             )
         saved = self._read(args, state) if state.global_step else None
-        self._start(trainer.model, [trainer.optimizer], Path(str(args.output_dir), _FOLDER), saved)
+        model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
+        self._start(model, [trainer.optimizer], Path(str(args.output_dir), _FOLDER), saved)
         self.on_epoch_end(args)  # a resumed run may have no epoch left
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

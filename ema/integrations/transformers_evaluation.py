@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ema.average import Average
+from ema.integrations import trl
 from ema.integrations.attributes import Attributes
 from ema.posthoc.scoring import random_state
 
@@ -38,6 +39,7 @@ def unseen(trainer: Any) -> Iterator[None]:
     """Hides an evaluation from the callbacks and the log, and undoes its changes to the trainer."""
     handler, history = trainer.callback_handler, trainer.state.log_history
     with ExitStack() as undo:
+        undo.enter_context(trl.other_weights(trainer))
         undo.callback(random_state(trainer.args.device))
         undo.callback(history.__delitem__, slice(len(history), None))
         undo.callback(setattr, handler, "callbacks", handler.callbacks)

@@ -13,7 +13,7 @@ from torch import nn
 from ema import state
 from ema.average import Average
 from ema.engine.entries import Entry
-from ema.engine.steps import after_real_step, innermost
+from ema.engine.steps import after_real_step, innermost, stepper
 from ema.posthoc import scoring, selection
 from ema.posthoc.auto_recorder import FIRST_SPACING, LIMIT, AutoRecorder
 from ema.posthoc.selection import Selection
@@ -29,7 +29,8 @@ class Auto:
     methods, and rank 0 writes.
 
     Args:
-        model: the module that is trained, wrapped or sharded as the loop uses it.
+        model: the module that is trained, wrapped or sharded as the loop uses it. Under
+            DeepSpeed it is the engine.
         optimizer: its optimizer, or a wrapper of it such as Accelerate's.
         folder: where the snapshots go. It holds one run.
         snapshot_every: the steps between the first snapshots. This doubles as the run grows.
@@ -62,6 +63,7 @@ class Auto:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
     ) -> None:
+        optimizer = stepper(optimizer, model)
         self._model, self._optimizer = model, innermost(optimizer)
         options: dict[str, Any] = {"dtype": dtype, "device": device, "optimizer": optimizer}
         with ExitStack() as hooks:  # they run in this order, with the averages' update in between

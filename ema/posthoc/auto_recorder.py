@@ -15,10 +15,7 @@ from torch import Tensor, nn
 
 from ema import ranks, sharding
 from ema.average import Average
-from ema.engine.caches import changing_weights
 from ema.engine.entries import Entry, has_memory
-from ema.engine.naming import plain_state
-from ema.engine.transfer import write
 from ema.posthoc import candidates, search, snapshots
 from ema.posthoc.recorder import Recorder
 from ema.posthoc.snapshots import BEST, FROZEN, INITIAL, RAW, RECORDED, Snapshot
@@ -135,7 +132,7 @@ class AutoRecorder(Recorder):
             return search.winner(table, direction) == "new"
 
         if self._claimed and self.step and self._ask_first(is_best):
-            self._write_state(BEST, plain_state(self._model), score=score)
+            self._write_state(BEST, self._raw_state(), score=score)
 
     def finish(self) -> tuple[list[int], dict[str, Raw]]:
         """Take the last snapshot. Returns all their steps, and the raw weights that there are.
@@ -185,24 +182,23 @@ class AutoRecorder(Recorder):
         if given and given.isdisjoint(entries):
             raise ValueError(f"{self.folder} holds the snapshots of another model")
         held = self._held = self._held or {}
-        with changing_weights(self._model), torch.no_grad():
+        with self._average._tracker.live.changing(), torch.no_grad():
             for name, entry in entries.items():
-                live = sharding.local(entry.tensor)
                 if name not in held and (name in given or entry.buffer):  # a score may change those
-                    held[name] = live.to("cpu", copy=True)
+                    held[name] = entry.local.to("cpu", copy=True)
                 if name in given:
-                    write(live, ranks.from_first(weights.get(name), entry.tensor))
+                    entry.write(entry.from_first(weights.get(name)))
                 elif name in held:
-                    write(live, held[name])
+                    entry.write(held[name])
 
     def restore(self) -> None:
         """Give the model back what it held before `load`."""
         held, self._held = self._held, None
         if held:
             entries = self._live()
-            with changing_weights(self._model):
+            with self._average._tracker.live.changing():
                 for name, value in held.items():
-                    write(sharding.local(entries[name].tensor), value)
+                    entries[name].write(value)
 
     def _raw_in(self, file: str) -> Raw | None:
         path = self.folder / file

@@ -19,6 +19,7 @@ from ema.engine.entries import Entry
 from ema.engine.live import ModelLive
 from ema.engine.naming import plain_state, unwrap
 from ema.files import save_tensors
+from ema.fragments import Fragment
 from ema.posthoc import thinning
 from ema.posthoc.snapshots import BEST, FORMAT, INITIAL, RAW, RECORDED, SNAPSHOTS, VERSION, Snapshot
 from ema.strategies import ParameterListEMA, StateDictEMA
@@ -118,7 +119,7 @@ class Recorder:
         """About how much disk one snapshot takes, if `refer` leaves out what is frozen."""
         entries, tracker = self._average._entries(), self._average._tracker
         tracked = [entries[name] for name in tracker.shadows.stacks]
-        elements = sum(e.tensor.numel() for e in tracked if not (self._refer and e.frozen))
+        elements = sum(e.like.numel() for e in tracked if not (self._refer and e.frozen))
         return len(RECORDED) * elements * self._dtype.itemsize
 
     def room(self) -> int | None:
@@ -157,13 +158,13 @@ class Recorder:
                 name in values for values in averages.values()
             ):
                 for average, values in averages.items():
-                    tensors[f"{average}/{name}"] = sharding.as_shard_of(entry.tensor, values[name])
+                    tensors[f"{average}/{name}"] = entry.as_shard(values[name])
             elif not entry.frozen:
-                tensors[f"live/{name}"] = entry.tensor
+                tensors[f"live/{name}"] = entry.as_shard(entry.local)
         # A snapshot needs no references: what it lacks is at its initial value.
         kept, _ = self._gathered(tensors, prefixed=True)
         self._write(f"step-{self.step:010d}.safetensors", kept, aliases=tracker.aliases)
-        self._write_state(RAW, plain_state(self._model))
+        self._write_state(RAW, self._raw_state())
         self._thin()
 
     def sync(self, name: str | None = None) -> None:
@@ -214,17 +215,23 @@ class Recorder:
         self._room = self.room()
         if self.step == 0:
             entries, values = self._average._entries(), self._average._values(None)
-            averaged = {n: sharding.as_shard_of(entries[n].tensor, v) for n, v in values.items()}
-            self._write_state(INITIAL, plain_state(self._model) | averaged)
+            averaged = {n: entries[n].as_shard(v) for n, v in values.items()}
+            self._write_state(INITIAL, self._raw_state() | averaged)
         if ranks.is_first():
             for path in chain(*map(self.folder.glob, (SNAPSHOTS, RAW, BEST))):
                 if Snapshot(path).step > self.step:
                     path.unlink()
         self._claimed = True
 
+    def _raw_state(self) -> dict[str, Any]:
+        """The model's state dict. Under DeepSpeed it has the master weights."""
+        entries = self._average._entries().values()
+        shards = {id(e.tensor): e.as_shard(e.local) for e in entries if e.sharded}
+        return {name: shards.get(id(v), v) for name, v in plain_state(self._model).items()}
+
     def _ask_first(self, question: Callable[[], T], otherwise: Any = False) -> T:
         """What rank 0 finds on its disk. Others need it only if they help to gather the weights."""
-        if any(sharding.is_sharded(entry.tensor) for entry in self._average._entries().values()):
+        if any(entry.sharded for entry in self._average._entries().values()):
             return ranks.on_first(question)
         return question() if ranks.is_first() else otherwise
 
@@ -245,8 +252,9 @@ class Recorder:
         """On the writing rank, the tensors to store and the references for the others."""
         kept, references = {}, {}
         # Gathering needs the same order on every rank.
-        for key in sorted(key for key, t in tensors.items() if isinstance(t, Tensor)):
-            tensor = sharding.whole(tensors[key].detach())
+        for key in sorted(key for key, t in tensors.items() if isinstance(t, Tensor | Fragment)):
+            with torch.no_grad():
+                tensor = sharding.whole(tensors[key]).detach()
             if not ranks.is_first():
                 continue
             average, name = key.split("/", 1) if prefixed else ("", key)

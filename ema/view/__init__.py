@@ -1,7 +1,8 @@
 """The module that `Average.view` returns.
 
 There is no second model. A `call` runs the live model's own code, while an `overlay` has put the
-average's `memory` into it. `guards` keep writes away from that memory.
+average's `memory` into it. `guards` keep writes away from that memory. A sharded model gets
+the average through its `shards` instead.
 """
 
 import functools
@@ -50,8 +51,8 @@ class View(nn.Module):
         return call.result
 
     @torch_private.never_compiled
-    def _read(self, read: Callable[[Any], Any]) -> Any:
-        call = Call(self, Request(self._path, None, self._modes, ((), {})))
+    def _read(self, read: Callable[[Any], Any], needs_weights: bool = True) -> Any:
+        call = Call(self, Request(self._path, None, self._modes, ((), {}), needs_weights))
         with Protected(lambda: call, around_handlers=suspended):
             call.result = read(call.part)
         return call.result
@@ -72,7 +73,7 @@ class View(nn.Module):
             return functools.partial(self._call, name, None)
         if isinstance(part, nn.Module) and name in dict(part.named_children()):
             return self._view_of(path)
-        return self._read(attrgetter(name))
+        return self._read(attrgetter(name), needs_weights=name not in vars(part))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or name == "training" or hasattr(nn.Module, name):

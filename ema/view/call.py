@@ -55,7 +55,7 @@ class Call:
             self._overlay = overlay
             self.part = attrgetter(request.path)(self._model) if request.path else self._model
             yield
-            if request.method and type(self.result) is Tensor:
+            if request.method and type(self.result) is Tensor and not overlay.shards:
                 return
             if request.method != "__call__" and overlay.changed_layers():
                 problem = f"{request.method}() changes the layers of a view"
@@ -70,19 +70,23 @@ class Call:
         """A callback gets the raw model back while it runs. For an object that cannot be done."""
         if isinstance(argument, Tensor):
             return argument
-        tracks = self._view._average._tracker.tracks
+        tracker = self._view._average._tracker
         for module in self._own_modules(_reachable(argument)):
-            if not any(map(tracks, module.parameters())):
+            if not any(map(tracker.tracks, module.parameters())):
                 continue
+            problem = f"an argument holds the model's {type(module).__name__}"
+            if tracker.live.sharded:
+                raise RuntimeError(f"{problem}, which a sharded model's view cannot call raw")
             if inspect.isroutine(argument) or isinstance(argument, functools.partial):
                 return _with_raw_model(argument)
-            problem = f"an argument holds the model's {type(module).__name__}"
             raise RuntimeError(f"{problem}, which a view cannot call raw; use module()")
         return argument
 
     def _safe(self, value: Any) -> Any:
         if isinstance(value, CopyOnWrite):
             return CopyOnUse(value.detach(), requires_grad=False)
+        if isinstance(value, Tensor) and self._overlay.shards:
+            value = self._overlay.shards.detached(value)
         if isinstance(value, Tensor):
             is_attribute = self._request.method is None and not isinstance(value, nn.Parameter)
             return value.clone() if is_attribute else value

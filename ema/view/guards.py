@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ema import torch_private
 from ema.engine.entries import has_memory
 from ema.engine.transfer import write
+from ema.sharding import is_sharded
 
 _DATA: Any = vars(Tensor.__base__)["data"]
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -121,4 +122,8 @@ def storages(tree: Any) -> set[int]:
 
 def _tensors(tree: Any) -> list[Tensor]:
     leaves = torch_private.pytree.tree_leaves(tree)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and has_memory(leaf)]
+    return [
+        leaf
+        for leaf in leaves
+        if isinstance(leaf, Tensor) and has_memory(leaf) and not is_sharded(leaf)
+    ]

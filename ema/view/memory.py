@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ema.engine.entries import Entry, has_memory, identity
-from ema.engine.live import ModelLive
+from ema.engine.live import Live, ModelLive
 from ema.engine.transfer import converted, copy_
 from ema.torch_private import foreach_copy_, shift_versions
 from ema.view.guards import CopyOnWrite
 from ema.view.overlay import same_values
+from ema.view.shards import Shards
 
 Copies = tuple[list[Tensor], list[Tensor]]  # targets and their sources
 
@@ -28,13 +29,14 @@ class Memory:
     `stand_ins` has, by the `id` of a live tensor, what takes its place in a call.
     """
 
-    def __init__(self, model: nn.Module, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, model: nn.Module, live: Live, entries: Mapping[str, Entry]) -> None:
+        self.shards = Shards(live, entries)
         firsts = {identity(entry.tensor): name for name, entry in entries.items()}
         self._names: dict[int, str] = {}
         for name, entry in ModelLive(model).entries().items():
             if is_lazy(entry.tensor) or entry.tensor.is_meta:
                 raise RuntimeError(f"{name} has no values yet; call the model before its view")
-            if _is_plain(entry):
+            if _is_plain(entry) and firsts[identity(entry.tensor)] not in self.shards.entries:
                 self._names[id(entry.tensor)] = firsts[identity(entry.tensor)]
         self._entries = {name: entries[name] for name in self._names.values()}
         self.raw = {n: e.tensor.data for n, e in self._entries.items() if not e.buffer}
@@ -53,10 +55,14 @@ class Memory:
         if self._values is None or self._shares_base or not same_values(values, self._values):
             self._values, self._shares_base = values, False
             self.borrowed = {name: self._usable(name, values.get(name)) for name in self.raw}
-            names = self._converted.keys() & values.keys()
+            names = [n for n in self._converted if n in values and not self._entries[n].sharded]
             self._conversions = _by_type((self._converted[n], values[n]) for n in names)
             self._make_stand_ins(values)
         _copy(self._conversions)
+        self.shards.values = values
+        for name, whole in self._converted.items():
+            if (entry := self._entries[name]).sharded:  # ZeRO-1 and 2 compute with whole weights
+                whole.copy_(entry.as_shard(values[name]).whole(whole.dtype))
         torch.autograd.graph.increment_version(list(self.parameters.values()))
 
     def reset(self) -> None:
@@ -87,12 +93,13 @@ class Memory:
         raw = self.raw[name]
         if value is None:
             return raw
-        fits = value.dtype == raw.dtype and value.device == raw.device
-        if fits and not value.data_ptr() % _ALIGNMENT:
+        entry, fits = self._entries[name], (value.dtype, value.device) == (raw.dtype, raw.device)
+        if fits and not entry.sharded and not value.data_ptr() % _ALIGNMENT:
             return value
         if name not in self._converted:
             # A half-precision base under LoRA has a float32 average, which equals it.
-            if self._entries[name].frozen and raw.equal(converted(value, raw.device, raw.dtype)):
+            is_base = entry.frozen and not entry.sharded
+            if is_base and raw.equal(converted(value, raw.device, raw.dtype)):
                 self._shares_base = True
                 return raw
             self._converted[name] = torch.empty_like(raw)

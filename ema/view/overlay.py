@@ -5,10 +5,11 @@ shallow copy of its `__dict__`. Its lists, dicts and sets are refilled instead, 
 hold them too.
 """
 
+import copy
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import is_
 from typing import Any
 
@@ -38,11 +39,12 @@ _active = _Active()
 class Overlay:
     """`stand_ins` has, by `id`, what replaces each parameter and persistent buffer.
 
-    Any other tensor is replaced by a copy. `earlier` is what earlier calls have set.
+    Any other tensor is replaced by a copy. `earlier` is what earlier calls have set. `shards`
+    are those of a sharded model, which have no stand-ins.
     """
 
-    def __init__(self, stand_ins: Mapping[int, Tensor], earlier: Changes) -> None:
-        self._stand_ins, self._earlier = stand_ins, earlier
+    def __init__(self, stand_ins: Mapping[int, Tensor], earlier: Changes, shards: Any) -> None:
+        self._stand_ins, self._earlier, self.shards = stand_ins, earlier, shards
         self.copies: dict[Tensor, Tensor] = {}  # of the tensors outside the state dict
         self._visited: dict[int, Contents] = {}  # the containers among the attributes
         self._dicts: list[tuple[nn.Module, Contents]] = []  # each module's own `__dict__`
@@ -87,7 +89,8 @@ class Overlay:
         contents = [(container, _read(container)) for container, _ in self._refilled()]
         try:
             self.restore()
-            yield
+            with self.shards.suspended() if self.shards else nullcontext():
+                yield
         finally:
             _active.overlay = self
             _put_back(dicts, contents)
@@ -100,7 +103,7 @@ class Overlay:
 
     def changes(self) -> Changes:
         """What this call and the earlier ones have set, where it differs from the model's own."""
-        written = {id(copy) for copy in self.copies.values() if torch_private.version(copy)}
+        written = {id(each) for each in self.copies.values() if torch_private.version(each)}
         found: Changes = {}
         for owner, container, original, given in self._given:
             now = container if type(container) is dict else _read(container)
@@ -119,9 +122,9 @@ class Overlay:
         return found
 
     def changed_layers(self) -> bool:
-        return any(table.keys() != copy.keys() for table, copy in self._layers) or any(
-            isinstance(child, nn.Module) and child is not copy[name]
-            for table, copy in self._layers
+        return any(table.keys() != ours.keys() for table, ours in self._layers) or any(
+            isinstance(child, nn.Module) and child is not ours[name]
+            for table, ours in self._layers
             for name, child in table.items()
         )
 
@@ -142,7 +145,9 @@ class Overlay:
         original = vars(module)
         self._dicts.append((module, original))
         object.__setattr__(module, "__dict__", attributes := original.copy())
-        tables = parameters.copy(), buffers.copy(), children.copy()
+        # ZeRO-3's table of parameters is a subclass, whose own `copy` loses its items.
+        own = parameters.copy() if type(parameters) is dict else copy.copy(parameters)
+        tables = own, buffers.copy(), children.copy()
         for table in tables[:2]:
             for name, tensor in table.items():
                 table[name] = self._stand_in(tensor)

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     method: str | None  # None only reads, so nothing is watched or kept
     modes: Mapping[str, bool]  # by path, what `train()` has set on the view
     inputs: tuple[tuple[Any, ...], dict[str, Any]]  # the arguments, by position and by name
+    needs_weights: bool = True  # False spares a sharded model the work of putting them in
 
 
 class ViewState:
@@ -52,13 +53,13 @@ class ViewState:
         _refuse_merged_adapters(modules)
         if request.method and self._updated:
             self._kept, self._updated = without_caches(self._kept), False
+        shards = self.memory.shards if self.memory.shards.entries else None
         with ExitStack() as stack:
             with torch.inference_mode(False), torch.no_grad():
                 self.memory.reset()
                 parameters = self.memory.parameters
-                overlay = Overlay(
-                    self.memory.stand_ins, self._kept if request.method else self._latest
-                )
+                earlier = self._kept if request.method else self._latest
+                overlay = Overlay(self.memory.stand_ins, earlier, shards)
                 stack.callback(overlay.restore)
                 caching = {m: m.training for m in modules if caches.may_cache(m)}
                 overlay.apply(modules, self.hooks)
@@ -68,6 +69,8 @@ class ViewState:
                     parameters[name].own()
             stack.enter_context(torch_private.empty_parametrization_cache())
             stack.enter_context(torch.no_grad())
+            if shards and request.needs_weights:
+                stack.enter_context(shards.holding(request.path, request.method))
             if request.method is None:
                 yield overlay
                 return

@@ -69,7 +69,7 @@ def test_wrappers_leave_no_trace_in_names(rig, wrap):
         ),
         (lambda s: s["averages"]["ema-0.9"].update(extra=torch.ones(1)), "found extra"),
         (lambda s: s["schedules"]["ema-0.9"].update(decay=7), "decay is 7"),
-        (lambda s: s.update(version=2), "upgrade"),
+        (lambda s: s.update(version=99), "upgrade"),
         (lambda s: s.pop("step"), "lacks step"),
         (lambda s: s.clear(), "unknown layout"),
     ],

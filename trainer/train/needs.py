@@ -22,8 +22,8 @@ def check(task: Task, parallel: str | None, has_averages: bool, starts_trained: 
     needs, name = task.needs, type(task).__name__
     if not isinstance(needs, Needs):
         raise UserError(f"{name}.needs is no tasks.Needs; give your own attribute another name")
-    # A sharded model has no view, and its submodules cannot be called apart from it.
-    needs_whole_model = needs.phases or needs.averaged_part or needs.teacher or needs.reference
+    # The submodules of a sharded model cannot be called apart from it.
+    needs_whole_model = needs.phases or needs.averaged_part
     modes = [mode for mode in task.parallel_modes if mode != "fsdp" or not needs_whole_model]
     if parallel and parallel not in modes:
         fix = ", or ".join([*(f"train.parallel={mode}" for mode in modes), "one process"])

@@ -11,10 +11,11 @@ from tasks import Needs
 from tasks.classification import Classification
 from tasks.models.language import lora
 from tasks.models.vision import cnn
-from tests.cli import ROOT, state
+from tests.cli import ROOT, SHORT, finish, start, state
 from tests.helpers import assert_same
 from trainer.errors import UserError
 from trainer.store.metrics import curves
+from trainer.store.run import Run
 from trainer.train import needs
 
 OWN = "task._target_=tests.user_code"
@@ -47,16 +48,32 @@ def test_a_reference_shares_a_frozen_base(tiny_lm):
     )
 
 
-@pytest.mark.parametrize(
-    "asked",
-    [{"teacher": True}, {"reference": True}, {"phases": ("a", "b")}, {"averaged_part": "a"}],
-)
+@pytest.mark.parametrize("asked", [{"phases": ("a", "b")}, {"averaged_part": "a"}])
 def test_a_task_that_needs_a_whole_model_is_refused_under_fsdp(asked):
     task = Classification("digits")
     task.needs = Needs(**asked)
     needs.check(task, "ddp", has_averages=True, starts_trained=True)
     with pytest.raises(UserError, match=r"with train.parallel=fsdp; use train.parallel=ddp"):
         needs.check(task, "fsdp", has_averages=True, starts_trained=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["semi_supervised", "reward"])
+def test_teachers_and_references_under_fsdp_train_as_under_ddp(cli, task):
+    line = f"{SHORT} task={task} train.steps=8 train.eval_every=4"
+    if task == "reward":
+        small = "task.samples=16 task.sampling_steps=2 model.width=32 'train.blocks=[blocks.*]'"
+        start_run = cli.train("flow", f"task=diffusion {small} train.steps=4")
+        line += f" {small} +ema=rollout_linear train.init_from={start_run} task.rollout=16"
+    else:
+        line += " +ema=teacher model=mlp task.confidence=0 task.ramp=0 'train.blocks=[\"1\"]'"
+    finish(start(f"-m {line} train.parallel=ddp,fsdp hydra.sweep.dir=both", ranks=2))
+    ddp, fsdp = Run.find(Path("both"))
+    for ours, theirs in zip(fsdp.rows(), ddp.rows(), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    finish(start(f"{line} train.steps=4 train.parallel=fsdp hydra.run.dir=stopped", ranks=2))
+    finish(start("resume stopped train.steps=8", ranks=2))
+    assert_same(*(state(run)["ema"] for run in (Run(Path("stopped")), fsdp)))
 
 
 def test_a_teacher_that_was_not_asked_for_says_how_to_ask(cli):
