@@ -39,7 +39,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 benchmark: .venv/.dev
-	for name in $(or $(ARGS),update counts memory sharding view loop text start sweep posthoc error average auto rivals); do \
+	for name in $(or $(ARGS),update counts memory sharding zero reference view loop text start sweep posthoc error average auto rivals); do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; \
 	done
 

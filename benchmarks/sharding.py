@@ -6,13 +6,11 @@ resident memory, less what it held after the same run of a tiny model. It needs 
 
 import contextlib
 import io
-import os
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.processes import on_ranks, resident, restart_peak
 from benchmarks.timing import print_header, print_row
 from trainer.__main__ import main as trainer
 from trainer.parallel import ranks
@@ -29,10 +27,6 @@ CASES = {  # the settings, and how many copies of the model each step needs
 }
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def on_a_rank(folder: str, settings: str) -> None:
     def run(name: str, width: int) -> None:
         line = f"{RUN} {settings} model.width={width} model.depth={DEPTH}"
@@ -43,7 +37,7 @@ def on_a_rank(folder: str, settings: str) -> None:
     ranks.leave = lambda together: None  # the second run needs the ranks too
     run("tiny", 8)
     before = resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
+    restart_peak()
     run("large", WIDTH)
     Path(folder, f"rank-{ranks.RANK}").write_text(str(resident("VmHWM") - before))
     ranks.join().barrier()
@@ -51,16 +45,8 @@ def on_a_rank(folder: str, settings: str) -> None:
 
 def peaks(settings: str) -> list[float]:
     """By rank."""
-    launch = (
-        f"-m torch.distributed.run --nproc-per-node {RANKS} --standalone --local-addr 127.0.0.1"
-    )
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, *launch.split(), "-m", "benchmarks.sharding", folder, settings]
-        done = subprocess.run(
-            command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(done.stderr)
+        on_ranks(RANKS, "benchmarks.sharding", folder, settings)
         return [int(Path(folder, f"rank-{n}").read_text()) / MODEL_BYTES for n in range(RANKS)]
 
 

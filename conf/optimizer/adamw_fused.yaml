@@ -1,4 +1,4 @@
-# One pass over the weights on a CPU too, where that counts for a large model with small batches.
+# Fused on any device; `adamw` is so on a CPU and on CUDA.
 defaults:
   - adamw
   - _self_

@@ -3,17 +3,19 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ema
-from ema.sharding import whole
+from ema.sharding import is_sharded, whole
 from tests.ema.integrations import sharded
 from tests.ema.integrations import test_accelerate as accelerate
 from tests.ema.integrations import test_auto as auto
 from tests.ema.integrations import test_lightning as lightning
 from tests.ema.integrations import test_transformers as transformers
+from tests.ema.integrations import test_trl as trl
 from tests.helpers import assert_same
 
 
@@ -77,6 +79,14 @@ def with_transformers(folder):
     check_auto(folder / "auto", auto_in_transformers(lambda path: auto.make(path, save_steps=3)))
     same_on_both_ranks(callback.average.state_dict())
     transformers.check_the_best_average_is_loaded(folder / "best", "eval_ema-0.9_loss")
+
+
+def with_trl(folder):
+    theirs = trl.losses(trl.trained("DPO", folder / "theirs", False))
+    for name, prepare in (("ddp", None), ("fsdp", sharded.with_fsdp)):
+        ours = trl.trained("DPO", folder / name, True, prepare=prepare)
+        assert any(map(is_sharded, ours.model.parameters())) == (name == "fsdp")
+        assert trl.losses(ours) == pytest.approx(theirs, abs=1e-4)
 
 
 def with_lightning_fsdp(folder):

@@ -100,7 +100,10 @@ def turn_fsdp_on(accelerator, state_dict_type):
 
 def through_accelerate(folder, **changes):
     PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
-    trainer = hugging_face.make(folder, max_steps=6, **changes)
+    return with_fsdp(hugging_face.make(folder, max_steps=6, **changes))
+
+
+def with_fsdp(trainer):
     turn_fsdp_on(trainer.accelerator, "FULL_STATE_DICT")
     trainer.is_fsdp_enabled = True
     return trainer

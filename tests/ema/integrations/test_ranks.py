@@ -11,3 +11,9 @@ def test_on_two_ranks(tmp_path, framework, sharding):
         f"{framework}{sharding} {tmp_path}", 2, module="tests.ema.integrations.on_two_ranks"
     )
     assert finish(process).count("all checks ran") == 2
+
+
+@pytest.mark.slow
+def test_a_reference_for_trl_on_two_ranks(tmp_path):
+    process = start(f"trl {tmp_path}", 2, module="tests.ema.integrations.on_two_ranks")
+    assert finish(process).count("all checks ran") == 2

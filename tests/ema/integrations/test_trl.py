@@ -48,10 +48,12 @@ def build(kind, folder, lora=False, **changes):
     return getattr(trl, f"{kind}Trainer")(str(folder / "start"), args=arguments, **given)
 
 
-def trained(kind, folder, ours, changes=None, resume=None):
+def trained(kind, folder, ours, changes=None, resume=None, prepare=None):
     """With our reference, or with TRL's own of the same decay."""
     syncing = {"ref_model_mixup_alpha": ALPHA, "ref_model_sync_steps": EVERY}
     trainer = build(kind, folder, sync_ref_model=not ours, **syncing | (changes or {}))
+    if prepare:
+        prepare(trainer)
     if ours:
         decay = (1 - ALPHA) ** (1 / EVERY)
         trainer.add_callback(EMACallback(trainer, decay=decay, every=EVERY, reference=True))

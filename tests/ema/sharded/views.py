@@ -1,4 +1,4 @@
-"""A view as a teacher, under FSDP2 and each stage of ZeRO."""
+"""A view as a teacher, under DDP, FSDP2 and each stage of ZeRO."""
 
 import signal
 
@@ -35,6 +35,14 @@ class Fsdp:
         return {name: whole(tensor).clone() for name, tensor in self.model.state_dict().items()}
 
 
+class Ddp(Fsdp):
+    def __init__(self):
+        torch.manual_seed(0)
+        self.module, self.dtype = zero.Model(), torch.float32
+        self.model = nn.parallel.DistributedDataParallel(self.module)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.1)
+
+
 class Zero:
     def __init__(self, stage, half=False):
         self.model, self.optimizer = zero.make_engine(zero.config(stage, half))
@@ -49,6 +57,7 @@ class Zero:
 
 
 KINDS = [Fsdp, lambda: Fsdp(True), lambda: Zero(3), lambda: Zero(3, True), lambda: Zero(2, True)]
+KINDS += [lambda: Zero(1), Ddp]
 
 
 def separate(average, dtype):

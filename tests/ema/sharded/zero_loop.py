@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ema
+from tests.cli import ROOT
 from tests.ema.sharded.zero import (
     ClosedForm,
     Model,
@@ -190,6 +191,25 @@ def check_states(folder):
         assert_same(other_stage.weights()["embed.weight"], average.weights()["embed.weight"])
         other_stage.load_state_dict({"ema": average.weights("ema-0.9")})
         assert_same(other_stage.weights()["scale"], average.weights("ema-0.9")["scale"])
+
+
+def store_states(folder):
+    """Writes the fixtures of a release: `torchrun ... zero_loop FOLDER store_states`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stage in (2, 3):
+        _, average = trained(config(stage, True))
+        stored = {"state": average.state_dict(), "weights": average.weights("ema-0.9")}
+        torch.save(stored, folder / f"stage-{stage}-rank-{dist.get_rank()}.pt")
+
+
+def check_released_states_open(_):
+    for stage in (2, 3):
+        file = ROOT / f"tests/fixtures/state-v2/stage-{stage}-rank-{dist.get_rank()}.pt"
+        stored, (_, average) = torch.load(file), trained(config(stage, True), steps=0)
+        average.load_state_dict(stored["state"])
+        assert (stored["state"]["version"], average.step) == (2, 3)
+        for name in ("embed.weight", "body.0.weight", "body.3.bias", "scale"):
+            assert_same(average.weights("ema-0.9")[name], stored["weights"][name])
 
 
 def check_a_bare_module_under_zero_2_is_averaged_whole(_):

@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import DistributedType, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
+import ema
 from tests.ema.integrations import test_auto as auto
 from tests.ema.integrations import test_transformers as hugging_face
 from tests.ema.integrations import test_trl as trl
@@ -109,3 +110,30 @@ def check_a_reference_for_dpo(folder):
             for ours in (True, False)
         ]
         assert curves[0] == pytest.approx(curves[1], abs=1e-5)
+
+
+def check_accelerate(root):
+    for stage in (2, 3):
+
+        def prepared(stage=stage):
+            own = settings(stage)["deepspeed"] | {"train_micro_batch_size_per_gpu": 2}
+            plugin = DeepSpeedPlugin(own, gradient_accumulation_steps=2, zero3_init_flag=False)
+            accelerator, model = Accelerator(deepspeed_plugin=plugin), hugging_face.gpt()
+            model, optimizer = accelerator.prepare(
+                model, torch.optim.AdamW(model.parameters(), 0.05)
+            )
+            return accelerator, model, ema.OptimizerEMA(optimizer, model, 0.9)
+
+        def train(accelerator, model, average):
+            torch.manual_seed(dist.get_rank())
+            for tokens in torch.randint(16, (4, 2, 8)):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(tokens, labels=tokens).loss)
+            return average.step, average.weights()
+
+        train(*(first := prepared()))
+        first[0].save_state(str(root / str(stage)))
+        expected = train(*first)
+        (second := prepared())[0].load_state(str(root / str(stage)))
+        assert expected[0] == 4
+        assert_same(train(*second), expected)

@@ -70,7 +70,7 @@ def test_teachers_and_references_under_fsdp_train_as_under_ddp(cli, task):
     finish(start(f"-m {line} train.parallel=ddp,fsdp hydra.sweep.dir=both", ranks=2))
     ddp, fsdp = Run.find(Path("both"))
     for ours, theirs in zip(fsdp.rows(), ddp.rows(), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+        assert ours == pytest.approx(theirs, abs=1e-3)
     finish(start(f"{line} train.steps=4 train.parallel=fsdp hydra.run.dir=stopped", ranks=2))
     finish(start("resume stopped train.steps=8", ranks=2))
     assert_same(*(state(run)["ema"] for run in (Run(Path("stopped")), fsdp)))
