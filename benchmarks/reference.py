@@ -52,7 +52,7 @@ def main() -> None:
     tokens = torch.tensor(
         transformers.AutoTokenizer.from_pretrained(NAME).encode(text, verbose=False)
     )
-    masters = model.transformer.h[-1].bfloat16().float().requires_grad_()
+    masters = model.get_submodule("transformer.h.5").bfloat16().float().requires_grad_()
     policy = copy.deepcopy(masters).bfloat16()
     optimizer, start = torch.optim.AdamW(masters.parameters(), RATE), flat(policy.parameters())
     references = [References(policy, *sync) for sync in SYNCS]

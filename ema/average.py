@@ -540,7 +540,8 @@ class Average(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Return the averages with their names, step and settings.
 
-        Another thread may call this while training goes on, unless the model is sharded.
+        Another thread may call this while training goes on, unless the model is sharded. Under
+        DeepSpeed every rank must call it: the first gets a whole state, and each other its share.
 
         Returns:
             A copy on the CPU, of plain data and tensors, which loads with `weights_only=True`.

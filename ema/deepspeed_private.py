@@ -63,7 +63,7 @@ def holds_partitions(optimizer: Any) -> bool:
 
 def with_masters(engine: Any) -> list[nn.Parameter]:
     """The parameters that are trained through master weights. An engine for inference has none."""
-    if engine.basic_optimizer is None or not engine.zero_optimization():
+    if engine.basic_optimizer is None or engine.optimizer is engine.basic_optimizer:
         return []
     own = vars(engine.optimizer)
     groups = next(own[key] for key in ("bit16_groups", "bf16_groups", "fp16_groups") if key in own)
@@ -98,15 +98,25 @@ def regathering(engine: Any) -> Iterator[None]:
         engine.optimizer.checkpoint_event_epilogue()
 
 
+@contextmanager
+def keeping_active(engine: Any) -> Iterator[None]:
+    """Around `regathering` inside the model's forward pass, whose modules go on afterwards."""
+    every: list[Any] = [] if engine is None else list(engine.module.parameters())
+    active = {p: set(p.ds_active_sub_modules) for p in every if is_partitioned(p)}
+    yield
+    for parameter, users in active.items():
+        if users:
+            parameter.all_gather()
+            parameter.ds_active_sub_modules.update(users)
+
+
 def refuse_unsupported(engine: Any) -> None:
     zero = engine._config.zero_config
     offloads = [each for each in (zero.offload_param, zero.offload_optimizer) if each]
-    plain = engine.basic_optimizer is None or engine.optimizer is engine.basic_optimizer
     split = engine.mp_world_size > 1 or engine.autotp_size() > 1 or engine.has_moe_layers
     for found, name, fix in (
         (any(each.device == "nvme" for each in offloads), "NVMe offload", "offload to the cpu"),
         (split or engine.pipeline_parallelism, "model, pipeline or expert parallelism", "use ZeRO"),
-        (not (plain or zero.stage), "stage 0 with fp16 or bf16", "use ZeRO stage 1"),
         (zero.zenflow, "zenflow", _DROP),
         (zero.reflow, "reflow", _DROP),
         (engine.super_offload(), "super_offload", _DROP),

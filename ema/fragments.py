@@ -12,7 +12,7 @@ from ema import deepspeed_private
 
 ONE_RANKS = (
     "the state has only one rank's shards from DeepSpeed; load it on that rank, with the same "
-    "ZeRO stage and number of ranks, or save the whole average with weights()"
+    "ZeRO stage and number of ranks, or load what state_dict() gave on rank 0, which is whole"
 )
 
 

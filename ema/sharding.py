@@ -72,18 +72,13 @@ def _position(tensor: Any) -> tuple[Any, ...]:
 
 
 def whole_on_host(state: Any, keep: bool) -> Any:
-    """Every rank must call this. Those that do not `keep` the tensors only help to gather them.
+    """Every rank must call this. Those that do not `keep` the tensors only help to gather them."""
 
-    They are left with their own fragments, since under ZeRO-3 each rank saves and loads a file.
-    """
+    def gathered(tensor: Tensor) -> Tensor | None:
+        tensor = whole(tensor)
+        return tensor.cpu() if keep else None
 
-    def gathered(value: Any) -> Any:
-        if not is_sharded(value) and not fragments.is_encoded(value):
-            return value
-        tensor = whole(fragments.decoded(value))
-        return tensor.cpu() if keep else None if is_sharded(value) else value
-
-    return torch_private.pytree.tree_map(gathered, state, is_leaf=fragments.is_encoded)
+    return torch_private.pytree.tree_map_only(is_sharded, gathered, state)
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -100,6 +95,7 @@ def units(model: nn.Module) -> list[Any]:
 def reshard(model: nn.Module) -> None:
     """FSDP2 keeps gathered weights after a forward pass, and would go on using them."""
     for unit in units(model):
+        torch_private.finish_fsdp_prefetch(unit)
         unit.reshard()
 
 

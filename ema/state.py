@@ -1,4 +1,4 @@
-"""An average's saved state: version 1, or 2 under DeepSpeed. docs/formats.md describes it."""
+"""An average's saved state: version 1, or 2 with fragments. docs/formats.md describes it."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,8 +15,7 @@ from ema.engine.entries import Entry
 from ema.engine.shadows import Shadows
 from ema.engine.tracking import Tracker
 from ema.engine.transfer import converted
-from ema.engine.zero import ZeroEntry
-from ema.fragments import Fragment, decoded
+from ema.fragments import Fragment, decoded, is_encoded
 from ema.schedules import Schedule
 from ema.settings import Settings
 
@@ -53,9 +52,7 @@ def save(
     """`raw` has, by `id`, the true values of buffers that are swapped out."""
 
     def keep(name: str, value: Tensor) -> Any:
-        on_host = value.to("cpu", copy=True)
-        shard = entries[name].as_shard(on_host) if entries else on_host
-        return shard.encode() if isinstance(shard, Fragment) else shard
+        return entries[name].saved(value) if entries else value.to("cpu", copy=True)
 
     stacks = tracker.shadows.stacks
     copied = {
@@ -65,10 +62,7 @@ def save(
         and name not in stacks
         and (entry.buffer or not entry.averageable)
     }
-    saved = encode(tracker, progress, stacks, copied | progress.loaded, keep)
-    if any(isinstance(entry, ZeroEntry) for entry in entries.values()):
-        saved["version"] = layouts.WITH_FRAGMENTS
-    return saved
+    return encode(tracker, progress, stacks, copied | progress.loaded, keep)
 
 
 def encode(
@@ -79,7 +73,7 @@ def encode(
     keep: Callable[[str, Tensor], Any],
 ) -> dict[str, Any]:
     """The state's layout. `keep` makes the copy of each tensor that goes into it."""
-    return {
+    saved: dict[str, Any] = {
         "format": layouts.OWN_FORMAT,
         "version": layouts.OWN_VERSION,
         "step": progress.step,
@@ -93,6 +87,9 @@ def encode(
         "copied": {name: keep(name, value) for name, value in copied.items()},
         "aliases": dict(tracker.aliases),
     }
+    if any(is_encoded(value) for each in saved["averages"].values() for value in each.values()):
+        saved["version"] = layouts.WITH_FRAGMENTS
+    return saved
 
 
 def prepare(

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from ema import sharding, state, torch_private
+from ema import state, torch_private
 from ema.average import Average
 from ema.checkpoints import packed
 from ema.engine.entries import Entry
@@ -272,7 +272,9 @@ class OptimizerEMA(Average):
     def _add_state(self, saved: dict[str, Any]) -> None:
         purpose = torch_private.state_dict_purpose()
         if purpose == "plain":
-            saved["ema"] = self.state_dict()
+            # Under ZeRO each rank saves its optimizer, so nothing needs to be gathered.
+            is_zero = self._live.engine is not None and self._live.sharded
+            saved["ema"] = self._state_in_place() if is_zero else self.state_dict()
             return
         ours = packed.pack(self._state_in_place())
         first, *others = saved["param_groups"]
@@ -280,16 +282,11 @@ class OptimizerEMA(Average):
         saved["param_groups"] = [first | {"ema": ours}, *others]
 
     def _state_in_place(self) -> dict[str, Any]:
-        """Like the optimizer's slots, the tensors are no copies and are on the weights' device."""
-        entries = self._entries()
+        entries, stacks = self._entries(), self._tracker.shadows.stacks
         self._back_up_raw()
-
-        def beside_weight(name: str, value: Tensor) -> Tensor:
-            weight = entries[name].tensor
-            return sharding.as_shard_of(weight, value.to(weight.device))
-
-        stacks = self._tracker.shadows.stacks
-        return state.encode(self._tracker, self._progress, stacks, {}, beside_weight)
+        return state.encode(
+            self._tracker, self._progress, stacks, {}, lambda n, v: entries[n].beside_weight(v)
+        )
 
     def _take_state(self, saved: dict[str, Any]) -> Callable[[], None]:
         self._require_raw("optimizer.load_state_dict()")

@@ -101,6 +101,14 @@ def is_in_fsdp_forward(unit: Any) -> bool:
     return unit._get_fsdp_state()._training_state.name == "FORWARD"
 
 
+def finish_fsdp_prefetch(unit: Any) -> None:
+    """`reshard()` leaves a gather that no call has used, and the next call would take it."""
+    state = unit._get_fsdp_state()
+    several = hasattr(state, "_fsdp_param_groups")  # torch 2.9 has at most one
+    for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
+        group.wait_for_unshard()
+
+
 def start_fsdp(unit: Any) -> None:
     """FSDP2 takes the first unit that is called for the root, and adds its hooks only then."""
     if unit._get_fsdp_state()._is_root is None:

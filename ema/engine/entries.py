@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from ema import deepspeed_private, ranks, sharding
 from ema.averageable import is_continuous
+from ema.engine.shadows import is_finite
 from ema.engine.transfer import write
 
 
@@ -81,6 +82,17 @@ class Entry:
 
     def write(self, local: Tensor) -> None:
         write(self.local, local)
+
+    def is_finite(self) -> bool:
+        return is_finite(self.local)
+
+    def saved(self, local: Tensor) -> Any:
+        """For `state_dict()`: a copy on the host."""
+        return self.as_shard(local.to("cpu", copy=True))
+
+    def beside_weight(self, local: Tensor) -> Any:
+        """For a sharded optimizer's state: like its slots, this rank's part and no copy."""
+        return self.as_shard(local.to(self.tensor.device))
 
     def square_sum(self, local: Tensor) -> float:
         """Over all ranks."""

@@ -10,7 +10,7 @@ from ema.checks import some
 from ema.engine.entries import Entry, identity
 from ema.engine.live import Live
 from ema.engine.plan import Place
-from ema.engine.shadows import Shadows, is_finite
+from ema.engine.shadows import Shadows
 from ema.settings import Settings
 
 
@@ -96,7 +96,7 @@ class Tracker:
     def _admits(self, entry: Entry, names: list[str]) -> bool:
         if not self.settings.admits(names) or names[0] in self.masks:
             return False
-        if not entry.tensor.requires_grad and not is_finite(entry.local):
+        if not entry.tensor.requires_grad and not entry.is_finite():
             self.masks.add(names[0])  # a mask: any average of infinities is NaN
             return False
         return True

@@ -72,6 +72,20 @@ class ZeroEntry(Entry):
         else:
             write(shard, local)
 
+    def is_finite(self) -> bool:
+        """The ranks must agree on what they average, or they could not gather it."""
+        return all(ranks.gather(super().is_finite()))
+
+    def saved(self, local: Tensor) -> Any:
+        """Whole on each node's first rank, since a program may save only that one's state."""
+        whole = self.as_shard(local).whole()
+        if self.engine.local_rank == 0:
+            return whole.cpu()
+        return self.as_shard(local.to("cpu", copy=True)).encode()
+
+    def beside_weight(self, local: Tensor) -> Any:
+        return self.as_shard(local).encode()
+
     def square_sum(self, local: Tensor) -> float:
         total = torch.linalg.vector_norm(local).square().to(deepspeed_private.device())
         dist.all_reduce(total)
@@ -80,6 +94,8 @@ class ZeroEntry(Entry):
 
 def partitioned(engine: Any, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Buffers stay whole, and so do frozen parameters under ZeRO-1 and 2."""
+    if not engine.zero_optimization():
+        return dict(entries)
     trained = set(map(id, deepspeed_private.with_masters(engine)))
     return {
         name: ZeroEntry(entry.tensor, engine=engine, has_master=id(entry.tensor) in trained)

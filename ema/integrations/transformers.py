@@ -19,7 +19,7 @@ from ema.integrations.displaced import DisplacedWeights
 from ema.integrations.transformers_auto import AutoEMACallback
 from ema.integrations.transformers_evaluation import scores
 from ema.posthoc.scoring import random_state
-from ema.sharding import whole_on_host
+from ema.sharding import is_sharded, whole_on_host
 from ema.strategies import WithoutFrozen
 
 __all__ = ["EMACallback"]
@@ -116,6 +116,8 @@ class EMACallback(TrainerCallback):
         if state.global_step:
             self._load(self._resumed_folder(args, state))
         if self._reference:
+            if self._selected() == self.average.names[0]:
+                trl.check_selecting_the_reference(trainer)
             trainer.ref_model = self.average.view()
 
     def on_step_end(
@@ -212,8 +214,11 @@ class EMACallback(TrainerCallback):
 
     def _save(self, folder: Path) -> None:
         self._saved_step = self._trainer.state.global_step
-        if self._trainer.args.should_save or self._is_sharded():
-            _write(self.average.state_dict(), folder / self._file_name())
+        writes = self._trainer.args.should_save or self._is_sharded()
+        if writes or self._trainer.is_deepspeed_enabled:  # whose ranks gather the state together
+            state = self.average.state_dict()
+            if writes:
+                _write(state, folder / self._file_name())
 
     def _load(self, folder: Path) -> None:
         if not (file := folder / self._file_name()).exists():
@@ -222,13 +227,16 @@ class EMACallback(TrainerCallback):
                 f"{file} is missing, so the averages cannot resume; "
                 f"{anew if folder.exists() else _ELSEWHERE}"
             )
-        self.average.load_state_dict(torch.load(file, weights_only=True))
+        # Mapped, so that a rank that takes only its share reads only that.
+        self.average.load_state_dict(torch.load(file, weights_only=True, mmap=True))
 
     def _file_name(self) -> str:
         return f"ema-{self._trainer.args.process_index}.pt" if self._is_sharded() else _FILE
 
     def _is_sharded(self) -> bool:
-        return self._trainer.is_fsdp_enabled or self.average._tracker.live.sharded
+        """By Accelerate, or already by `from_pretrained`."""
+        trainer = self._trainer
+        return trainer.is_fsdp_enabled or any(map(is_sharded, trainer.model.parameters()))
 
     def _resumed_folder(self, args: TrainingArguments, state: TrainerState) -> Path:
         """It is checked, since a subclass's `train` may choose another than it was given."""

@@ -6,6 +6,7 @@ from typing import Any
 
 # Where a trainer notes the step whose weights vLLM has. It sends them again only at another step.
 _SENT_STEPS = ("_last_loaded_step", "_last_vllm_sync_step")
+_LONG_AGO = -(10**9)  # some send them only every so many steps
 
 
 def check_reference(trainer: Any) -> None:
@@ -20,6 +21,15 @@ def check_reference(trainer: Any) -> None:
             raise ValueError(f"{setting}=True cannot go with an average as the reference; drop it")
 
 
+def check_selecting_the_reference(trainer: Any) -> None:
+    """The trainers that have this setting, such as DPO's, score the gap to the reference."""
+    if hasattr(trainer.args, "precompute_ref_log_probs"):
+        raise ValueError(
+            f"{trainer.args.metric_for_best_model} compares the reference with itself, and never "
+            "changes; set metric_for_best_model to the raw weights' metric or another average's"
+        )
+
+
 @contextmanager
 def other_weights(trainer: Any) -> Iterator[None]:
     """A separate engine that generates gets the model's weights anew, inside this and after it."""
@@ -31,4 +41,4 @@ def other_weights(trainer: Any) -> Iterator[None]:
 
 
 def _forget_sent_weights(trainer: Any) -> None:
-    vars(trainer).update({name: -1 for name in _SENT_STEPS if name in vars(trainer)})
+    vars(trainer).update({name: _LONG_AGO for name in _SENT_STEPS if name in vars(trainer)})

@@ -5,13 +5,13 @@ shards hold the average instead, and their raw values wait beside them on the de
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ema import sharding, torch_private
+from ema import deepspeed_private, sharding, torch_private
 from ema.engine.entries import Entry
 from ema.engine.live import Live
 from ema.engine.transfer import write
@@ -33,8 +33,11 @@ class Shards:
         values = self.values
         # Any other method may write to the weights that are not averaged, as by merging an adapter.
         names = self.entries.keys() & values.keys() if method == "__call__" else self.entries
-        outer = self._aside
-        try:
+        with ExitStack() as undo:
+            undo.enter_context(deepspeed_private.keeping_active(self._live.engine))
+            undo.callback(setattr, self, "_aside", self._aside)
+            self._aside = {}
+            undo.callback(self._put_back)
             with self._live.regathering(), torch.inference_mode(False):
                 self._aside = {name: self.entries[name].model_shard.clone() for name in names}
                 for name in self._aside.keys() & values.keys():
@@ -42,11 +45,11 @@ class Shards:
             if method:
                 _gather_around(self._live.model, path)
             yield
-        finally:
-            with self._live.regathering():
-                for name, raw in self._aside.items():
-                    write(self.entries[name].model_shard, raw)
-            self._aside = outer
+
+    def _put_back(self) -> None:
+        with self._live.regathering():
+            for name, raw in self._aside.items():
+                write(self.entries[name].model_shard, raw)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -82,7 +85,7 @@ def prepare(model: nn.Module) -> None:
         )
     for unit in units:
         torch_private.start_fsdp(unit)
-        unit.reshard()
+    sharding.reshard(model)
 
 
 def _gather_around(model: Any, path: str) -> None:

@@ -118,6 +118,14 @@ def test_settings_that_leave_no_room_for_a_reference(tmp_path, settings, message
         EMACallback(trainer, reference=True)
 
 
+def test_dpo_cannot_select_by_the_reference_itself(tmp_path):
+    selecting = {"eval_strategy": "steps", "eval_steps": 3}
+    trainer = build("DPO", tmp_path, metric_for_best_model="eval_ema-0.9_loss", **selecting)
+    trainer.add_callback(EMACallback(trainer, decay=[0.9, 0.5], reference=True))
+    with pytest.raises(ValueError, match="compares the reference with itself"):
+        trainer.train()
+
+
 class Engine:
     """Stands for vLLM, which needs a GPU: it generates from the weights that it was last sent."""
 

@@ -1,12 +1,15 @@
 """A view as a teacher, under DDP, FSDP2 and each stage of ZeRO."""
 
+import copy
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import ema
@@ -122,6 +125,58 @@ def check_a_part_may_be_the_first_to_be_called(_):
     average.view().body(torch.ones(2, 5))
     run.model(TOKENS)
     assert all(map(is_sharded, list(run.model.state_dict().values())[:1]))  # FSDP2's hook is there
+
+
+def check_a_prefetch_that_is_not_used(_):
+    """It has gathered the weights of that moment, which the next call must not take."""
+    run, average = moved(Fsdp)
+    run.model.eval().body[0].set_modules_to_forward_prefetch([run.model.body[3]])
+    view, inputs = average.view(), torch.ones(2, 5)
+    with torch.no_grad():
+        raw, averaged = run.model(TOKENS), view(TOKENS)
+        view.body[0](inputs)
+        assert_same(run.model(TOKENS), raw)
+        run.model.body[0](inputs)
+        assert_same(view(TOKENS), averaged)
+
+
+def check_inside_the_forward_pass_under_zero_3(_):
+    """There Lightning calls `training_step`."""
+
+    class Distilling(nn.Sequential):
+        def forward(self, inputs, teacher=None, target=None):
+            weight = self.weight
+            target = teacher(inputs) if teacher else target
+            return (self[0](inputs) @ weight - target).square().mean()
+
+    results = []
+    for inside in (False, True):
+        torch.manual_seed(0)
+        (model := Distilling(nn.Linear(6, 6))).weight = nn.Parameter(torch.randn(6, 6))
+        settings = zero.config(3, train_micro_batch_size_per_gpu=4)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        engine = zero.deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        teacher = getattr(ema.OptimizerEMA(optimizer, engine, 0.9).view(), "0")
+        for inputs in torch.randn(3, 4, 6):
+            given = {"teacher": teacher} if inside else {"target": teacher(inputs)}
+            engine.backward(engine(inputs, **given))
+            engine.step()
+        results.append(zero.masters(model))
+    assert_same(*results)
+
+
+def check_tensor_parallelism(_):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), torch.ones(4, 3)
+    expected, plan = copy.deepcopy(model), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    average = ema.StateDictEMA(model, 0.5)
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+    average.update()
+    for parameter in expected.requires_grad_(False).parameters():
+        parameter.mul_(1.5)
+    assert_close(average.view()(inputs), expected(inputs))
 
 
 def check_no_rank_holds_the_whole_model(_):

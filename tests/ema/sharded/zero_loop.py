@@ -177,20 +177,54 @@ def check_states(folder):
     for stage in (2, 3):
         _, average = trained(config(stage))
         torch.save(average.state_dict(), folder / f"{dist.get_rank()}.pt")
-        whole = ema.sharding.whole_on_host(average.state_dict(), keep=True)
         dist.barrier()
-        others = torch.load(folder / f"{1 - dist.get_rank()}.pt", weights_only=True)
-        for each in (average, ema.StateDictEMA(Model())):
+        whole, share = (torch.load(folder / f"{rank}.pt", weights_only=True) for rank in (0, 1))
+        assert (whole["version"], share["version"]) == (1, 2)
+        weights = average.weights()
+        assert_same(
+            ema.read_checkpoint(folder / "0.pt", Model()).weights["scale"], weights["scale"]
+        )
+        for each in (ema.StateDictEMA(Model()), *([average] if dist.get_rank() == 0 else [])):
             with pytest.raises(ValueError, match="only one rank's shards"):
-                each.load_state_dict(others)
+                each.load_state_dict(share)
         with pytest.raises(ValueError, match="only one rank's shards"):
-            ema.read_checkpoint(folder / "0.pt", Model())
+            ema.read_checkpoint(folder / "1.pt", Model())
         dist.barrier()
         _, other_stage = trained(config(5 - stage, True), steps=0)
         other_stage.load_state_dict(whole)
-        assert_same(other_stage.weights()["embed.weight"], average.weights()["embed.weight"])
+        assert_same(other_stage.weights()["embed.weight"], weights["embed.weight"])
         other_stage.load_state_dict({"ema": average.weights("ema-0.9")})
         assert_same(other_stage.weights()["scale"], average.weights("ema-0.9")["scale"])
+
+
+def check_a_state_survives_as_client_state(folder):
+    """Under ZeRO-2, DeepSpeed keeps only rank 0's."""
+    for stage in (2, 3):
+        engine, _ = make_engine(config(stage, True))
+        average = ema.StateDictEMA(engine, 0.5)
+        micro_step(engine, 0)
+        average.update()
+        engine.save_checkpoint(folder / str(stage), client_state={"ema": average.state_dict()})
+        again = ema.StateDictEMA(resumed := make_engine(config(stage, True))[0])
+        again.load_state_dict(resumed.load_checkpoint(folder / str(stage))[1]["ema"])
+        assert_same(again.weights(), average.weights())
+
+
+def check_a_mask_with_an_infinity_in_one_shard(_):
+    engine, _ = make_engine(config(3, True))
+    with deepspeed.zero.GatheredParameters([engine.module.frozen.bias], modifier_rank=0):
+        engine.module.frozen.bias.data[-1] = -math.inf
+    average = ema.StateDictEMA(engine)
+    assert_same(average.weights()["frozen.bias"], working(engine.module)["frozen.bias"])
+
+
+def check_stage_0_averages_the_models_own_weights(folder):
+    engine, average = trained(config(0, True))
+    engine.save_checkpoint(folder)
+    resumed, again = trained(config(0, True), steps=0)
+    resumed.load_checkpoint(folder)
+    assert again.step == 3 and again.distance() > 0
+    assert_same(again.state_dict(), average.state_dict())
 
 
 def store_states(folder):
@@ -198,7 +232,7 @@ def store_states(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for stage in (2, 3):
         _, average = trained(config(stage, True))
-        stored = {"state": average.state_dict(), "weights": average.weights("ema-0.9")}
+        stored = {"state": average._state_in_place(), "weights": average.weights("ema-0.9")}
         torch.save(stored, folder / f"stage-{stage}-rank-{dist.get_rank()}.pt")
 
 
@@ -243,6 +277,12 @@ def check_auto(folder):
         assert_same(working(engine.module)["embed.weight"], chosen.bfloat16())
         auto.restore()
         assert_same(masters(engine.module), history[-1])
+        engine.save_checkpoint(folder / f"run-{stage}")
+        engine, optimizer = make_engine(config(stage, True))
+        auto = ema.Auto(engine, optimizer, folder / str(stage), snapshot_every=2)
+        engine.load_checkpoint(folder / f"run-{stage}")
+        micro_step(engine, 8)
+        assert auto.step == 9 and auto.select(distance).name.startswith("mean")
 
 
 def check_refusals(_):
@@ -251,7 +291,6 @@ def check_refusals(_):
         (lambda: ema.StateDictEMA(engine.module), "ZeRO-3; create the average from the engine"),
         (lambda: ema.OptimizerEMA(optimizer), "as the model, pass the engine"),
         (lambda: ema.OptimizerEMA(torch.optim.SGD([torch.ones(1)]), engine), "not the engine's"),
-        (lambda: ema.StateDictEMA(make_engine(config(0, True))[0]), "stage 0 with fp16 or bf16"),
         (lambda: ema.StateDictEMA(engine).module(), "use view"),
         (lambda: copy.deepcopy(ema.StateDictEMA(engine)), "use state_dict"),
     ):

@@ -69,6 +69,9 @@ def check_averages_evaluation_saving_and_resume(root):
         saved = loaded(folder / "averaged")
         assert_same(saved, {name: value.to(saved[name]) for name, value in average.items()})
         recording.closed.check(torch.load(folder / "raw/ema.pt")["averages"]["ema-0.9"], 0.9)
+        recording.closed.check(
+            torch.load(folder / "checkpoint-6/ema.pt")["averages"]["ema-0.9"], 0.9
+        )
         trainer = make(folder, stage, half, gradient_accumulation_steps=2)
         resume = str(folder / "checkpoint-3")
         callback = hugging_face.trained(trainer, resume, [0, 0.9], strategy=strategy)
