@@ -14,6 +14,7 @@ from tests.cli import Cli
 from tests.helpers import save_tiny_lm
 
 collect_ignore = ["killing.py"]  # importing it hooks every optimizer
+collect_ignore_glob = ["ema/sharded/[vz]*.py"]  # these need DeepSpeed, and patch Accelerate
 
 torch.set_num_threads(1)
 gc.set_threshold(20_000)  # composing a config alone would start hundreds of collections

@@ -125,6 +125,8 @@ class Shadows:
             sizes = [self.live[name].numel() for name in names]
             for span in spans(sizes, chunks.chunk_size(place.device)):
                 self._packs.append((names[span], self._allocate(names[span], place)))
+        # Ranks whose shards differ in size must still gather them in one order.
+        self.stacks = {name: self.stacks[name] for name in self.live}
 
     def _allocate(self, names: list[str], place: Place) -> Tensor:
         """Move these stacks into one new buffer, each laid out like its live tensor."""
