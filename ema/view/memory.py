@@ -60,10 +60,16 @@ class Memory:
             self._make_stand_ins(values)
         _copy(self._conversions)
         self.shards.values = values
-        for name, whole in self._converted.items():
-            if (entry := self._entries[name]).sharded:  # ZeRO-1 and 2 compute with whole weights
-                whole.copy_(entry.as_shard(values[name]).whole(whole.dtype))
+        self._gathered = False
         torch.autograd.graph.increment_version(list(self.parameters.values()))
+
+    def gather(self) -> None:
+        """ZeRO-1 and 2 compute with whole weights. Every rank must call this after a `load`."""
+        if not self._gathered:
+            for name, whole in self._converted.items():
+                if (entry := self._entries[name]).sharded:
+                    whole.copy_(entry.as_shard(self.shards.values[name]).whole(whole.dtype))
+            self._gathered = True
 
     def reset(self) -> None:
         """Undo what the last call did to the stand-ins, and read the buffers anew."""

@@ -56,6 +56,8 @@ class ViewState:
         shards = self.memory.shards if self.memory.shards.entries else None
         with ExitStack() as stack:
             with torch.inference_mode(False), torch.no_grad():
+                if request.needs_weights:
+                    self.memory.gather()
                 self.memory.reset()
                 parameters = self.memory.parameters
                 earlier = self._kept if request.method else self._latest
