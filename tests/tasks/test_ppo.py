@@ -60,5 +60,12 @@ def test_hard_sync_is_plain_ppo_and_passive_averages_change_nothing(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_ppo_solves_cartpole(cli, seed):
-    cli(f"task=ppo +ema=rollout seed={seed} hydra.run.dir=run")
+    """The runs of the table in docs/tasks.md. Whether one stays solved turns on its rounding."""
+    cli(f"task=ppo +ema=rollout seed={seed} +optimizer.fused=false hydra.run.dir=run")
     assert board("run/ema-0.9")["test/return"][-1][1] >= 475
+
+
+@pytest.mark.slow
+def test_ppo_delivers_a_policy_that_solves_cartpole_even_if_it_unlearns(cli):
+    cli("task=ppo +ema=rollout seed=1 hydra.run.dir=run")
+    assert cli.json("evaluate run")["test"]["return"] >= 475

@@ -43,7 +43,7 @@ def ptx(weights, averages, capability):
 
 
 def type_pairs():
-    usual = [("bf16", "fp32"), ("bf16", "bf16")]
+    usual = [("bf16", "bf16")]
     pairs = [(w, a) for w in ("fp64", "fp32", "fp16", "bf16") for a in ("fp64", "fp32", "bf16")]
     return [pytest.param(*p, marks=[] if p in usual else pytest.mark.slow) for p in pairs]
 

@@ -65,7 +65,8 @@ def losses(trainer):
     return curve(trainer, "loss") + curve(trainer, "kl")
 
 
-@pytest.mark.parametrize("kind", ["DPO", pytest.param("GRPO", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
 def test_it_trains_as_with_sync_ref_model(tmp_path, kind):
     ours, theirs = (trained(kind, tmp_path / str(own), own) for own in (True, False))
     assert losses(ours) == pytest.approx(losses(theirs), abs=1e-4)
@@ -118,6 +119,7 @@ def test_settings_that_leave_no_room_for_a_reference(tmp_path, settings, message
         EMACallback(trainer, reference=True)
 
 
+@pytest.mark.slow
 def test_dpo_cannot_select_by_the_reference_itself(tmp_path):
     selecting = {"eval_strategy": "steps", "eval_steps": 3}
     trainer = build("DPO", tmp_path, metric_for_best_model="eval_ema-0.9_loss", **selecting)

@@ -76,9 +76,9 @@ def a_view_under_ddp(strategy, nested):
             assert_same(view(inputs), plain.eval()(inputs).detach())
 
 
-def a_sharded_view_is_refused():
-    with pytest.raises(RuntimeError, match=r"view\(\) cannot be used on a sharded model .FSDP2"):
-        ema.StateDictEMA(fully_shard(nn.Linear(4, 4))).view()
+def a_sharded_copy_is_refused():
+    with pytest.raises(RuntimeError, match=r"module\(\) cannot be used on a sharded model"):
+        ema.StateDictEMA(fully_shard(nn.Linear(4, 4))).module()
 
 
 def fsdp1_is_refused():
@@ -118,7 +118,7 @@ if __name__ == "__main__":
         for name in ("state_dict", "parameter_list", "optimizer_state", "rollout"):
             sharded_in_a_users_loop(name, in_place)
             a_view_under_ddp(name, nested=in_place)
-    a_sharded_view_is_refused()
+    a_sharded_copy_is_refused()
     fsdp1_is_refused()
     for parallel in ("ddp", "fsdp"):
         the_trainer_agrees_across_ranks(parallel)
