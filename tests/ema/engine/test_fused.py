@@ -17,7 +17,9 @@ F32, BF16 = torch.float32, torch.bfloat16
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
 
 
-@pytest.mark.parametrize("interpreted", [True, pytest.param(False, marks=NO_GPU)])
+@pytest.mark.parametrize(
+    "interpreted", [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, marks=NO_GPU)]
+)
 def test_its_results(interpreted):
     """In a process of its own, because the interpreter replaces Triton's functions."""
     pytest.importorskip("triton")
